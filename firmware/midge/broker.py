@@ -171,10 +171,10 @@ class Broker:
         """Take one turn, waiting at most so long for input. Return the time until one is due."""
         if self._in_turn or not self.is_open:
             raise MidgeError("cannot poll from a callback, or once closed")
-        ready = self.loop.wait(min(timeout_ms, self._wait_ms))
+        self.loop.wait(timeout_ms if timeout_ms < self._wait_ms else self._wait_ms)
         self._in_turn = True
         try:
-            self.loop.dispatch(ready)
+            self.loop.dispatch()
             self._wait_ms = self.node.end_turn()
         except BaseException:
             self._shut()  # RAM is in doubt, so it ends as a power cut would
@@ -209,7 +209,7 @@ class Broker:
     def wake(self) -> None:
         """Have a turn taken soon, because something was done outside one."""
         self._wait_ms = 0
-        if self._alarm:
+        if self._alarm is not None:
             self._alarm.ring()
 
     def close(self) -> None:

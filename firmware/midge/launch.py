@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from midge.broker import Broker
 
 _SETTINGS = const("/midge.json")
+_UNTOUCHED_BYTES = const(32 << 10)  # of heap, which garbage is kept out of: one piece, for buffers
 
 
 def boot() -> None:
@@ -54,7 +55,8 @@ def open_broker(settings: "dict[str, Any]") -> "Broker":
 
     broker = Broker(settings)
     gc.collect()
-    heap.threshold(heap.mem_free() // 4)  # That keeps the rest in one piece, for buffers.
+    free = heap.mem_free()
+    heap.threshold(max(free // 4, free - _UNTOUCHED_BYTES))
     return broker
 
 

@@ -10,6 +10,7 @@ class Message:
     """The payload usually borrows a shared buffer: call own() to keep the message for later."""
 
     # Class defaults, so that a plain message pays for none of these.
+    retain = False
     properties = b""  # MQTT 5 properties that pass through untouched, as on the wire
     expiry = -1  # seconds of life at publication; -1 for ever
     stamp = b""  # where it entered the mesh, if that was another node
@@ -27,7 +28,8 @@ class Message:
         self.payload = payload
         self.size = len(payload)
         self.qos = qos
-        self.retain = retain
+        if retain:
+            self.retain = True
 
     def own(self) -> "Message":
         self.payload = bytes(self.payload)

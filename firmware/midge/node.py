@@ -45,7 +45,7 @@ class Node:
         self.services: list[Service] = []  # ticked after every commit
         self.chores: list[Callable[[], object]] = []  # run once a second, before the commit
         self.log: Callable[[str], object] = print
-        self._chores_at = self._flushed_at = 0
+        self._chores_at = self._flushed_at = self._wait_ms = 0
 
     def backlogs(self, kind: bytes) -> "list[Backlog]":
         """Return the durable backlogs of one kind, for their owner to claim at start-up."""
@@ -53,42 +53,55 @@ class Node:
 
     def end_turn(self) -> int:
         """Finish a turn. Return the milliseconds that may pass, with no input, until the next."""
-        agenda, store, clock = self.agenda, self.store, self.clock
-        log = store.log
-        lazy = False
-        if clock.uptime != self._chores_at:
-            self._chores_at = clock.uptime
-            for chore in self.chores:
-                chore()
-            lazy = clock.uptime - self._flushed_at >= self.limits.lazy_seconds
+        agenda, log = self.agenda, self.store.log
+        is_lazy_due = self.clock.uptime != self._chores_at and self._do_chores()
         if self.monitor.events:
             self._publish_events()
         if agenda.actions:
             agenda.run_actions()
-        failed = False
-        if log.urgent or lazy:
-            try:
-                (self.flush if lazy else store.commit)()
-            except StoreError:
-                failed = True  # reported by the store; each connection sees to its own promises
+        is_sound = not (log.urgent or is_lazy_due) or self._commit(is_lazy_due)
         agenda.run_workers()
-        wait = _IDLE_MS
-        for service in self.services:
-            wait = min(wait, service.tick(clock.now))
-        try:
-            busy = log.garbage >= log.segment_bytes or store.compactor.sweeping
-            busy = busy and not failed and store.tidy()
-        except StoreError:
-            failed = True
-        if failed:
-            return min(wait, _RETRY_MS)
-        return 0 if busy or agenda.workers or agenda.actions or log.urgent else wait
+        self._tick_services()
+        if is_sound and (log.garbage >= log.segment_bytes or self.store.compactor.sweeping):
+            is_sound = self._tidy()
+        if not is_sound:  # reported by the store; each connection sees to its own promises
+            return min(self._wait_ms, _RETRY_MS)
+        return 0 if agenda.workers is not None or agenda.actions or log.urgent else self._wait_ms
 
     def flush(self) -> None:
         """Commit everything, also what nobody is waiting for."""
         self._flushed_at = self.clock.uptime
         self.router.retainer.flush()
         self.store.commit()
+
+    def _do_chores(self) -> bool:
+        """Return whether it is time to store what nobody is waiting for."""
+        self._chores_at = self.clock.uptime
+        for chore in self.chores:
+            chore()
+        return self.clock.uptime - self._flushed_at >= self.limits.lazy_seconds
+
+    def _commit(self, everything: bool) -> bool:
+        try:
+            (self.flush if everything else self.store.commit)()
+        except StoreError:
+            return False
+        return True
+
+    def _tick_services(self) -> None:
+        self._wait_ms = _IDLE_MS
+        for service in self.services:
+            wait_ms = service.tick(self.clock.now)
+            if wait_ms < self._wait_ms:
+                self._wait_ms = wait_ms
+
+    def _tidy(self) -> bool:
+        try:
+            if self.store.tidy():
+                self._wait_ms = 0
+        except StoreError:
+            return False
+        return True
 
     def _publish_events(self) -> None:
         monitor = self.monitor

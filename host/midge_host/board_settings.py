@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from midge.clock import Clock
 from midge.message import Message
-from midge.store.log import HEADER_BYTES, record_size
-from midge.store.records import pack_message, pack_number
+from midge.store.log import HEADER_BYTES
+from midge.store.records import message_size
 from midge_host.boards import Board
 from midge_host.errors import CommandError
 
@@ -49,8 +48,8 @@ def for_board(settings: dict[str, Any], board: Board) -> dict[str, Any]:
 
 def messages_held(store_bytes: int) -> int:
     """Estimate a board's capacity, in messages with a 24-byte topic and a 64-byte payload."""
-    _, parts = pack_message(Message(bytes(24), bytes(64), 1), bytes(3), False, Clock())
-    per_segment = (_SEGMENT_BYTES - HEADER_BYTES) // record_size([pack_number(0), *parts])
+    size = message_size(Message(bytes(24), bytes(64), 1), 1, b"")
+    per_segment = (_SEGMENT_BYTES - HEADER_BYTES) // size
     return max(0, store_bytes // _SEGMENT_BYTES - _RESERVED_SEGMENTS) * per_segment
 
 

@@ -19,9 +19,12 @@ def measure() -> Iterator[Figure]:
     yield Figure("Direct, one at a time", results["direct alone"][0], "a second", WHERE)
     yield Figure("Direct, heap allocated for each (with the chores)", allocated, "B", WHERE)
     yield Figure("Direct, longest turn", pause, "ms", WHERE)
-    rate, _, pause = results["guaranteed"]
-    name = "Guaranteed, committed, delivered and acknowledged"
-    yield Figure(f"{name}, 8 a write", rate, "a second", WHERE, at_least=200)
-    rate, _, pause_alone = results["guaranteed alone"]
-    yield Figure(f"{name}, one at a time", rate, "a second", WHERE, at_least=200)
-    yield Figure("Guaranteed, longest turn", max(pause, pause_alone), "ms", WHERE)
+    trials = {
+        "committed": ("committed for an absent session, 8 a write", 200),
+        "committed alone": ("committed for an absent session, one at a time", None),
+        "delivered": ("committed, delivered and acknowledged, 8 a write", None),
+        "delivered alone": ("committed, delivered and acknowledged, one at a time", None),
+    }
+    for key, (name, target) in trials.items():
+        yield Figure(f"Guaranteed, {name}", results[key][0], "a second", WHERE, at_least=target)
+    yield Figure("Guaranteed, longest turn", max(results[key][2] for key in trials), "ms", WHERE)

@@ -307,7 +307,7 @@ def forgery(data: bytes) -> bool:
             size = block[at] | block[at + 1] << 8
             if not FRAME_BYTES <= size <= BLOCK_BYTES - at:
                 break
-            seal(block[at : at + size])
+            seal(block, at, at + size - 4)
             at += size
     try:
         recover(

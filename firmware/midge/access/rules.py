@@ -5,12 +5,11 @@ passes, and screening costs one more look at each hit.
 """
 
 from midge.compat import TYPE_CHECKING, const
+from midge.mqtt.guest import GUEST
 from midge.topics.covers import covers
 from midge.topics.filters import is_exception, matches
 
 if TYPE_CHECKING:
-    from typing import Any
-
     from midge.routing.router import Router
 
 _SMALL_INT = const(0x3FFFFFFF)
@@ -65,21 +64,20 @@ class Screen:
 
     def apply(self, count: int, origin: object) -> int:
         """See Router.screen. Allocates nothing, as the fast path calls it."""
-        hits, rules = self._trie.hits, self._rules
-        self._match = match = self._match + 1 & _SMALL_INT
+        self._match = self._match + 1 & _SMALL_INT
         for place in range(count):
-            rule = rules.get(hits[place] >> 8)
-            if rule:
-                rule.passed = match
-        user: Any = getattr(origin, "user", None)
-        if user and user.writes and user.writes.passed != match:
-            return -1
-        kept = 0
+            rule = self._rules.get(self._trie.hits[place] >> 8)
+            if rule is not None:
+                rule.passed = self._match
+        rule = getattr(origin, "user", GUEST).writes
+        return self._keep_readers(count) if rule is None or rule.passed == self._match else -1
+
+    def _keep_readers(self, count: int) -> int:
+        hits, kept = self._trie.hits, 0
         for place in range(count):
-            hit = hits[place]
-            if hit >> 8 not in rules:
-                user = getattr(self._destinations.get(hit >> 8), "user", None)
-                if not (user and user.reads) or user.reads.passed == match:
-                    hits[kept] = hit
+            if hits[place] >> 8 not in self._rules:
+                rule = getattr(self._destinations.get(hits[place] >> 8), "user", GUEST).reads
+                if rule is None or rule.passed == self._match:
+                    hits[kept] = hits[place]
                     kept += 1
         return kept

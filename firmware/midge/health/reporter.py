@@ -23,20 +23,19 @@ _SOONEST_MS = const(100)  # so that a flood of SUBSCRIBEs is no flood of reports
 
 
 class Reporter:
-    delay_ms = 0  # the longest turn so far
     heap: "dict[str, int] | None" = None  # CPython has none to speak of
     figures: "Figures | None" = None
     # A bridge adds what it knows to its own report, and returns those of the whole mesh.
     survey: "Callable[[Any], list[Any]] | None" = None
-    _round: "Iterator[int] | None" = None  # of publishing, if one is under way
     _tells_presence = False
-    _period_ms = _PERIOD_MS
 
     def __init__(self, server: "Server") -> None:
         self.server = server
         self.listeners: set[tuple[int, bytes]] = set()  # destination id and filter
         self._clock = server.node.clock
-        self._reported_at = self._clock.now
+        self._reported_at, self._period_ms = self._clock.now, _PERIOD_MS
+        self._round: Iterator[int] | None = None  # of publishing, if one is under way
+        self.delay_ms = 0  # the longest turn so far
         router = server.node.router
         self._pass_on, router.on_interest = router.on_interest, self._on_interest
         server.on_presence.append(self._on_presence)
@@ -54,8 +53,12 @@ class Reporter:
         delay_ms = ticks_diff(self._clock.ticks(), now)
         if delay_ms > self.delay_ms:
             self.delay_ms = delay_ms
+        left_ms = self._period_ms - ticks_diff(now, self._reported_at)
+        return left_ms if left_ms > 0 and self._round is None else self._report(now)
+
+    def _report(self, now: int) -> int:
         try:
-            if not self._round and ticks_diff(now, self._reported_at) >= self._period_ms:
+            if self._round is None:
                 self._reported_at = now
                 self._period_ms = _PERIOD_MS if self.listeners else _UNHEARD_PERIOD_MS
                 self._weigh_heap()

@@ -34,17 +34,16 @@ class Loop:
             if self.on_change:
                 self.on_change(stream, 0)
 
-    def wait(self, timeout_ms: int) -> int:
+    def wait(self, timeout_ms: int) -> None:
         self._ready = []
         if self.watched:
             self._ready = self._selector.select(timeout_ms / 1000)
         elif timeout_ms:  # Windows cannot select on nothing
             time.sleep(timeout_ms / 1000)
         self._clock.update()
-        return len(self._ready)
 
-    def dispatch(self, count: int) -> None:
-        for key, events in self._ready[:count]:
+    def dispatch(self) -> None:
+        for key, events in self._ready:
             if watch := self.watched.get(key.fileobj):
                 watch[0](events & _READ | _WRITE * bool(events & selectors.EVENT_WRITE))
 

@@ -33,22 +33,17 @@ class Loop:
             if self.on_change:
                 self.on_change(stream, 0)
 
-    def wait(self, timeout_ms: int) -> int:
-        """Wait until something is ready, and return how many things are."""
+    def wait(self, timeout_ms: int) -> None:
+        """Wait until something is ready."""
         # Noted first and handled later, as ipoll() does not survive a change to what it watches.
-        ready, count = self._ready, 0
-        for stream, events in self._poll.ipoll(timeout_ms):
-            if count == len(ready):
-                ready += None, 0
-            ready[count], ready[count + 1] = stream, events
-            count += 2
+        for entry in self._poll.ipoll(timeout_ms):
+            self._ready.append(entry[0])
+            self._ready.append(entry[1])
         self._clock.update()
-        return count >> 1
 
-    def dispatch(self, count: int) -> None:
+    def dispatch(self) -> None:
         ready = self._ready
-        for at in range(0, count << 1, 2):
-            watch = self.watched.get(ready[at])
-            ready[at] = None
+        while ready:
+            watch, events = self.watched.get(ready.pop(0)), ready.pop(0)
             if watch:
-                watch[0](ready[at + 1])
+                watch[0](events)

@@ -50,20 +50,21 @@ class TcpStream:
             self._socket.close()
 
     def _on_ready(self, events: int) -> None:
-        client = self._client
         if events & _WRITE:
             self._loop.watch(self._socket, self._on_ready)
-            client.writable()
+            self._client.writable()
         if events != _WRITE:
-            held = len(client.held)
-            try:
-                count = self._socket.readinto(self._inbox[held:] if held else self._inbox)
-            except OSError:
-                count = 0
+            count = self._read(self._client.held)
             if count:
-                client.receive(count)
+                self._client.receive(count)
             elif count == 0 or not events & _READ:
-                client.close()
+                self._client.close()
+
+    def _read(self, held: bytes) -> "int | None":
+        try:
+            return self._socket.readinto(self._inbox[len(held) :] if held else self._inbox)
+        except OSError:
+            return 0
 
 
 class Listener:

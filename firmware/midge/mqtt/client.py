@@ -61,7 +61,7 @@ class Client(Connection):
         session = self.session
         if self.version == 3 and first in (_PUBREL | 8, _SUBSCRIBE | 8, _UNSUBSCRIBE | 8):
             first ^= 8  # 3.1 marks these too as duplicates
-        if not session:
+        if session is None:
             if first != _CONNECT:  # 3.1: no answer to a stranger
                 raise ProtocolError(MALFORMED)
             self.server.admit(self, Connect(self, reader))
@@ -118,7 +118,7 @@ class Client(Connection):
                 return False
             if first == b"$inbox" and message.retain:  # it would outlast the inbox's owner
                 return False
-        if self.user.vpn:
+        if self.user.vpn is not None:
             message.topic = topic = self.user.inward(topic)
             return check_topic(topic, limits.topic_bytes, limits.topic_levels)
         return True
@@ -179,8 +179,10 @@ class Client(Connection):
 
     def _read_acknowledgement(self, session: "Session", first: int, reader: "Reader") -> None:
         packet_id = reader.packet_id()
-        reasons = _PUBACK_REASONS if first < _PUBREL else _PUBREL_REASONS
-        reason = self._read_reason(reader, reasons, b"\x1f\x26")[0]
+        reason = ACCEPTED
+        if reader.at < reader.end or reader.more:
+            reasons = _PUBACK_REASONS if first < _PUBREL else _PUBREL_REASONS
+            reason = self._read_reason(reader, reasons, b"\x1f\x26")[0]
         if first == _PUBREL:
             self._acknowledge(
                 _PUBCOMP, packet_id, 0 if session.forget(packet_id) else _ID_NOT_FOUND
@@ -212,20 +214,25 @@ class Client(Connection):
             self.refuse(_KEEPALIVE_TIMEOUT, "keepalive")
 
     def work(self) -> bool:
-        session, outbox = self.session, self.outbox
-        if session and (session.scans or session.streaming or session.backlog.unread()):
-            try:
-                more = session.work()
-            except MemoryError:
-                more = False
-                self.refuse(FULL, "memory")
-            blocked = outbox.is_backed_up()
-            more |= super().work() or (blocked and not outbox.is_backed_up())
-            session.streaming = outbox.upload > 0
-        else:
-            more = super().work()
-        if session and session.outlet:
+        session = self.session
+        if session is None:
+            return super().work()
+        has_more = session.scans or session.streaming or session.backlog.unread()
+        more = self._catch_up(session) if has_more else super().work()
+        if session.outlet is not None:
             session.outlet.resume()
+        return more
+
+    def _catch_up(self, session: "Session") -> bool:
+        outbox = self.outbox
+        try:
+            more = session.work()
+        except MemoryError:
+            more = False
+            self.refuse(FULL, "memory")
+        blocked = outbox.is_backed_up()
+        more |= super().work() or (blocked and not outbox.is_backed_up())
+        session.streaming = outbox.upload > 0
         return more
 
     def closed(self, reason: int) -> None:

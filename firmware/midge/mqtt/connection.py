@@ -24,6 +24,7 @@ from midge.mqtt.wire import (
     TOPIC_ALIAS,
     ProtocolError,
     Reader,
+    header,
     sized,
     varint,
 )
@@ -58,13 +59,8 @@ class Connection(Worker):
     publish_properties = b"\x01\x02\x03\x08\x09\x0b\x23\x26"
     packet_slack = 0  # bytes that a peer's stamp may add to a packet of the largest size
     aliases_max = 0  # that the peer accepts
-    is_open = True
-    burst: "Any" = None  # the fast path, once the connection may use it
-    held = b""  # the start of a packet whose rest has not arrived
     parked: "bytes | None" = None  # while not None, input gathers here unread
-    # Inside a long packet: who reads on, and how many of its bytes are left.
-    resume: "Callable[[Reader], None] | None" = None
-    _remaining = 0
+    _remaining = 0  # bytes of a long packet
     _incoming: "tuple[Message, int, bool] | None" = None
     _aliases: "dict[int, bytes] | None" = None
     _sent_aliases: "dict[bytes, int] | None" = None
@@ -73,6 +69,10 @@ class Connection(Worker):
         self.node = node
         self.outbox = Outbox(stream, node.store, node.limits.send_bytes)
         self.heard_at = node.clock.now
+        self.is_open = True
+        self.burst: Any = None  # the fast path, once the connection may use it
+        self.held = b""  # the start of a packet whose rest has not arrived
+        self.resume: Callable[[Reader], None] | None = None  # reads on, inside a long packet
 
     def on_packet(self, first: int, reader: Reader) -> None:
         raise NotImplementedError
@@ -96,22 +96,11 @@ class Connection(Worker):
 
     def receive(self, count: int) -> None:
         """Handle count bytes that were read into node.inbox at offset len(self.held)."""
-        node = self.node
+        self.heard_at = self.node.clock.now
         if self.held:
-            count += copy(node.inbox, 0, self.held, 0, len(self.held))
-        self.heard_at = node.clock.now
-        node.agenda.wake(self)
+            count += self._restore_held()
         try:
-            at = self._read_packets(count)
-            self.held = bytes(node.inbox[at:count]) if at < count else b""
-            if count - at > _SMALL_BYTES:
-                need_heap(node.store, 2)
-            if self.parked is not None:
-                self.parked, self.held = self.parked + self.held, b""
-                if len(self.parked) > 2 * len(node.inbox):
-                    raise ProtocolError(_QUOTA_EXCEEDED, "early_input")
-        except ProtocolError as error:
-            self.refuse(*error.args)
+            self._read(count)
         except MemoryError:
             self.held = b""
             self.refuse(_QUOTA_EXCEEDED, "memory")
@@ -120,54 +109,80 @@ class Connection(Worker):
         self.node.monitor.count("refused/" + cause)
         self.close(reason)
 
-    def _read_packets(self, end: int) -> int:
-        """Handle the packets in node.inbox[:end], and return where the first partial one starts."""
+    def _restore_held(self) -> int:
+        held, self.held = self.held, b""
+        return copy(self.node.inbox, 0, held, 0, len(held))
+
+    def _read(self, end: int) -> None:
+        at = 0 if self.burst is None else self.burst.take(self, 0, end)
+        if at < end:
+            self._read_packets(at, end)
+
+    def _read_packets(self, at: int, end: int) -> None:
+        """Handle the packets in node.inbox[at:end], and hold on to a partial one."""
         inbox, agenda = self.node.inbox, self.node.agenda
-        reader = None  # made only when needed, as the fast path allocates nothing
-        at = 0
-        while at < end and self.is_open and self.parked is None:
-            if self.burst and not self.resume:
-                start, at = at, self.burst.take(self, at, end)
-                if at > start:
-                    continue
-            reader = reader or Reader(inbox)
-            start, size = at, self._remaining
-            if not self.resume:
-                size = shift = 0
-                while True:
-                    start += 1
-                    if start == end:
-                        return at
-                    size |= (inbox[start] & 0x7F) << shift
-                    if inbox[start] < 0x80:
-                        break
-                    shift += 7
-                    if shift > 21:
-                        raise ProtocolError(MALFORMED)
+        reader = Reader(inbox)
+        agenda.wake(self)
+        try:
+            while at < end and self.is_open and self.parked is None:
+                if not self._frame(reader, at, end):
+                    break
+                stop = reader.end + reader.more
+                resume, self.resume = self.resume, None
+                if resume is None:
+                    self.on_packet(inbox[at], reader)
+                else:
+                    resume(reader)
+                at = stop if self.resume is None else reader.at
+                self._remaining = stop - at
+                # Callbacks are better left to the end of the turn, where a Pico has stack for them.
+                if len(agenda.actions) >= CROWDED or not self.is_open:
+                    agenda.run_actions()
+                if at < end and self.burst is not None:
+                    at = self.burst.take(self, at, end)
+            if at < end:
+                self._hold(bytes(inbox[at:end]))
+        except ProtocolError as error:
+            self.refuse(*error.args)
+
+    def _frame(self, reader: Reader, at: int, end: int) -> bool:
+        """Point the reader at what starts here. Return False if more has to arrive first."""
+        start, size = at, self._remaining
+        if self.resume is None:
+            size = 0
+            while True:
                 start += 1
-                if start - at + size > self.node.limits.packet_bytes + self.packet_slack:
-                    raise ProtocolError(_TOO_LARGE, "packet_size")
-            stop = start + size
-            if stop > end and (at or end < len(inbox)):
-                break
-            reader.at, reader.end, reader.more = start, min(stop, end), max(0, stop - end)
-            resume, self.resume = self.resume, None
-            if resume:
-                resume(reader)
-            else:
-                self.on_packet(inbox[at], reader)
-            at = reader.at if self.resume else stop
-            self._remaining = stop - at
-            # Callbacks are better left to the end of the turn, where a Pico has stack for them.
-            if len(agenda.actions) >= CROWDED or not self.is_open:
-                agenda.run_actions()
-        return min(at, end)
+                if start == end:
+                    return False
+                size |= (reader.buffer[start] & 0x7F) << 7 * (start - at - 1)
+                if reader.buffer[start] < 0x80:
+                    break
+                if start - at == 4:
+                    raise ProtocolError(MALFORMED)
+            start += 1
+            if start - at + size > self.node.limits.packet_bytes + self.packet_slack:
+                raise ProtocolError(_TOO_LARGE, "packet_size")
+        reader.at, reader.end, reader.more = start, start + size, 0
+        if reader.end <= end:
+            return True
+        reader.end, reader.more = end, reader.end - end
+        return not at and end == len(reader.buffer)  # it is longer than the buffer
+
+    def _hold(self, data: bytes) -> None:
+        if len(data) > _SMALL_BYTES:
+            need_heap(self.node.store, 2)
+        if self.parked is None:
+            self.held = data
+        else:
+            self.parked += data
+            if len(self.parked) > 2 * len(self.node.inbox):
+                raise ProtocolError(_QUOTA_EXCEEDED, "early_input")
 
     def read_publish(self, first: int, reader: Reader) -> None:
-        qos, duplicate = first >> 1 & 3, bool(first & 8)
+        qos, duplicate = first >> 1 & 3, first & 8 > 0
         if qos == 3 or (duplicate and not qos):  # 3.3.1
             raise ProtocolError(MALFORMED)
-        message = Message(reader.text(), b"", qos, bool(first & 1))
+        message = Message(reader.binary(), b"", qos, first & 1 > 0)
         packet_id = reader.packet_id() if qos else 0
         if self.version == 5:
             properties = reader.properties(self.publish_properties)
@@ -175,6 +190,8 @@ class Connection(Worker):
                 self.apply_properties(message, properties)
         limits = self.node.limits
         if not check_topic(message.topic, limits.topic_bytes, limits.topic_levels):
+            if check_text(message.topic, 0, len(message.topic)) < 0:  # 1.5.4
+                raise ProtocolError(MALFORMED)
             raise ProtocolError(_TOPIC_INVALID if message.topic else PROTOCOL_ERROR, "topic")
         message.size = reader.end - reader.at + reader.more
         if reader.more:
@@ -241,7 +258,7 @@ class Connection(Worker):
             if message.expiry >= 0:  # 3.3.2.3.3
                 properties += pack(">BI", EXPIRY, max(0, message.expiry - message.age))
             head += varint(len(properties)) + properties
-        head = pack("B", _PUBLISH << 4 | flags) + varint(len(head) + message.size) + head
+        head = header(_PUBLISH << 4 | flags, len(head) + message.size) + head
         if len(head) + message.size > self.packet_bytes_max:  # 3.1.2.11.4
             self.node.monitor.count("dropped/too_large_for_subscriber")
             return False
@@ -274,7 +291,7 @@ class Connection(Worker):
         if outbox.broken:
             self.close()
         elif outbox.waiting or outbox.held:
-            most = 2 * (len(self.node.inbox) + len(outbox.buffer))
+            most = 2 * (len(self.node.inbox) + outbox.size)
             if len(outbox.waiting) + len(outbox.held) > most:
                 self.refuse(0, "not_reading")  # it asks, but never reads the answers
         return more

@@ -19,10 +19,10 @@ class Guest:
 
     def inward(self, text: bytes) -> bytes:
         """Return a topic, name or compiled filter as the router knows it."""
-        return self.vpn.inward(text) if self.vpn else text
+        return self.vpn.inward(text) if self.vpn is not None else text
 
     def outward(self, text: bytes) -> bytes:
-        return self.vpn.outward(text) if self.vpn else text
+        return self.vpn.outward(text) if self.vpn is not None else text
 
     def check(self, session: "Session", compiled: bytes, whole: bool) -> None:
         """Raise unless the session may have this filter: see Session.grant()."""

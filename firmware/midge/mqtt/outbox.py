@@ -20,6 +20,9 @@ if TYPE_CHECKING:
         def close(self) -> None: ...
 
 
+_FAILURES = OSError, StoreError, MemoryError
+
+
 def need_heap(store: "Store", records: int) -> None:
     """Raise MemoryError now, where that is harmless, unless so many records would still fit.
 
@@ -34,25 +37,25 @@ def need_heap(store: "Store", records: int) -> None:
 class Outbox:
     """What leaves, in order: waiting, the large payload's pieces, held, and the buffer."""
 
-    promised = False  # the output holds an acknowledgement, so a commit must come first
-    broken = False
-    waiting = b""  # what the stream would not take
-    held = b""  # what came while a large payload was going out
-    upload = 0  # of that payload
-    _owed = 0  # its bytes still to read
+    _owed = 0  # bytes of the large payload that are still to read
     _pieces: "Iterator[memoryview]"
 
     def __init__(self, stream: "Stream", store: "Store", size: int) -> None:
         self.stream = stream
         self._store = store
-        self.buffer = bytearray(size)
-        self.used = 0
+        self.waiting = b""  # what the stream would not take
+        self.upload = 0  # of a large payload that is going out
+        self.held = b""  # what came meanwhile
+        self.buffer: Buffer = bytearray(size)
+        self.size, self.used = size, 0
+        self.promised = False  # the output holds an acknowledgement, so a commit must come first
+        self.broken = False
 
     def is_backed_up(self) -> bool:
-        return bool(self.upload or self.broken) or len(self.waiting) >= len(self.buffer)
+        return self.upload > 0 or self.broken or len(self.waiting) >= self.size
 
     def put(self, data: "Buffer") -> None:
-        if self.used + len(data) <= len(self.buffer):
+        if self.used + len(data) <= self.size:
             self.used = copy(self.buffer, self.used, data, 0, len(data))
         else:
             self._set_aside(data)
@@ -60,19 +63,16 @@ class Outbox:
 
     def put_from(self, data: "Buffer", count: int) -> None:
         """As put(data[:count]), but what overflows the buffer goes straight to the stream."""
-        if self.used + count > len(self.buffer):
+        if self.used + count > self.size:
             self.flush()
-        if self.used + count <= len(self.buffer):
+        if self.used + count <= self.size:
             self.used = copy(self.buffer, self.used, data, 0, count)
         elif self.waiting or self.upload or self.broken:
             self._set_aside(memoryview(data)[:count])
         else:
-            try:
-                sent = self.stream.write(data, count) or 0
-                if sent < count:
-                    self.waiting = bytes(memoryview(data)[sent:count])
-            except OSError:
-                self.broken = True
+            own, self.buffer, self.used = self.buffer, data, count
+            self.flush()
+            self.buffer, self.used = own, 0
 
     def put_large(self, message: "Message") -> None:
         """Send a payload from the store, which keeps it until it has gone."""
@@ -93,26 +93,27 @@ class Outbox:
             if self.upload and not self.waiting:
                 self._next_piece()
             if self.waiting:
-                self.waiting = self.waiting[
-                    self.stream.write(self.waiting, len(self.waiting)) or 0 :
-                ]
+                self._write(self.waiting, len(self.waiting))
             if self.used and not (self.waiting or self.upload):
-                sent = self.stream.write(self.buffer, self.used) or 0
-                if sent < self.used:
-                    self.waiting = bytes(memoryview(self.buffer)[sent : self.used])
+                self._write(self.buffer, self.used)
                 self.used = 0
-            if len(self.waiting) > len(self.buffer):
+            if self.waiting and len(self.waiting) > self.size:
                 need_heap(self._store, 2)
-        except (OSError, StoreError, MemoryError):
+        except _FAILURES:
             self.broken, self.waiting = True, b""
             return False
-        return bool(self.upload) and not self.waiting
+        return self.upload > 0 and not self.waiting
 
     def close(self) -> None:
         self.flush()
         self._end_large()
         self.broken = True
         self.stream.close()
+
+    def _write(self, data: "Buffer", count: int) -> None:
+        """Write what is next to leave. Whatever the stream does not take is then waiting."""
+        sent = self.stream.write(data, count) or 0
+        self.waiting = bytes(memoryview(data)[sent:count]) if sent < count else b""
 
     def _set_aside(self, data: "Buffer") -> None:
         data = b"" + memoryview(self.buffer)[: self.used] + data

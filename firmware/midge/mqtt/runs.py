@@ -22,17 +22,22 @@ _DOLLAR = const(0x24)
 
 
 @micropython.viper
-def extend_run(run: object, at: int, end: int, most: int) -> int:
-    """Add the plain PUBLISH packets at run.inbox[at:end] to a run, until it has `most`.
+def extend_run(run: object, most: int) -> int:
+    """Add the plain PUBLISH packets from run.stop on to a run, until it has `most` or is too long.
 
     Plain means whole, valid, without properties, and not on a $ topic. The first packet's
     subscribers are left in the trie; the others must match exactly the same filters.
-    Notes each one's PUBACK in run.acknowledgements, and returns the offset after the last.
+    Notes each one's PUBACK in run.acknowledgements, and returns how many the run then has.
     """
     inbox = run.inbox
     tree = run.trie.tree
+    at = int(run.stop)
+    end = int(run.end)
     if at < 0 or end > int(len(inbox)) or most > RUN_MAX:
         raise IndexError
+    staged_to = int(run.start) + int(len(run.stage)) - 2 * RUN_MAX
+    if end > staged_to:
+        end = staged_to
     data = ptr8(inbox)
     trail = ptr32(tree.trail)
     matched = ptr32(run.matched)
@@ -86,11 +91,12 @@ def extend_run(run: object, at: int, end: int, most: int) -> int:
         count += 1
         at = stop
     run.count = count
-    return at
+    run.stop = at
+    return count
 
 
 @micropython.viper
-def reshape(run: object, at: int, end: int, shape: int, packet_id: int) -> int:
+def reshape(run: object, shape: int, packet_id: int) -> int:
     """Write a run's packets to run.stage in another shape, and return their length.
 
     Their ids count up from packet_id in the upper half of the range. Trusts extend_run's work,
@@ -99,6 +105,8 @@ def reshape(run: object, at: int, end: int, shape: int, packet_id: int) -> int:
     data = ptr8(run.inbox)
     stage = ptr8(run.stage)
     old_shape = int(run.shape)
+    at = int(run.start)
+    end = int(run.stop)
     to = 0
     while at < end:
         size = data[at + 1]

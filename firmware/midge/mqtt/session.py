@@ -44,7 +44,6 @@ class Session(Subscriber):
     # Retained messages in flight, likewise: packet id -> topic, options and sequence number.
     _retained: "dict[int, tuple[bytes, int, int]]" = {}
     _resending: "Scan | None" = None
-    outlet: "Any" = None  # messaging's, while it sends messages that are not the session's
     online = False
     connection: "Connection | None" = None
     expiry = 0  # seconds that it outlives a connection
@@ -59,6 +58,7 @@ class Session(Subscriber):
     ) -> None:
         super().__init__(router, backlog)
         self.client_id = self.backlog.name = client_id  # as the router knows it: see inward()
+        self.outlet: Any = None  # messaging's, while it sends messages that are not the session's
         self.last_id = random_id() & 0xFFFF
         self.unacknowledged: dict[int, int] = {}  # packet id -> sequence number
         self._sent_to = router.store.log.seq  # anything up to here may have been sent before
@@ -144,7 +144,7 @@ class Session(Subscriber):
 
     def has_room(self, qos: int) -> bool:
         connection = self.connection
-        if not connection or not connection.is_open or (qos and self.room <= 0):
+        if connection is None or not connection.is_open or (qos and self.room <= 0):
             return False
         is_remembering = qos and (self.backlog.marks or self._retained)
         if is_remembering and self._releasing() + len(self._retained) >= self.router.store.window:
@@ -206,7 +206,7 @@ class Session(Subscriber):
 
     def acknowledged(self, packet_id: int, reason: int = 0) -> None:
         """Take a PUBACK, a PUBCOMP, or a PUBREC that refuses."""
-        if self.outlet:
+        if self.outlet is not None:
             self.outlet.acknowledged(packet_id, reason)
         self.room += self.room < self.receive_max
         if self.unacknowledged:
@@ -243,5 +243,5 @@ class Session(Subscriber):
 
     def wake(self) -> None:
         # The connection calls work(), so that all of its output shares one write.
-        if self.connection:
+        if self.connection is not None:
             self.connection.writable()

@@ -43,8 +43,12 @@ def sized(data: bytes) -> bytes:
     return pack(">H", len(data)) + data
 
 
+def header(first: int, size: int) -> bytes:
+    return pack("BB", first, size) if size < 0x80 else pack("B", first) + varint(size)
+
+
 def packet(first: int, body: bytes) -> bytes:
-    return pack("B", first) + varint(len(body)) + body
+    return header(first, len(body)) + body
 
 
 class Reader:
@@ -82,7 +86,8 @@ class Reader:
         raise ProtocolError(MALFORMED)
 
     def binary(self) -> bytes:
-        return bytes(self.buffer[self.take(self.short()) : self.at])
+        at = self.take(self.short())
+        return bytes(self.buffer[at : self.at])
 
     def text(self) -> bytes:
         text = self.binary()

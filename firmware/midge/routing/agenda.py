@@ -53,7 +53,7 @@ class Agenda:
 
     def run_workers(self) -> None:
         worker, self.workers = self.workers, None
-        while worker:
+        while worker is not None:
             following, worker.next_worker = worker.next_worker, None
             more = worker.work()  # still awake, so that its own output does not queue it again
             worker.awake = False

@@ -57,7 +57,7 @@ class Router:
         # Told that a destination's filter has changed, or is about to go.
         self.on_interest: Callable[[Destination, bytes], object] = _ignore
         # A VPN's quota: whether a message may join a backlog, or be retained if that is None.
-        self.allows: Callable[[Message, Backlog | None], bool] = lambda *_: True
+        self.allows: Callable[[Message, Backlog | None], bool] = lambda message, backlog: True
         # Sees each message on a $ topic first. Returns its reason code, or None to have it routed.
         self.intercept: Callable[[Message, object], int | None] = _ignore
         self.on_retain: Callable[[Message, object], object] = _ignore
@@ -73,7 +73,7 @@ class Router:
     def match(self, topic: bytes, origin: object = None) -> int:
         """Fill trie.hits with those who may see a topic. Return their number, or -1."""
         count = self.trie.match(topic, 0, len(topic))
-        return self.screen(count, origin) if self.screen else count
+        return count if self.screen is None else self.screen(count, origin)
 
     def route(
         self,
@@ -87,10 +87,11 @@ class Router:
         After FULL every destination that had room has it, unless whole is set: then none has.
         Acknowledge only after the next commit. A receipt is recorded unless it is refused.
         """
-        if not message.topic.startswith(b"$SYS/"):
+        is_special = message.topic.startswith(b"$")
+        if not (is_special and message.topic.startswith(b"$SYS/")):
             self.monitor.received += 1
             self.monitor.received_bytes += len(message.topic) + message.size
-        reason = self.intercept(message, origin) if message.topic.startswith(b"$") else None
+        reason = self.intercept(message, origin) if is_special else None
         if reason is not None:
             if receipt and reason == ACCEPTED:
                 receipt[0].set_marks(receipt[1])
@@ -104,15 +105,18 @@ class Router:
         stored: dict[Backlog, int] = {}  # with the options for its delivery
         for hit in self.trie.hits[:count]:
             destination = self.destinations.get(hit >> 8)
-            destination = destination and destination.pick(message, hit & 0xFF, origin)
-            if destination:
-                qos = min(message.qos, hit & 3)
+            if destination is not None:
+                destination = destination.pick(message, hit & 0xFF, origin)
+            if destination is not None:
+                qos = message.qos if message.qos < hit & 3 else hit & 3
                 plan = destination.plan(message, qos)
                 if plan == NOW:
                     now.append((destination, hit & 0xFC | qos))
                 elif plan == KEEP and self.admits(destination, message, qos, origin):
-                    before = stored.get(destination.backlog, 0)  # by way of a shared subscription
-                    stored[destination.backlog] = (hit | before) & 0xFC | max(qos, before & 3)
+                    # It may be there already, by way of a shared subscription.
+                    if stored and (before := stored.get(destination.backlog)):
+                        hit, qos = hit | before, max(qos, before & 3)
+                    stored[destination.backlog] = hit & 0xFC | qos
         retain = message.retain
         if retain and not message.size:
             for neighbour in self.neighbours:  # any may hold a copy, even if we have none
@@ -122,7 +126,7 @@ class Router:
         if retain and not (self.retainer.has_room(message) and self.allows(message, None)):
             retain = False
             self.refuse(message.qos, "retained_limit", "there are too many retained topics")
-        if not (whole and self.refusal):
+        if (stored or retain or receipt) and not (whole and self.refusal):
             self._store(message, stored, retain, None if self.refusal else receipt)
         if whole and self.refusal:
             return FULL

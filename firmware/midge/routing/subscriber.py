@@ -16,15 +16,21 @@ from midge.topics.filters import is_exact, is_exception
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
+    from midge.routing.router import Router
+    from midge.store.backlog import Backlog
+
 # Direct messages that may wait on flash behind a scan or a large message; later ones are dropped.
 _SPILLED_MAX = const(256)
 
 
 class Subscriber(Destination):
     online = True
-    streaming = False  # taken up with what it was sent, such as a large message, but not slow
-    scans: "Sequence[Scan]" = ()  # one under way, and one gathering filters
     _spilled = 0
+
+    def __init__(self, router: "Router", backlog: "Backlog | None" = None) -> None:
+        super().__init__(router, backlog)
+        self.streaming = False  # taken up with what it was sent, such as a large message; not slow
+        self.scans: Sequence[Scan] = ()  # one under way, and one gathering filters
 
     def has_room(self, qos: int) -> bool:
         raise NotImplementedError
@@ -84,10 +90,10 @@ class Subscriber(Destination):
         backlog = self.backlog
         for _ in range(self.router.limits.turn_records):
             scan = self.scans[0] if self.scans else None
-            if backlog.unread() and not (scan and backlog.cursor.seq >= scan.seq):
-                if not (self.has_room(1) and self._send_queued(scan.seq if scan else 0)):
+            if backlog.unread() and (scan is None or backlog.cursor.seq < scan.seq):
+                if not (self.has_room(1) and self._send_queued(0 if scan is None else scan.seq)):
                     return False
-            elif not scan:
+            elif scan is None:
                 return False
             elif self.has_room(1):
                 self._advance(scan)
@@ -103,7 +109,7 @@ class Subscriber(Destination):
         record = backlog.next(1, last)
         if record:
             message = read_message(record, router.clock)
-            held = bool(backlog.kind and backlog.options & 3)
+            held = backlog.kind != b"" and backlog.options & 3 > 0
             if not self._is_deliverable(message):
                 held = False
             elif not self.send(message, backlog.options, held):

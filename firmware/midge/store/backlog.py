@@ -10,7 +10,7 @@ from struct import pack
 
 from midge.compat import TYPE_CHECKING
 from midge.store.log import Cursor
-from midge.store.records import MESSAGE, pack_number, targets_of, weight_of
+from midge.store.records import MESSAGE, TARGETS_AT, pack_number, topic_at, weight_of
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -56,7 +56,7 @@ class Backlog:
     def options_in(self, record: memoryview, seq: int) -> int:
         """Return the delivery options of a message that this backlog holds, or else -1."""
         if record[2] & MESSAGE:
-            for at in targets_of(record):
+            for at in range(TARGETS_AT, topic_at(record), 3):
                 if record[at] | record[at + 1] << 8 == self.id:
                     return record[at + 2] if self.holds(seq, record[at + 2]) else -1
         return -1
@@ -84,10 +84,9 @@ class Backlog:
         Returns None when there is none up to number last, or none among budget records.
         """
         cursor = self.cursor
-        last = min(last or self.newest, self.newest)
-        if (
-            shown and self.kind and self._log.urgent
-        ):  # a consumer must not see what a cut could undo
+        if not 0 < last < self.newest:
+            last = self.newest
+        if shown and self.kind and self._log.urgent:  # nobody may see what a cut could undo
             last = min(last, self._log.synced_seq)
         for _ in range(budget):
             record = cursor.read(last)
@@ -106,7 +105,8 @@ class Backlog:
         """Let go of a message in flight, for good."""
         weight = self.flight.pop(seq, 0)
         if weight:
-            self.position = max(self.position, seq)
+            if seq > self.position:
+                self.position = seq
             if not 0 < self.unsaved < seq:
                 self.unsaved = seq
             self._forget(weight)
@@ -155,11 +155,13 @@ class Backlog:
         return False
 
     def _forget(self, weight: int) -> None:
-        self.count -= 1
-        self.size -= abs(weight)
-        self.direct_size += min(weight, 0)
-        self._log.garbage += abs(weight)
         self.touch(weight > 0)
+        if weight < 0:
+            weight = -weight
+            self.direct_size -= weight
+        self.count -= 1
+        self.size -= weight
+        self._log.garbage += weight
 
     def pack_state(self, marks: "Sequence[int]", in_full: bool = False) -> bytes:
         """Return the body of a STATE record: eight bytes, unless there is more to say."""

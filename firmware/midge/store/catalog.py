@@ -11,8 +11,7 @@ from struct import pack
 
 from midge.compat import TYPE_CHECKING, const
 from midge.store.backlog import Backlog
-from midge.store.log import record_size
-from midge.store.records import CHECKPOINT, DEFINE, STATE, SUBSCRIBE, pack_number
+from midge.store.records import CHECKPOINT, DEFINE, STATE, SUBSCRIBE, pack_number, record_size
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
@@ -62,7 +61,7 @@ class Catalog:
     def write(self, kind: int, parts: "tuple[bytes, ...]", checkpointing: bool = False) -> None:
         size = record_size(parts)
         self.log.reserve(size, checkpointing)
-        self.log.append((kind, parts))
+        self.log.append(kind, parts)
         self.log.garbage += size
 
     def write_states(self) -> None:

@@ -21,10 +21,11 @@ from midge.store.records import (
     DEFINE,
     DELETE,
     KEPT,
+    TARGETS_AT,
     read_message,
     seal,
     seq_of,
-    targets_of,
+    topic_at,
     topic_of,
 )
 
@@ -109,7 +110,7 @@ class Compactor:
                     moves.append((topic_of(record), slot, target, fill))
                 elif record[2] != CHUNK and record[2] & KEPT:
                     record[2] &= ~KEPT  # still queued, but no longer the retained value
-                    seal(record)
+                    seal(record, 0, len(record) - 4)
                 log.write(target, fill, record)
                 fill += len(record)
             log.medium.sync()
@@ -149,12 +150,12 @@ class Compactor:
 
     def _is_queued(self, record: memoryview) -> bool:
         seq = seq_of(record)
-        for at in targets_of(record):
+        for at in range(TARGETS_AT, topic_at(record), 3):
             backlog = self._catalog.backlogs.get(record[at] | record[at + 1] << 8)
             options = record[at + 2]
             # After failed writes a sweep can run ahead of the states. A QoS 2 message then has
             # to stay until the mark that takes its place is durable.
-            if backlog and (
+            if backlog is not None and (
                 backlog.holds(seq, options) or (options & 2 and 0 < backlog.unsaved <= seq)
             ):
                 return True

@@ -10,12 +10,12 @@ simply not there.
 """
 
 from binascii import crc32
-from struct import pack, pack_into, unpack_from
+from struct import pack, unpack_from
 
 from midge.compat import TYPE_CHECKING, const
 from midge.errors import StoreFull
 from midge.kernels import copy
-from midge.store.records import FRAME_BYTES, pack_number, seal, seq_of
+from midge.store.records import FRAME_BYTES, pack_number, seq_of, write_record
 
 if TYPE_CHECKING:
     from collections.abc import Iterator, Sequence
@@ -31,10 +31,6 @@ _ZEROS = b"\0\0\0\0"
 _READ_AHEAD_BYTES = const(2048)
 CRC_RESIDUE = const(0x2144DF1C)  # the CRC of any data followed by its own CRC
 DAMAGED = "a damaged record in segment %d, at %d; the rest of that segment is lost"
-
-
-def record_size(parts: "Sequence[Buffer]") -> int:
-    return FRAME_BYTES + sum(map(len, parts))
 
 
 class Log:
@@ -95,22 +91,14 @@ class Log:
         elif self.unsynced + size > self.record_bytes:
             self.sync()
 
-    def append(self, *records: "tuple[int, Sequence[Buffer]]") -> None:
-        """Add records, each a kind and the parts of its body: all of them, or none.
+    def append(self, kind: int, parts: "Sequence[Buffer]") -> None:
+        """Add a record, whose room has been reserved."""
+        self.advance(write_record(self.pending, self.unsynced, kind, parts))
 
-        Their room must have been reserved, as copy() checks no bounds.
-        """
-        pending, at = self.pending, self.unsynced
-        for kind, parts in records:
-            start = at
-            at += 3
-            for part in parts:
-                at = copy(pending, at, part, 0, len(part))
-            at += 4
-            pack_into("<HB", pending, start, at - start, kind)
-            seal(pending[start:at])
-        self.offset += at - self.unsynced
-        self.unsynced = at
+    def advance(self, end: int) -> None:
+        """Add the records that have been written to pending[unsynced:end], all at once."""
+        self.offset += end - self.unsynced
+        self.unsynced = end
 
     def sync(self) -> None:
         """Make appended records durable. After an OSError they are still there to try again."""
@@ -129,14 +117,8 @@ class Log:
 
     def read(self, index: int, offset: int) -> "memoryview | None":
         """Return the record there, valid until the next read; None at the end or if damaged."""
-        window, at = self._window, offset - self._window_start
-        if index == self._window_index and at >= 0 and offset + FRAME_BYTES <= self._window_end:
-            # The usual case, without a call to peek(): a board reads thousands of these at start.
-            size = window[at] | window[at + 1] << 8
-            if FRAME_BYTES <= size <= self._window_end - offset:
-                record = window[at : at + size]
-                if crc32(record) == CRC_RESIDUE:
-                    return record
+        if index == self._window_index and (record := self._buffered(offset - self._window_start)):
+            return record
         if offset + FRAME_BYTES > self.segment_bytes:
             return None
         head = self.peek(index, offset, 2)
@@ -150,6 +132,17 @@ class Log:
         if self.monitor and index != self._damaged:
             self._damaged = index
             self.monitor.event("store/damaged", DAMAGED % (index, offset), True)
+        return None
+
+    def _buffered(self, at: int) -> "memoryview | None":
+        """The usual case of read(): a whole record that is in the window already."""
+        room = self._window_end - self._window_start - at
+        if at >= 0 and room >= FRAME_BYTES:
+            size = self._window[at] | self._window[at + 1] << 8
+            if FRAME_BYTES <= size <= room:
+                record = self._window[at : at + size]
+                if crc32(record) == CRC_RESIDUE:
+                    return record
         return None
 
     def _is_whole(self, index: int, offset: int, size: int) -> bool:

@@ -8,11 +8,15 @@ from binascii import crc32
 from struct import pack, pack_into, unpack_from
 
 from midge.compat import TYPE_CHECKING, const
+from midge.kernels import copy
 from midge.message import Message
 
 if TYPE_CHECKING:
+    from collections.abc import Sequence
+
     from midge.clock import Clock
     from midge.compat import Buffer
+    from midge.store.backlog import Backlog
 
 STATE = const(1)  # how far a backlog has been consumed
 RECEIPT = const(2)  # a STATE that counts only if the next record is whole
@@ -33,8 +37,26 @@ FRAME_BYTES = const(7)
 TARGETS_AT = const(27)
 
 
-def seal(record: memoryview) -> None:
-    pack_into("<I", record, len(record) - 4, crc32(record[:-4]))
+def record_size(parts: "Sequence[Buffer]") -> int:
+    size = FRAME_BYTES
+    for part in parts:
+        size += len(part)
+    return size
+
+
+def write_record(buffer: memoryview, start: int, kind: int, parts: "Sequence[Buffer]") -> int:
+    """Write a record whose body is these parts, and return where it ends."""
+    at = start + 3
+    for part in parts:
+        at = copy(buffer, at, part, 0, len(part))
+    pack_into("<HB", buffer, start, at + 4 - start, kind)
+    return seal(buffer, start, at)
+
+
+def seal(buffer: memoryview, start: int, end: int) -> int:
+    """Follow buffer[start:end] with its checksum, and return where that ends."""
+    pack_into("<I", buffer, end, crc32(buffer[start:end]))
+    return end + 4
 
 
 def pack_number(number: int) -> bytes:
@@ -53,37 +75,59 @@ def seq_of(record: memoryview) -> int:
     return number_at(record, 3) if record[2] >= CHUNK else 0
 
 
-def pack_message(
-    message: Message, targets: bytes, kept: bool, clock: "Clock"
-) -> "tuple[int, list[Buffer]]":
-    """Return a message's kind and the parts of its body that follow the sequence number."""
-    kind = MESSAGE | message.qos | message.retain * _RETAIN | kept * KEPT
-    topic, properties = message.topic, message.properties
-    sizes = len(targets) // 3, len(topic), len(properties)
-    parts: list[Buffer] = [pack("<IIIHHH", clock.boot, clock.uptime, clock.date(), *sizes)]
-    parts += targets, topic, properties
+def pack_extras(message: Message) -> bytes:
+    """Return what goes between a message's topic and its payload."""
+    extras = message.properties
     if message.upload:
-        kind |= LARGE
-        parts += pack_number(message.upload), pack("<I", message.size)
+        extras += pack_number(message.upload) + pack("<I", message.size)
     if message.expiry >= 0:
-        kind |= _EXPIRES
-        parts.append(pack("<I", max(0, message.expiry - message.age)))
+        extras += pack("<I", max(0, message.expiry - message.age))
     if message.stamp:
-        kind |= _STAMPED
-        parts += pack("B", len(message.stamp)), message.stamp
-    parts.append(message.payload)
-    return kind, parts
+        extras += pack("B", len(message.stamp)) + message.stamp
+    return extras
 
 
-def targets_of(record: memoryview) -> range:
-    """Return the offset of each destination: backlog id (2), delivery options (1)."""
-    return range(TARGETS_AT, TARGETS_AT + 3 * (record[21] | record[22] << 8), 3)
+def message_size(message: Message, targets: int, extras: bytes) -> int:
+    return TARGETS_AT + 3 * targets + len(message.topic) + len(extras) + len(message.payload) + 4
+
+
+def write_message(
+    buffer: memoryview,
+    start: int,
+    seq: int,
+    message: Message,
+    targets: "dict[Backlog, int]",
+    extras: bytes,
+    kept: bool,
+    clock: "Clock",
+) -> int:
+    """As write_record(), but straight from a message's fields, as this runs for each one."""
+    kind, property_bytes = MESSAGE | message.qos | message.retain * _RETAIN | kept * KEPT, 0
+    at = start + TARGETS_AT
+    for backlog, options in targets.items():
+        pack_into("<HB", buffer, at, backlog.id, options)
+        at += 3
+    at = copy(buffer, at, message.topic, 0, len(message.topic))
+    if extras:
+        kind |= LARGE * (message.upload > 0) | _EXPIRES * (message.expiry >= 0)
+        kind |= _STAMPED * bool(message.stamp)
+        property_bytes = len(message.properties)
+        at = copy(buffer, at, extras, 0, len(extras))
+    at = copy(buffer, at, message.payload, 0, len(message.payload))
+    pack_into("<HBHI", buffer, start, at + 4 - start, kind, seq & 0xFFFF, seq >> 16)
+    pack_into("<III", buffer, start + 9, clock.boot, clock.uptime, clock.date())
+    pack_into("<HHH", buffer, start + 21, len(targets), len(message.topic), property_bytes)
+    return seal(buffer, start, at)
+
+
+def topic_at(record: memoryview) -> int:
+    """Return where a message's destinations end. Each is a backlog id (2) and its options (1)."""
+    return TARGETS_AT + 3 * (record[21] | record[22] << 8)
 
 
 def topic_of(record: memoryview) -> bytes:
-    targets, topic_bytes = unpack_from("<HH", record, 21)
-    at = TARGETS_AT + 3 * targets
-    return bytes(record[at : at + topic_bytes])
+    at = topic_at(record)
+    return bytes(record[at : at + (record[23] | record[24] << 8)])
 
 
 def weight_of(record: memoryview) -> int:
@@ -95,7 +139,7 @@ def read_message(record: memoryview, clock: "Clock | None" = None) -> Message:
     """Return the message in a record, borrowing its payload. A clock gives it its age."""
     kind = record[2]
     boot, uptime, date, targets, topic_bytes, property_bytes = unpack_from("<IIIHHH", record, 9)
-    message = Message(topic_of(record), b"", kind & 3, bool(kind & _RETAIN))
+    message = Message(topic_of(record), b"", kind & 3, kind & _RETAIN > 0)
     at = TARGETS_AT + 3 * targets + topic_bytes
     if property_bytes:
         message.properties = bytes(record[at : at + property_bytes])
@@ -114,8 +158,9 @@ def read_message(record: memoryview, clock: "Clock | None" = None) -> Message:
     message.size += len(message.payload)
     message.seq = number_at(record, 3)
     message.boot, message.uptime, message.date = boot, uptime, date
-    if clock:
-        message.age = clock.age(boot, uptime, date)
+    if clock is not None:
+        if age := clock.age(boot, uptime, date):
+            message.age = age
         if not date and boot == clock.boot and clock.boot_date:
             message.date = clock.boot_date + uptime
     return message

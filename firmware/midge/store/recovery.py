@@ -293,17 +293,10 @@ class Recovery:
     def _retain(self, record: memoryview, index: int, offset: int) -> bool:
         """Replay a retained message. Return False if it clears its topic."""
         retained, topic = self._store.retained, topic_of(record)
-        is_value = read_message(record).size > 0
+        weight = read_message(record).size and weight_of(record)
         slot, old = retained.find(topic)
-        if old:
-            self._log.garbage += weight_of(old)
-            retained.size -= weight_of(old)
-        if is_value:
-            retained.put(topic, slot, index, offset)
-            retained.size += weight_of(record)
-        elif old:
-            retained.remove(topic, slot)
-        return is_value
+        retained.replace(topic, slot, old, index, offset, weight)
+        return weight > 0
 
 
 def _read_state(backlog: "Backlog", record: memoryview) -> None:

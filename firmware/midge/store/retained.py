@@ -8,7 +8,7 @@ slot for life, which lets a scan pause and resume.
 from binascii import crc32
 
 from midge.compat import TYPE_CHECKING, const
-from midge.store.records import KEPT, MESSAGE, topic_of
+from midge.store.records import KEPT, MESSAGE, topic_of, weight_of
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
@@ -22,7 +22,7 @@ class RetainedIndex:
     def __init__(self, log: "Log", topics_max: int) -> None:
         self._log = log
         self.count = 0
-        self.size = 0  # bytes of store that the values take; kept by whoever changes one
+        self.size = 0  # bytes of store that the values take
         self._buckets: list[list[int]] = [[]] * (topics_max // _BUCKET_ENTRIES + 1)
 
     def find(self, topic: bytes) -> "tuple[int, memoryview | None]":
@@ -41,6 +41,26 @@ class RetainedIndex:
         entries, entry = self._buckets[bucket], self._entry(index, offset, tag)
         return entries.index(entry) if entry in entries else -1
 
+    def replace(
+        self,
+        topic: bytes,
+        slot: int,
+        old: "memoryview | None",
+        index: int,
+        offset: int,
+        weight: int,
+    ) -> None:
+        """Make a record the value in place of what find() gave; with no weight, clear the topic."""
+        if old:
+            self._log.garbage += weight_of(old)
+            self.size -= weight_of(old)
+        self.size += weight
+        if weight:
+            self.put(topic, slot, index, offset)
+        elif old:
+            self._buckets[self._hash(topic)[0]][slot] = 0
+            self.count -= 1
+
     def put(self, topic: bytes, slot: int, index: int, offset: int) -> None:
         """Point the topic's slot, or if that is -1 a new one, at a record."""
         bucket, tag = self._hash(topic)
@@ -51,10 +71,6 @@ class RetainedIndex:
             slot = entries.index(0)
             self.count += 1
         entries[slot] = self._entry(index, offset, tag)
-
-    def remove(self, topic: bytes, slot: int) -> None:
-        self._buckets[self._hash(topic)[0]][slot] = 0
-        self.count -= 1
 
     def scan(self) -> "Iterator[memoryview]":
         """Yield every retained record, as it is at the time."""

@@ -20,8 +20,8 @@ from midge.store import records
 from midge.store.catalog import DEFINE_BYTES, Catalog, pack_definition, pack_filter
 from midge.store.chunks import CHUNK_OVERHEAD
 from midge.store.compaction import Compactor
-from midge.store.log import Log, record_size
-from midge.store.records import pack_number
+from midge.store.log import Log
+from midge.store.records import pack_number, record_size
 from midge.store.retained import RetainedIndex
 
 if TYPE_CHECKING:
@@ -71,11 +71,10 @@ class Store:
     ) -> None:
         """Append a message once for all its backlogs, and if kept as its topic's retained value."""
         log = self.log
-        names = b"".join([pack("<HB", backlog.id, targets[backlog]) for backlog in targets])
-        kind, parts = records.pack_message(message, names, kept, self._clock)
+        extras = records.pack_extras(message)
+        size = records.message_size(message, len(targets), extras)
         state = (receipt[0].pack_state(receipt[1]),) if receipt else ()
         lead = record_size(state) if receipt else 0
-        size = record_size(parts) + 6
         if lead + size > log.record_bytes and message.payload:
             payload, message.payload = message.payload, b""
             try:
@@ -87,27 +86,28 @@ class Store:
             return
         self._make_room(lead + size, message.qos > 0, not targets and not message.size)
         slot, old = self.retained.find(message.topic) if kept else (-1, None)
-        parts.insert(0, pack_number(log.seq + 1))
-        offset = log.offset + lead
+        at, offset, seq = log.unsynced, log.offset + lead, log.seq + 1
         if receipt:
-            log.append((records.RECEIPT, state), (kind, parts))
+            at = records.write_record(log.pending, at, records.RECEIPT, state)
+        at = records.write_message(
+            log.pending, at, seq, message, targets, extras, kept, self._clock
+        )
+        log.advance(at)
+        message.seq = log.seq = seq
+        if receipt:
             receipt[0].marks = receipt[1]
-        else:
-            log.append((kind, parts))
-        message.seq = log.seq = log.seq + 1
+            log.garbage += lead
+            log.urgent = True
         weight = size + (message.upload and message.size)
-        replaced = records.weight_of(old) if old else 0
-        log.garbage += lead + replaced
-        self.retained.size -= replaced
-        log.urgent |= bool(receipt or (kept and message.qos))
         for backlog, options in targets.items():
-            backlog.add(log.seq, weight, options, offset)
-            log.urgent |= bool(backlog.kind and options & 3)
-        if kept and message.size:
-            self.retained.put(message.topic, slot, log.order[-1], offset)
-            self.retained.size += weight
-        elif old:
-            self.retained.remove(message.topic, slot)
+            backlog.add(seq, weight, options, offset)
+            if backlog.kind and options & 3:
+                log.urgent = True
+        if kept:
+            log.urgent |= message.qos > 0
+            self.retained.replace(
+                message.topic, slot, old, log.order[-1], offset, message.size and weight
+            )
 
     def add_chunks(self, message: "Message", data: "Buffer") -> None:
         """Append more of a large payload. Call end_upload() afterwards, whatever happens."""
@@ -220,22 +220,28 @@ class Store:
 
     def _append_chunk(self, upload: int, data: "Buffer") -> None:
         log = self.log
-        log.append((records.CHUNK, (pack_number(log.seq + 1), pack_number(upload), data)))
+        log.append(records.CHUNK, (pack_number(log.seq + 1), pack_number(upload), data))
         log.seq += 1
 
     def _spare(self, growth: int = 0) -> int:
         """Return how many segments are free beyond the reserve, adding files as needed."""
+        medium = self.log.medium
+        spare = len(self.log.free) - self.reserve(growth)
+        if medium.extent >= medium.count:
+            return spare
+        return spare + (medium.count - medium.extent if spare > 0 else self._add_files(1 - spare))
+
+    def _add_files(self, wanted: int) -> int:
+        """Make so many, and return how many segments that and any later ones can bring."""
         log, medium = self.log, self.log.medium
-        reserve = self.reserve(growth)
-        extent, unmade = medium.extent, max(0, medium.count - medium.extent)
-        if len(log.free) <= reserve and unmade:
-            try:
-                medium.provide(extent + min(unmade, reserve + 1 - len(log.free)))
-            except OSError:  # the disk is full, so this is all the store there is
-                unmade = medium.extent - extent
-        spare = len(log.free) + unmade - reserve
+        extent = medium.extent
+        try:
+            medium.provide(min(extent + wanted, medium.count))
+            last = medium.count
+        except OSError:  # the disk is full, so this is all the store there is
+            last = medium.extent
         log.free += range(extent, medium.extent)
-        return spare
+        return last - extent
 
     def _retry(self) -> None:
         log, failures = self.log, self._failures

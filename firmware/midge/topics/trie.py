@@ -37,7 +37,8 @@ class Trie:
 
         A hit is subscriber << 8 | the options of its matching filters, ORed together.
         """
-        return gather(self, self.tree.trail, self.tree.walk(buffer, start, end))
+        used = self.tree.walk(buffer, start, end)
+        return gather(self, self.tree.trail, used)
 
     def tags(self, topic: bytes, subscriber: int) -> list[int]:
         """Return the tags, other than 0, of a subscriber's filters that match a topic."""

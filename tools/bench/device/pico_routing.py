@@ -8,6 +8,7 @@ from struct import pack
 
 from midge.broker import Broker
 from midge.compat import TYPE_CHECKING, ticks_diff
+from midge.launch import open_broker
 from midge.mqtt.wire import packet, sized
 
 if TYPE_CHECKING:
@@ -33,30 +34,37 @@ class Wire:
         self.client.receive(data.readinto(self.client.node.inbox))
 
 
-def trial(broker: Broker, qos: int, per_write: int, messages: int) -> "list[float]":
+def trial(
+    broker: Broker, qos: int, per_write: int, messages: int, is_present: bool = True
+) -> "list[float]":
     """Return messages a second, bytes allocated for each, and the longest turn in ms."""
+    Wire(broker, b"sub", True)  # which empties the last trial's session
     publisher, subscriber = Wire(broker, b"publisher", True), Wire(broker, b"sub", not qos)
     subscriber.send(BytesIO(packet(0x82, b"\0\1" + sized(b"site/+/+/value") + pack("B", qos))))
+    if not is_present:
+        subscriber.client.close()
     broker.poll()
     payload = bytes(64 if qos else 32)
     heads = [sized(b"site/room1/sensor%x/value" % n) + b"\0\1" * qos for n in range(per_write)]
     burst = b"".join([packet(0x30 | qos << 1, head + payload) for head in heads])
-    size = len(burst) // per_write
+    ids = range(len(heads[0]), len(burst), len(burst) // per_write)
     source = BytesIO(burst)
     longest = 0
     gc.collect()
     before, started = mem_alloc(), ticks_us()
     for _ in range(messages // per_write):
         publisher.output.seek(0)
-        subscriber.output.seek(0)
+        if is_present:
+            subscriber.output.seek(0)
         began = ticks_us()
         publisher.send(source)
         broker.poll()
         longest = max(longest, ticks_diff(ticks_us(), began))
-        if subscriber.output.tell() != len(burst) or publisher.output.tell() != 4 * qos * per_write:
-            raise AssertionError("messages or acknowledgements are missing")
-        if qos:
-            ids = range(2 + len(heads[0]) - 2, len(burst), size)
+        if publisher.output.tell() != 4 * qos * per_write:
+            raise AssertionError("acknowledgements are missing")
+        if is_present and subscriber.output.tell() != len(burst):
+            raise AssertionError("messages are missing")
+        if is_present and qos:
             received = subscriber.output.getvalue()
             answers = BytesIO(b"".join([b"\x40\x02" + received[at : at + 2] for at in ids]))
             began = ticks_us()
@@ -64,14 +72,18 @@ def trial(broker: Broker, qos: int, per_write: int, messages: int) -> "list[floa
             broker.poll()
             longest = max(longest, ticks_diff(ticks_us(), began))
     seconds = ticks_diff(ticks_us(), started) / 1e6
+    if not is_present and broker.server.sessions[b"sub"].backlog.count != messages:
+        raise AssertionError("messages were not stored")
     return [messages / seconds, (mem_alloc() - before) / messages, longest / 1000]
 
 
 def main() -> None:
-    # A small store, so that the log soon wraps and erases are part of the figures.
-    broker = Broker({"store": {"size": 65536}, "health": True})
+    # A small store, so that the log soon wraps and compaction is part of the figures.
+    broker = open_broker({"store": {"size": 131072}})
     results = {"direct": trial(broker, 0, 16, 1600), "direct alone": trial(broker, 0, 1, 200)}
-    trial(broker, 1, 8, 480)
-    results["guaranteed"] = trial(broker, 1, 8, 320)
-    results["guaranteed alone"] = trial(broker, 1, 1, 160)
+    trial(broker, 1, 8, 800)
+    results["delivered"] = trial(broker, 1, 8, 800)
+    results["delivered alone"] = trial(broker, 1, 1, 240)
+    results["committed"] = trial(broker, 1, 8, 480, False)
+    results["committed alone"] = trial(broker, 1, 1, 240, False)
     print(json.dumps(results))
