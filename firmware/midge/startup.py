@@ -6,7 +6,7 @@ import sys
 import time
 
 from midge.clock import Clock
-from midge.compat import ON_MICROPYTHON, TYPE_CHECKING
+from midge.compat import ON_MICROPYTHON, TYPE_CHECKING, const
 from midge.errors import MidgeError, StoreError
 from midge.limits import Limits
 from midge.mqtt.server import Server
@@ -35,6 +35,7 @@ _FEATURES = (
     ("midge.board.ntp", "ntp"),
     ("midge.health.install", "health"),
 )
+_SMALL_HEAP_BYTES = const(96 << 10)  # free once the code is loaded; it gets smaller buffers
 _STORE_START_UP = ("blockmap", "mount", "moving", "recovery", "segments")
 
 
@@ -86,6 +87,10 @@ def release(names: "list[str]") -> None:
 
 def _read_limits(values: "dict[str, int]") -> Limits:
     limits = Limits()
+    heap: Any = gc
+    if ON_MICROPYTHON and heap.mem_free() < _SMALL_HEAP_BYTES:
+        limits.buffer_bytes //= 2
+        limits.send_bytes //= 2
     for name, value in values.items():
         if name.startswith("_") or not hasattr(limits, name):
             raise MidgeError("there is no limit called %r" % name)
@@ -108,7 +113,7 @@ def _scan(step: "Callable[..., _T]", *arguments: object) -> "_T":
         collector: Any = gc  # CPython's has no threshold()
         threshold = collector.threshold()
         # Not never: what the step keeps would be strewn over the whole heap, leaving no large gap.
-        collector.threshold(collector.mem_free() // 3)
+        collector.threshold(collector.mem_free() // 2)
         try:
             return step(*arguments)
         finally:

@@ -75,7 +75,8 @@ def simulate(options: Options) -> NoReturn:
     settings["application"] = str(_application(options.app, architecture) if options.app else "")
     if not (options.config or heap):
         settings["messaging"] = True  # There is room, and it stores nothing until it is asked to.
-        settings["limits"] = _ROOMY_LIMITS
+    if not board and (heap or _ROOMY_HEAP_BYTES) >= _ROOMY_HEAP_BYTES:
+        settings["limits"] = _ROOMY_LIMITS | settings.get("limits", {})
     if options.control:
         settings["control"] = str(options.control)
     settings = _adapt(settings, options, board, is_for_a_board=bool(file.board))

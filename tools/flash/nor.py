@@ -38,9 +38,10 @@ class NorFlash:
         self.watcher: Watcher | None = None
 
     def readblocks(self, block: int, buffer: "bytearray | memoryview", offset: int = 0) -> None:
-        address = self._address(block, offset, len(buffer))
-        buffer[:] = memoryview(self.memory)[address : address + len(buffer)]
-        self.bytes_read += len(buffer)
+        size = len(buffer)
+        address = self._address(block, offset, size)
+        buffer[:] = memoryview(self.memory)[address : address + size]
+        self.bytes_read += size
 
     def writeblocks(self, block: int, buffer: "Buffer", offset: int) -> None:
         address = self._address(block, offset, len(buffer))

@@ -2,7 +2,7 @@
 
 from midge.compat import TYPE_CHECKING, const
 from midge.store.records import read_message, topic_of
-from midge.topics.filters import is_exact, matches
+from midge.topics.filters import is_exact, matches_at
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
@@ -22,7 +22,8 @@ class Scan:
     def __init__(self, router: "Router") -> None:
         self._router = router
         self._exact: dict[bytes, int] = {}
-        self._few: list[tuple[bytes, int]] = []
+        self._few = b""  # for each filter: its options, itself, and FF
+        self._few_count = 0
         self._many: Trie | None = None
         self.seq = 0  # its place in the stream; anything newer reaches the subscriber live
         self.results: Iterator[tuple[Message | None, int]] | None = None
@@ -33,8 +34,9 @@ class Scan:
             retainer.flush()  # if written later, a value would pass for one that comes live
         if is_exact(compiled):
             self._exact[compiled] = options
-        elif len(self._few) < _FEW:
-            self._few.append((compiled, options))
+        elif self._few_count < _FEW:
+            self._few += bytes((options,)) + compiled + b"\xff"
+            self._few_count += 1
         else:
             # Importing Trie here would nest the imports deeper than a small stack allows.
             self._many = self._many or type(self._router.trie)()
@@ -43,19 +45,26 @@ class Scan:
 
     def size(self) -> int:
         """Return how many filters wait, counting those that have been unsubscribed since."""
-        return len(self._exact) + len(self._few) + (self._many.count if self._many else 0)
+        return len(self._exact) + self._few_count + (self._many.count if self._many else 0)
 
     def run(self) -> "Iterator[tuple[Message | None, int]]":
         """Yield (message, options) for each record read; the message is None if it is no match."""
-        router, many = self._router, self._many
+        router = self._router
         while self._exact:
             topic, options = self._exact.popitem()
             yield router.retainer.get(topic), options
         if self._few:
             for record in router.store.retained.scan():
-                topic = topic_of(record)
-                found = 0x100 | many.hits[0] if many and many.match(topic, 0, len(topic)) else 0
-                for compiled, options in self._few:
-                    if matches(compiled, topic):
-                        found |= 0x100 | options
-                yield read_message(record, router.clock) if found else None, found & 0xFF
+                options = self._match(topic_of(record))
+                yield read_message(record, router.clock) if options else None, options & 0xFF
+
+    def _match(self, topic: bytes) -> int:
+        """Return 0, or 0x100 with the options of the wildcard filters that match."""
+        few, found, at = self._few, 0, 0
+        if self._many is not None and self._many.match(topic, 0, len(topic)):
+            found = 0x100 | self._many.hits[0]
+        while at < len(few):
+            if matches_at(few, at + 1, topic):
+                found |= 0x100 | few[at]
+            at = few.find(b"\xff", at + 1) + 1
+        return found

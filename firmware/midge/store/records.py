@@ -130,6 +130,12 @@ def topic_of(record: memoryview) -> bytes:
     return bytes(record[at : at + (record[23] | record[24] << 8)])
 
 
+def has_payload(record: memoryview) -> bool:
+    if record[2] & (LARGE | _EXPIRES | _STAMPED):
+        return read_message(record).size > 0
+    return topic_at(record) + sum(unpack_from("<HH", record, 23)) + 4 < len(record)
+
+
 def weight_of(record: memoryview) -> int:
     """Return the bytes of store that a message takes, with its chunks."""
     return len(record) + (read_message(record).size if record[2] & LARGE else 0)

@@ -23,8 +23,8 @@ from midge.store.records import (
     RECEIPT,
     TARGETS_AT,
     UNSUBSCRIBE,
+    has_payload,
     number_at,
-    read_message,
     topic_of,
     weight_of,
 )
@@ -139,15 +139,16 @@ class Recovery:
         Both passes work with offsets: a call for each field would double a board's start-up.
         """
         self._store.progress()
-        log, offset = self._log, HEADER_BYTES
-        while offset < end and (record := log.read(log.order[place], offset)):
-            log.widen(len(record))
+        log, index, offset = self._log, self._log.order[place], HEADER_BYTES
+        while offset < end:
             data = log.pending[: end - offset]  # idle until the first append
-            log.medium.read(log.order[place], offset, data)
-            done = replay(data, place, offset)
-            if not done:
+            log.medium.read(index, offset, data)
+            if done := replay(data, place, offset):
+                offset += done
+            elif (record := log.read(index, offset)) and len(record) > len(data):
+                log.widen(len(record))
+            else:
                 break
-            offset += done
         return offset
 
     def _replay_catalog(self, data: memoryview, place: int, offset: int) -> int:
@@ -273,10 +274,7 @@ class Recovery:
             end = at + 3 * (data[at - 6] | data[at - 5] << 8)
             while at < end:
                 backlog, options = backlogs.get(data[at] | data[at + 1] << 8), data[at + 2]
-                if backlog and options & 3 and seq > backlog.position:  # the usual case of holds()
-                    held = weight
-                    backlog.add(seq, weight, options)
-                elif backlog and backlog.holds(seq, options):
+                if backlog is not None and backlog.holds(seq, options):
                     held = weight
                     backlog.add(seq, weight, options)
                     if seq in backlog.flight:
@@ -293,7 +291,7 @@ class Recovery:
     def _retain(self, record: memoryview, index: int, offset: int) -> bool:
         """Replay a retained message. Return False if it clears its topic."""
         retained, topic = self._store.retained, topic_of(record)
-        weight = read_message(record).size and weight_of(record)
+        weight = weight_of(record) if has_payload(record) else 0
         slot, old = retained.find(topic)
         retained.replace(topic, slot, old, index, offset, weight)
         return weight > 0

@@ -28,11 +28,11 @@ class RetainedIndex:
     def find(self, topic: bytes) -> "tuple[int, memoryview | None]":
         """Return the topic's slot and record, or -1 and None."""
         bucket, tag = self._hash(topic)
-        for slot, entry in enumerate(self._buckets[bucket]):
+        for entry in self._buckets[bucket]:
             if entry & 0xFF == tag and entry:
                 record = self._read(entry)
                 if record and topic_of(record) == topic:
-                    return slot, record
+                    return self._buckets[bucket].index(entry), record
         return -1, None
 
     def slot_at(self, topic: bytes, index: int, offset: int) -> int:
@@ -66,8 +66,8 @@ class RetainedIndex:
         bucket, tag = self._hash(topic)
         entries = self._buckets[bucket]
         if slot < 0:
-            if 0 not in entries:  # a new list of exactly this length; append() would double it
-                entries = self._buckets[bucket] = entries + [0]
+            if 0 not in entries:  # one more block of heap; append() would double the list
+                entries = self._buckets[bucket] = entries + [0, 0, 0, 0]
             slot = entries.index(0)
             self.count += 1
         entries[slot] = self._entry(index, offset, tag)

@@ -55,9 +55,14 @@ def is_exception(compiled: bytes) -> bool:
 
 def matches(compiled: bytes, topic: bytes) -> bool:
     """Whether one filter matches a topic. An exception matches nothing by itself."""
-    if is_exception(compiled) or (compiled[0] >= 0xFC and topic.startswith(b"$")):
+    return not is_exception(compiled) and matches_at(compiled + b"\xff", 0, topic)
+
+
+def matches_at(text: bytes, at: int, topic: bytes) -> bool:
+    """Whether the filter that runs from text[at] to the next FF matches a topic."""
+    if text[at] >= 0xFC and topic.startswith(b"$"):
         return False
-    return follow(compiled + b"\xff", 0, topic, 0, len(topic)) > len(topic)
+    return follow(text, at, topic, 0, len(topic)) > len(topic)
 
 
 def filter_text(compiled: bytes) -> bytes:

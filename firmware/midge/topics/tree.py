@@ -61,7 +61,7 @@ class Pool:
 class Tree:
     def __init__(self, room: int) -> None:
         """Start with room for so many typical filters."""
-        self.nodes = Pool(_NODE_WORDS, room + room // 2 + 3)
+        self.nodes = Pool(_NODE_WORDS, room + room // 4 + 3)
         self.nodes.take()  # the root
         self.mask = 7
         while self.mask < room - 1:
