@@ -26,7 +26,7 @@ CHAIN = const(0)  # next node in the same hash bucket
 PARENT = const(1)
 LABEL = const(2)  # offset in the tree's text
 VALUE = const(3)  # first subscription
-ROOT = const(6)
+ROOT = const(5)
 
 # The words of a subscription in topics/trie.py.
 NEXT = const(0)  # next subscription to the same filter

@@ -109,3 +109,13 @@ def test_churn_within_the_room_set_aside_grows_no_array():
             assert trie.remove(b"home/room%d/lamp%d/set" % (number % 10, number - 200), number % 8)
         trie.add(b"home/room%d/lamp%d/set" % (number % 10, number), number % 8, 0)
     assert sizes() == before
+
+
+def test_a_level_with_more_children_than_a_word_can_add_up_stays_sound():
+    trie, filters = Trie(), [b"site/%d" % number for number in range(30_000)]
+    for compiled in filters:
+        trie.add(compiled, 1, 0)
+    assert trie.tree.nodes.words[trie.tree.find(b"site/") + 4] == 0x3FFFFFFF
+    for compiled in filters[:-1]:
+        assert trie.remove(compiled, 1)
+    assert [trie.match(topic, 0, len(topic)) for topic in filters[-2:]] == [0, 1]

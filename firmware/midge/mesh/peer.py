@@ -70,6 +70,7 @@ class Peer(Connection):
     def __init__(self, node: "Node", link: "Link", stream: "Stream", owner: "Owner") -> None:
         super().__init__(node, stream)
         self.link = link
+        self.outbox.is_expendable = False  # it would only come back, and get no further
         self.packet_slack = node.limits.buffer_bytes
         self._owner = owner
 

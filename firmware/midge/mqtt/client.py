@@ -229,7 +229,7 @@ class Client(Connection):
             more = session.work()
         except MemoryError:
             more = False
-            self.refuse(FULL, "memory")
+            self.starve()
         blocked = outbox.is_backed_up()
         more |= super().work() or (blocked and not outbox.is_backed_up())
         session.streaming = outbox.upload > 0

@@ -102,12 +102,16 @@ class Connection(Worker):
         try:
             self._read(count)
         except MemoryError:
-            self.held = b""
-            self.refuse(_QUOTA_EXCEEDED, "memory")
+            self.starve()
 
     def refuse(self, reason: int, cause: str = "protocol") -> None:
         self.node.monitor.count("refused/" + cause)
         self.close(reason)
+
+    def starve(self) -> None:
+        """Give way, as the heap has run out."""
+        self.held = b""
+        self.refuse(_QUOTA_EXCEEDED, "memory")
 
     def _restore_held(self) -> int:
         held, self.held = self.held, b""
@@ -289,7 +293,7 @@ class Connection(Worker):
         outbox = self.outbox
         more = outbox.flush()
         if outbox.broken:
-            self.close()
+            (self.starve if outbox.is_starved and self.is_open else self.close)()
         elif outbox.waiting or outbox.held:
             most = 2 * (len(self.node.inbox) + outbox.size)
             if len(outbox.waiting) + len(outbox.held) > most:

@@ -20,9 +20,6 @@ if TYPE_CHECKING:
         def close(self) -> None: ...
 
 
-_FAILURES = OSError, StoreError, MemoryError
-
-
 def need_heap(store: "Store", records: int) -> None:
     """Raise MemoryError now, where that is harmless, unless so many records would still fit.
 
@@ -37,6 +34,8 @@ def need_heap(store: "Store", records: int) -> None:
 class Outbox:
     """What leaves, in order: waiting, the large payload's pieces, held, and the buffer."""
 
+    is_expendable = True  # it is given up, rather than left to wait, when the heap runs short
+    is_starved = False  # and that has happened
     _owed = 0  # bytes of the large payload that are still to read
     _pieces: "Iterator[memoryview]"
 
@@ -97,12 +96,15 @@ class Outbox:
             if self.used and not (self.waiting or self.upload):
                 self._write(self.buffer, self.used)
                 self.used = 0
-            if self.waiting and len(self.waiting) > self.size:
+            if self.waiting and len(self.waiting) > self.size and self.is_expendable:
                 need_heap(self._store, 2)
-        except _FAILURES:
-            self.broken, self.waiting = True, b""
-            return False
-        return self.upload > 0 and not self.waiting
+        except MemoryError:
+            self.broken = self.is_starved = True
+        except (OSError, StoreError):
+            self.broken = True
+        if self.broken:
+            self.waiting = b""
+        return self.upload > 0 and not (self.waiting or self.broken)
 
     def close(self) -> None:
         self.flush()

@@ -77,7 +77,7 @@ class Subscribing:
         node = self._connection.node
         try:
             if not len(self._reasons) % 4 or self._reasons[-1] > 2:  # it is slow, so not for each
-                need_heap(node.store, 4)
+                need_heap(node.store, 3)
         except MemoryError:
             node.monitor.count("refused/memory")
             return True

@@ -14,9 +14,9 @@ from array import array
 from midge.compat import const
 from midge.kernels import CHAIN, LABEL, PARENT, ROOT, VALUE, stem_hash, walk
 
-_CHILDREN = const(4)  # how many
-_CHILD_XOR = const(5)  # of them all: once only one is left, this names it
-_NODE_WORDS = const(6)
+_CHILD_SUM = const(4)  # of its children's names: so 0 for none, and an only child's name
+_NODE_WORDS = const(5)
+_COUNTLESS = const(0x3FFFFFFF)  # a sum that has overflowed; such a node is never pruned
 _LABEL_BYTES = const(18)  # that a typical filter does not share with another
 
 
@@ -113,9 +113,11 @@ class Tree:
     def prune(self, node: int) -> None:
         """Drop a node that has lost its value, unless the tree still branches there."""
         words = self.nodes.words
-        while node != ROOT and not words[node + VALUE] and words[node + _CHILDREN] < 2:
-            parent, child = words[node + PARENT], words[node + _CHILD_XOR]
+        while node != ROOT and not words[node + VALUE]:
+            parent, child = words[node + PARENT], words[node + _CHILD_SUM]
             if child:
+                if child >= len(words) or words[child + PARENT] != node:
+                    return  # it has several
                 try:
                     start = self._store(self._label(node) + self._label(child))
                 except MemoryError:
@@ -168,15 +170,14 @@ class Tree:
         words = self.nodes.words
         words[node + PARENT] = parent
         words[node + LABEL] = label
-        words[parent + _CHILDREN] += 1
-        words[parent + _CHILD_XOR] ^= node
+        words[parent + _CHILD_SUM] = min(words[parent + _CHILD_SUM] + node, _COUNTLESS)
         self._file(node)
 
     def _detach(self, node: int) -> None:
         words = self.nodes.words
         parent = words[node + PARENT]
-        words[parent + _CHILDREN] -= 1
-        words[parent + _CHILD_XOR] ^= node
+        if words[parent + _CHILD_SUM] < _COUNTLESS:
+            words[parent + _CHILD_SUM] -= node
         unlink(self.buckets, self._bucket(node), words, node)
 
     def _store(self, label: bytes) -> int:
