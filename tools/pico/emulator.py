@@ -22,8 +22,9 @@ from midge_host.boards import load_board
 from midge_host.processes import wait_until
 from tools.pico import install
 
+BLANK = b"\xff" * (2 << 20)
+
 _HERE = Path(__file__).parent
-_FLASH_BYTES = 2 << 20
 _FLASH_ADDRESS = 0x10000000
 _UF2_BLOCK_BYTES = 512
 
@@ -46,8 +47,19 @@ def flash_image(files: Mapping[str, bytes | Path] | None = None, midge: bool = F
     `files` maps a path on the board to its bytes, or to a file or folder here. `midge` adds
     the package as `midge flash` compiles it, far faster than copying it over the console.
     """
-    image = bytearray(b"\xff" * _FLASH_BYTES)
-    program = install.firmware().read_bytes()
+    image = bytearray(with_program(BLANK, install.firmware().read_bytes()))
+    contents = dict(files or {})
+    if midge:
+        contents["lib/midge"] = firmware.build("armv6m") / "midge"
+    if contents:
+        filesystem = _pack(contents)
+        image[-len(filesystem) :] = filesystem
+    return bytes(image)
+
+
+def with_program(flash: bytes, program: bytes) -> bytes:
+    """Return flash as the boot ROM would leave it, given a UF2 file or a plain binary."""
+    image = bytearray(flash)
     if program.startswith(b"UF2\n"):
         for block in range(0, len(program), _UF2_BLOCK_BYTES):
             address, count = struct.unpack_from("<II", program, block + 12)
@@ -55,13 +67,6 @@ def flash_image(files: Mapping[str, bytes | Path] | None = None, midge: bool = F
             image[offset : offset + count] = program[block + 32 : block + 32 + count]
     else:
         image[: len(program)] = program
-
-    contents = dict(files or {})
-    if midge:
-        contents["lib/midge"] = firmware.build("armv6m") / "midge"
-    if contents:
-        filesystem = _pack(contents)
-        image[-len(filesystem) :] = filesystem
     return bytes(image)
 
 

@@ -4,6 +4,7 @@
 from Debian's sources, unless MIDGE_PICO_FIRMWARE names an official UF2 file.
 """
 
+import hashlib
 import os
 import runpy
 import shutil
@@ -11,9 +12,14 @@ import struct
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
+from filelock import FileLock
+
+from midge_host import linker
 from midge_host.cache import cached
+from midge_host.paths import FIRMWARE
 from tools.debian import Archive
 
 RP2040JS = "1.4.3"
@@ -48,32 +54,49 @@ def boot_rom() -> Path:
 def firmware() -> Path:
     if given := os.environ.get("MIDGE_PICO_FIRMWARE"):
         return Path(given)
-    return cached("micropython-1.25-pico", _build_firmware) / "firmware.bin"
+    return cached("micropython-1.25-pico", partial(_build, _MANIFEST)) / "firmware.bin"
 
 
-def _build_firmware(folder: Path) -> None:
+def frozen_firmware() -> Path:
+    """Return the same firmware with Midge, as it is now, frozen in."""
+    manifest = f"{_MANIFEST}include({str(FIRMWARE / 'manifest.py')!r})\n"
+    return cached(f"frozen-pico/{frozen_digest()}", partial(_build, manifest)) / "firmware.bin"
+
+
+def frozen_digest() -> str:
+    """Return a name for what firmware/manifest.py would freeze now."""
+    sources = [*sorted(FIRMWARE.rglob("*.py")), Path(linker.__file__)]
+    return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()[:24]
+
+
+def _build(manifest: str, folder: Path) -> None:
+    """Every image comes from one build tree, so that all but the first take little but a link."""
     if not shutil.which("arm-none-eabi-gcc"):
         raise SystemExit(f"To build Pico firmware, first run: apt-get install {TOOLCHAIN}")
-    with tempfile.TemporaryDirectory() as scratch:
-        source, build = Path(scratch, "micropython"), Path(scratch, "build")
-        archive = Archive(Path(scratch, "apt"), "source")
-        archive.unpack_source("micropython", source)
-        for library in ("pico-sdk", "tinyusb", "mbedtls"):
-            archive.unpack_source(library, source / "lib" / library)
-        # The build insists on this submodule, though the manifest takes nothing from it.
-        (source / "lib/micropython-lib/README.md").touch()
-        manifest = Path(scratch, "manifest.py")
-        manifest.write_text(_MANIFEST)
-
-        jobs = f"-j{os.cpu_count()}"
+    source = cached("micropython-1.25-pico-build", _unpack)
+    build, jobs = source / "build", f"-j{os.cpu_count()}"
+    with FileLock(f"{source}.lock"):
+        (source / "manifest.py").write_text(manifest)
+        # The build would keep it for a manifest that has only lost modules.
+        (build / "frozen_content.c").unlink(missing_ok=True)
         _run("make", jobs, "-C", source / "mpy-cross")
         _run(
             *("cmake", "-S", source / "ports/rp2", "-B", build, "-DMICROPY_BOARD=RPI_PICO"),
             *("-DPICO_BUILD_DOCS=0", "-DPICO_NO_PICOTOOL=1"),
-            f"-DMICROPY_FROZEN_MANIFEST={manifest}",
+            f"-DMICROPY_FROZEN_MANIFEST={source / 'manifest.py'}",
         )
         _run("make", jobs, "-C", build)
         shutil.copy(build / "firmware.bin", folder)
+
+
+def _unpack(source: Path) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        archive = Archive(Path(scratch), "source")
+        archive.unpack_source("micropython", source)
+        for library in ("pico-sdk", "tinyusb", "mbedtls"):
+            archive.unpack_source(library, source / "lib" / library)
+    # The build insists on this submodule, though the manifest takes nothing from it.
+    (source / "lib/micropython-lib/README.md").touch()
 
 
 def _run(*command: str | Path) -> None:
@@ -83,4 +106,4 @@ def _run(*command: str | Path) -> None:
 
 
 if __name__ == "__main__":
-    print(rp2040js(), boot_rom(), firmware(), sep="\n")
+    print(rp2040js(), boot_rom(), firmware(), frozen_firmware(), sep="\n")
