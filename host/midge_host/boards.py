@@ -47,6 +47,10 @@ class Board(_Table):
     limits: dict[str, int]
 
     @property
+    def a_title(self) -> str:
+        return f"{'an' if self.title[0] in 'AEIOU' else 'a'} {self.title}"
+
+    @property
     def has_wifi(self) -> bool:
         return self.tcp_connections > 0
 

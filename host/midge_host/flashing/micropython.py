@@ -3,25 +3,27 @@
 import os
 import sys
 import urllib.request
+from http.client import HTTPException, IncompleteRead
 from pathlib import Path
-from subprocess import PIPE, run
+from subprocess import DEVNULL, PIPE, run
+from tempfile import TemporaryDirectory
 
 import psutil
 
 from midge_host.boards import Board
 from midge_host.cache import cached
 from midge_host.errors import CommandError
+from midge_host.flashing import images
 
 OLDEST = (1, 25)
 _RELEASE = "20260824-v1.29.0"
 _DOWNLOADS = "https://micropython.org/resources/firmware"
 _UF2_BOARD_IDS = {"rp2040": "RPI-RP2", "rp2350": "RP2350"}
-_ESP_IMAGE_MAGIC = b"\xe9"
+_SUFFIXES = {"rp2": "uf2", "esp32": "bin"}
 
 
 def official_url(board: Board) -> str:
-    suffix = "uf2" if board.port == "rp2" else "bin"
-    return f"{_DOWNLOADS}/{board.firmware.build}-{_RELEASE}.{suffix}"
+    return f"{_DOWNLOADS}/{board.firmware.build}-{_RELEASE}.{_SUFFIXES[board.port]}"
 
 
 def download(board: Board) -> Path:
@@ -31,20 +33,24 @@ def download(board: Board) -> Path:
     def fetch(folder: Path) -> None:
         try:
             with urllib.request.urlopen(url, timeout=30) as response:
-                (folder / name).write_bytes(response.read())
-        except OSError as error:
-            advice = "fetch it yourself and pass --firmware"
-            raise CommandError(f"cannot download {url}: {error}; {advice}") from None
-        check_image(board, folder / name)
+                image = response.read()
+            if not images.is_whole(board, image):
+                raise OSError("what came is not a whole firmware image")
+        except (OSError, HTTPException) as error:
+            cause = "it was cut short" if isinstance(error, IncompleteRead) else error
+            advice = "try again, or fetch it yourself and pass --firmware"
+            raise CommandError(f"cannot download {url}: {cause}; {advice}") from None
+        (folder / name).write_bytes(image)
 
     return cached(f"downloads/{name}", fetch) / name
 
 
 def check_image(board: Board, image: Path) -> None:
-    magic, kind = (b"UF2\n", ".uf2") if board.port == "rp2" else (_ESP_IMAGE_MAGIC, ".bin")
-    with image.open("rb") as file:
-        if file.read(len(magic)) != magic:
-            raise CommandError(f"{image.name} is not a {kind} firmware image for a {board.title}")
+    if not images.is_whole(board, image.read_bytes()):
+        raise CommandError(
+            f"{image.name} is not a whole firmware image for the {board.title}; it needs a file "
+            f"like {official_url(board)}, or your build's firmware.{_SUFFIXES[board.port]}"
+        )
 
 
 def is_boot_drive(path: Path) -> bool:
@@ -64,7 +70,7 @@ def boot_drives() -> list[Path]:
 def copy_uf2(board: Board, image: Path, drive: Path) -> None:
     """The Pico restarts by itself once it has the whole image. Its filesystem is kept."""
     if _UF2_BOARD_IDS[board.chip] not in (drive / "INFO_UF2.TXT").read_text(errors="replace"):
-        raise CommandError(f"{drive} is not a {board.title}; correct `board` in the settings")
+        raise CommandError(f"{drive} is not {board.a_title}; correct `board` in the settings")
     try:
         with open(drive / "micropython.uf2", "wb") as file:
             file.write(image.read_bytes())
@@ -75,11 +81,30 @@ def copy_uf2(board: Board, image: Path, drive: Path) -> None:
             raise
 
 
-def write_esp(board: Board, image: Path, device: str, erase: bool) -> None:
-    """esptool refuses a chip of another kind before it writes anything."""
+def write_esp(board: Board, image: Path, device: str, may_erase: bool) -> None:
+    """MicroPython makes a filesystem only in erased flash. One that is there already is kept."""
+    erase = may_erase and not _has_filesystem(board, image, device)
+    write = ["write-flash", *["--erase-all"] * erase, hex(board.firmware.offset), str(image)]
+    _esptool(board, device, "--baud", "460800", *write)
+
+
+def _has_filesystem(board: Board, image: Path, device: str) -> bool:
+    """A board can be silent and still hold a store: BOOT is held, or an upgrade was cut short."""
+    address = images.filesystem_address(board, image.read_bytes())
+    with TemporaryDirectory() as folder:
+        copy = Path(folder, "blocks")
+        read = ["read-flash", hex(address), hex(2 * board.flash.block_bytes), str(copy)]
+        _esptool(board, device, "--after", "no-reset", *read, output=DEVNULL)
+        blocks = copy.read_bytes()
+    return any(blocks.startswith(b"littlefs", at + 8) for at in (0, board.flash.block_bytes))
+
+
+def _esptool(board: Board, device: str, *arguments: str, output: int | None = None) -> None:
+    """It refuses a chip of another kind before it writes anything."""
     command = [sys.executable, "-m", "esptool", "--chip", board.chip, "--port", device]
-    command += ["--baud", "460800", "write-flash", *["--erase-all"] * erase]
-    result = run([*command, hex(board.firmware.offset), image], stderr=PIPE, text=True)
+    result = run([*command, *arguments], stdout=output, stderr=PIPE, text=True)
     if result.returncode:
         cause = " ".join(result.stderr.split())
+        if "Wrong chip" in cause:
+            raise CommandError(f"correct `board` in the settings; esptool says: {cause}")
         raise CommandError(f"esptool failed; try holding BOOT while plugging in: {cause}")

@@ -1,0 +1,154 @@
+"""Installing MicroPython: the real esptool against a model of the chip, and faulty images."""
+
+import pytest
+from click.testing import CliRunner
+
+from midge_host.boards import load_board
+from midge_host.cli import main
+from midge_host.flashing import micropython
+from midge_host.flashing.repl import Repl
+from tests.boards.blank import (
+    BOOTLOADER_AT,
+    EspLoader,
+    download_site,
+    esp_firmware,
+    esp_program,
+    uf2,
+)
+
+FOREIGN = b"somebody's sketch " * 200_000
+LITTLEFS = bytes(4) + b"\xf0\x0f\xff\xf7littlefs and a store"
+UF2 = uf2(bytes(2000))
+ESP32 = esp_firmware("esp32")
+
+
+@pytest.fixture
+def flash(tmp_path, monkeypatch):
+    """Run `midge flash` in this process, for a board on which MicroPython does not answer."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(Repl, "enter", lambda _: False)
+    monkeypatch.setattr("midge_host.flashing.flash.usb_ports", list)
+    monkeypatch.setattr("time.sleep", lambda _: None)
+    monkeypatch.setattr("midge_host.flashing.flash._RETURN_SECONDS", 0)
+    (tmp_path / "drive").mkdir()
+    (tmp_path / "drive/INFO_UF2.TXT").write_text("UF2 Bootloader v3.0\nBoard-ID: RPI-RP2\n")
+
+    def run(board, device, *arguments, image=None):
+        (tmp_path / "midge.toml").write_text(f'board = "{board}"')
+        if image is not None:
+            (tmp_path / "image").write_bytes(image)
+            arguments += "--firmware", "image"
+        command = ["flash", "--device", device, *arguments]
+        return CliRunner().invoke(main, command, catch_exceptions=False).output
+
+    return run
+
+
+@pytest.fixture(autouse=True)
+def site(keep, tmp_path, monkeypatch):
+    """What the download site serves, by path."""
+    answers = {}
+    monkeypatch.setattr(micropython, "_DOWNLOADS", keep(download_site(answers)))
+    monkeypatch.setattr("midge_host.cache.CACHE", tmp_path / "cache")
+    return answers
+
+
+def flash_with(image, chip, rest=b""):
+    return ((b"\xff" * BOOTLOADER_AT[chip] + image).ljust(2 << 20, b"\xff") + rest).ljust(
+        4 << 20, b"\xff"
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "file"),
+    [
+        ("esp32", "ESP32_GENERIC-20260824-v1.29.0.bin"),
+        ("esp32-s3", "ESP32_GENERIC_S3-20260824-v1.29.0.bin"),
+        ("esp32-c3", "ESP32_GENERIC_C3-20260824-v1.29.0.bin"),
+    ],
+)
+def test_an_esp32_is_erased_and_written_only_with_consent(flash, keep, site, name, file):
+    chip = load_board(name).chip
+    site[f"/{file}"] = esp_firmware(chip), None
+    loader = EspLoader(chip, FOREIGN)
+    device, before = keep(loader.serving()), bytes(loader.flash)
+    assert "Would ERASE" in flash(name, device, "--dry-run")
+    assert "answer with --erase" in flash(name, device)
+    assert loader.flash == before
+    assert "Installed MicroPython" in flash(name, device, "--erase")
+    assert loader.flash == flash_with(esp_firmware(chip), chip)
+
+
+def test_an_esp32_whose_upgrade_was_interrupted_keeps_its_files(flash, keep):
+    # The cut may also have come between an erase and a write of littlefs's first block.
+    files = b"\xff" * 4096 + LITTLEFS
+    loader = EspLoader("esp32", flash_with(ESP32[:5000], "esp32", files))
+    assert "Installed MicroPython" in flash("esp32", keep(loader.serving()), "--erase", image=ESP32)
+    assert loader.flash == flash_with(ESP32, "esp32", files)
+
+
+def test_another_kind_of_esp32_is_left_alone(flash, keep):
+    loader = EspLoader("esp32c3", FOREIGN)
+    report = flash("esp32", keep(loader.serving()), "--erase", image=ESP32)
+    assert "correct `board`" in report and "is ESP32-C3, not ESP32" in report
+    assert loader.flash.startswith(FOREIGN)
+
+
+FAULTY_IMAGES = {
+    "empty": ("pico", b""),
+    "a web page": ("pico", b"<!DOCTYPE html>".ljust(1024)),
+    "cut within a block": ("pico", UF2[:-100]),
+    "cut between blocks": ("pico", UF2[:-512]),
+    "for a Pico 2": ("pico", uf2(bytes(2000), "rp2350")),
+    "a UF2 for an ESP32": ("esp32", UF2),
+    "cut in the bootloader": ("esp32", ESP32[:100]),
+    "cut in the application": ("esp32", ESP32[:-9000]),
+    "cut in the digest": ("esp32", ESP32[:-1]),
+    "damaged": ("esp32", ESP32[:-9000] + b"?" + ESP32[-8999:]),
+    "the application alone": ("esp32", esp_program("esp32", bytes(99_000))),
+    "for a C3": ("esp32-s3", esp_firmware("esp32c3")),
+}
+
+
+@pytest.mark.parametrize(("name", "image"), FAULTY_IMAGES.values(), ids=FAULTY_IMAGES)
+def test_a_faulty_image_is_refused_before_the_board_is_touched(flash, tmp_path, name, image):
+    device = "drive" if name == "pico" else "loop://"
+    assert "image is not a whole" in flash(name, device, "--erase", image=image)
+    assert not list(tmp_path.glob("drive/*.uf2"))
+
+
+def test_a_pico_2s_image_may_start_with_a_block_for_any_chip(flash):
+    """picotool adds it, as block 0 of 2, to work round a fault of the RP2350."""
+    image = uf2(bytes(512), "absolute")[:512] + uf2(bytes(2000), "rp2350")
+    assert "Would replace" in flash("pico2", "drive", "--dry-run", image=image)
+
+
+def test_a_pico_is_not_given_another_chips_firmware(flash, tmp_path):
+    report = flash("pico2", "drive", "--erase", image=uf2(bytes(2000), "rp2350"))
+    assert "is not a Raspberry Pi Pico 2" in report
+    assert not list(tmp_path.glob("drive/*.uf2"))
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        None,
+        (b"<html>Sign in to this network</html>", None),
+        (UF2[:1024], len(UF2)),
+        (UF2[:1024], 0),
+    ],
+    ids=["missing", "a web page", "cut", "cut, with no length"],
+)
+def test_a_failed_download_is_neither_installed_nor_kept(flash, site, tmp_path, answer):
+    path = "/RPI_PICO_W-20260824-v1.29.0.uf2"
+    site.update({path: answer} if answer else {})
+    report = flash("pico-w", "drive", "--erase")
+    assert "cannot download" in report and "--firmware" in report
+    assert not list(tmp_path.glob("drive/*.uf2"))
+    site[path] = UF2, len(UF2)
+    flash("pico-w", "drive", "--erase")
+    assert (tmp_path / "drive/micropython.uf2").read_bytes() == UF2
+
+
+def test_a_missing_device_is_named(flash):
+    assert flash("pico", "nowhere") == "midge: cannot open nowhere: no such device\n"
