@@ -1,7 +1,9 @@
 """Completes a settings file with what follows from a board's profile."""
 
+from collections.abc import Iterator
 from typing import Any
 
+from midge.board import hostname
 from midge.message import Message
 from midge.store.log import HEADER_BYTES
 from midge.store.records import message_size
@@ -12,6 +14,7 @@ _WATCHDOG_SECONDS = 30
 _SEGMENT_BYTES = 4096
 _RESERVED_SEGMENTS = 6  # for compaction, and the sessions' definitions
 _ESP32_CONSOLE_RING_BYTES = 260  # which overflows silently
+_ACCESS_POINT_ADDRESS = "192.168.4.1"  # on both ports
 
 
 def with_limits(settings: dict[str, Any], board: Board) -> dict[str, Any]:
@@ -33,17 +36,26 @@ def for_board(settings: dict[str, Any], board: Board) -> dict[str, Any]:
     wants_network = "udp" in kinds or settings.get("listeners")
     if not board.has_wifi and (wants_network or "wifi" in settings):
         raise CommandError(
-            f"a {board.title} has no network; remove [wifi], [[listeners]] and UDP links, "
+            f"{board.a_title} has no network; remove [wifi], [[listeners]] and UDP links, "
             "and reach it with `midge proxy`"
         )
     if wants_network and "wifi" not in settings:
         raise CommandError("listeners and UDP links need a network; add a [wifi] table")
     if settings.get("listeners") and settings["limits"]["clients"] >= board.tcp_connections:
         raise CommandError(
-            f"limits.clients: a {board.title} has {board.tcp_connections} TCP connections and one "
+            f"limits.clients: {board.a_title} has {board.tcp_connections} TCP connections and one "
             f"must stay spare; use {board.tcp_connections - 1} or fewer"
         )
     return settings
+
+
+def addresses(settings: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    """Yield each Wi-Fi network of a board, and what clients call the board there."""
+    wifi = settings.get("wifi", {})
+    if "ssid" in wifi:
+        yield wifi["ssid"], hostname(settings.get("name", "midge")) + ".local"
+    if "access_point" in wifi:  # An ESP32 answers mDNS only once it has joined a network.
+        yield wifi["access_point"]["ssid"], _ACCESS_POINT_ADDRESS
 
 
 def messages_held(store_bytes: int) -> int:

@@ -122,7 +122,7 @@ def wifi_returns_with_its_listeners():
     seen = []
     broker.subscribe("switch", lambda message: seen.append(message.payload))
     run(broker, 3)
-    assert board.hostname == "green-house" and board.radios[0].options == {"pm": 0}
+    assert board.radios[0].mdns_name == "green-house" and board.radios[0].options == {"pm": 0}
     network = board.network
     board.lose_network()
     board.stack.sockets[0].close()  # as the stack may, with its interface gone
@@ -167,7 +167,7 @@ def a_wrong_password_is_named_once_and_not_shown():
 def an_access_point_runs_beside_the_station():
     point = {"ssid": "midge", "password": "battery staple"}
     run(start(wifi={"ssid": "shed", "password": "correct horse", "access_point": point}), 3)
-    assert board.radios[0].isconnected() and board.radios[1].is_active
+    assert board.radios[0].isconnected() and board.radios[1].mdns_name == "green-house"
     assert board.radios[1].offered == {"ssid": "midge", "key": "battery staple", "security": 4}
 
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import subprocess
 from dataclasses import replace
 
 import pytest
@@ -17,7 +16,7 @@ from midge_host.cli import main
 from midge_host.errors import CommandError
 from midge_host.flashing import plan
 from midge_host.flashing.flash import LOADED_HEAP_BYTES, check_fits
-from midge_host.flashing.repl import Identity, Repl
+from midge_host.flashing.repl import Identity
 from midge_host.passwords import hash_password
 from midge_host.paths import FIRMWARE
 from midge_host.settings.load import check_settings, load_settings
@@ -95,6 +94,15 @@ def test_a_small_esp32_is_refused_unless_midge_is_frozen_in_or_wifi_is_off():
         check_fits(board, replace(stock, frozen_midge="0.0.1"), {})
 
 
+def test_a_radio_that_is_running_is_not_charged_for_twice():
+    second_flash = Identity("", (1, 29), 0, LOADED_HEAP_BYTES + 1000, None, runs_wifi=True)
+    check_fits(load_board("esp32-s3"), second_flash, {"wifi": WIFI})
+    with pytest.raises(CommandError, match="would have 150 KiB"):
+        check_fits(
+            load_board("esp32-s3"), replace(second_flash, heap_bytes=150 << 10), {"wifi": WIFI}
+        )
+
+
 @pytest.mark.parametrize("name", ["esp32", "esp32-c3", "esp32-s3"])
 def test_what_init_writes_is_accepted_by_a_stock_esp32(name, tmp_path):
     CliRunner().invoke(main, ["init", str(tmp_path / "midge.toml"), "--board", name])
@@ -170,57 +178,6 @@ def test_an_application_stays_until_it_is_replaced_or_removed():
     assert plan.compare(wanted, present, keep_app=False).remove[1:] == [
         "/lib/midge_app/midge_app.mpy"
     ]
-
-
-@pytest.fixture
-def flash(tmp_path, monkeypatch):
-    """Run `midge flash` in this process, for a board that does not answer."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(Repl, "enter", lambda _: False)
-    monkeypatch.setattr("time.sleep", lambda _: None)
-
-    def run(board, *arguments):
-        (tmp_path / "midge.toml").write_text(f'board = "{board}"')
-        return CliRunner().invoke(main, ["flash", *arguments])
-
-    return run
-
-
-def test_a_blank_esp32_is_erased_only_with_consent(flash, tmp_path, monkeypatch):
-    firmware.build("xtensawin")
-    calls = []
-
-    def record(command, **_):
-        calls.append(" ".join(map(str, command[2:])))
-        return subprocess.CompletedProcess(command, 0)
-
-    monkeypatch.setattr("midge_host.flashing.micropython.run", record)
-    (tmp_path / "image.bin").write_bytes(b"\xe9...")
-    device = ["--device", "loop://"]
-    assert "Would ERASE" in flash("esp32", *device, "--dry-run").output
-    assert "--erase" in flash("esp32", *device).stderr
-    assert "not a .bin" in flash("esp32", *device, "--erase", "--firmware", "midge.toml").stderr
-    assert calls == []
-    flash("esp32", *device, "--erase", "--firmware", "image.bin")
-    assert calls == [
-        "esptool --chip esp32 --port loop:// --baud 460800 write-flash --erase-all 0x1000 image.bin"
-    ]
-
-
-def test_a_pico_is_not_given_another_chips_firmware(flash, tmp_path):
-    (tmp_path / "drive").mkdir()
-    (tmp_path / "drive/INFO_UF2.TXT").write_text("UF2 Bootloader v1.0\nBoard-ID: RP2350\n")
-    (tmp_path / "image.uf2").write_bytes(b"UF2\n")
-    result = flash("pico-w", "--device", "drive", "--firmware", "image.uf2", "--erase")
-    assert "is not a Raspberry Pi Pico W" in result.stderr
-    assert [path.name for path in (tmp_path / "drive").iterdir()] == ["INFO_UF2.TXT"]
-
-
-def test_a_missing_device_is_named(flash):
-    assert (
-        flash("pico", "--device", "nowhere").stderr
-        == "midge: cannot open nowhere: no such device\n"
-    )
 
 
 def test_the_mip_package_names_every_module():

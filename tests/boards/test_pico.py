@@ -3,6 +3,7 @@
 import itertools
 import re
 import subprocess
+from ast import literal_eval
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -12,10 +13,14 @@ import pytest
 from click.testing import CliRunner
 
 from midge_host import runtimes
+from midge_host.boards import load_board
 from midge_host.cli import main
+from midge_host.flashing import micropython
 from midge_host.paths import FIRMWARE
+from tests.boards.blank import download_site, uf2
 from tests.support import Client, Midge, free_port, run_midge, wait_until
-from tools.pico.emulator import Pico, flash_image
+from tools.pico import install
+from tools.pico.emulator import BLANK, Pico, flash_image, with_program
 
 pytestmark = [pytest.mark.pico, pytest.mark.timeout(900)]
 
@@ -133,6 +138,16 @@ def test_mpremote_gets_in_and_the_watchdog_leaves_it_alone(keep, pico):
     assert pico.state().boots == 1
 
 
+def test_the_watchdog_outlasts_a_pico_ws_blocked_send(pico):
+    """That send waits in the same delay as sleep_ms(), for longer than the hardware allows."""
+    pico.run(
+        "import time\nfrom midge.board.watchdog import Watchdog\n"
+        "watchdog = Watchdog(30)\nwatchdog.arm()\n"
+        "for _ in range(200): time.sleep_ms(50)"
+    )
+    assert pico.state().boots == 1
+
+
 @pytest.mark.parametrize(
     ("fault", "record"),
     [
@@ -158,15 +173,118 @@ def test_a_crash_is_recorded_and_followed_by_a_restart(
     assert record in pico.run("print(open('midge-crash.txt').read())")
 
 
-def test_a_blank_pico_gets_micropython_and_then_midge(pico, tmp_path, monkeypatch):
-    """The emulator has no BOOTSEL drive, so a folder stands in, and the Pico then 'appears'."""
-    (tmp_path / "INFO_UF2.TXT").write_text("Board-ID: RPI-RP2\n")
-    (tmp_path / "given.uf2").write_bytes(b"UF2\nfirmware")
-    (tmp_path / "midge.toml").write_text(settings())
-    copy = tmp_path / "micropython.uf2"
+@pytest.fixture
+def flash_by_bootsel(keep, tmp_path, monkeypatch):
+    """The emulator has no BOOTSEL drive, so a folder stands in. A Pico boots what lands there."""
+    drive = tmp_path / "RPI-RP2"
+    drive.mkdir()
+    (drive / "INFO_UF2.TXT").write_text("UF2 Bootloader v3.0\nBoard-ID: RPI-RP2\n")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("midge_host.flashing.flash.usb_ports", lambda: [pico.url] * copy.exists())
-    monkeypatch.setattr("midge_host.flashing.micropython.boot_drives", lambda: [tmp_path])
-    result = CliRunner().invoke(main, ["flash", "--firmware", "given.uf2", "--erase"])
-    assert "The broker is ready" in result.output
-    assert copy.read_bytes() == b"UF2\nfirmware"
+    monkeypatch.setattr(micropython, "boot_drives", lambda: [drive])
+
+    def run(before, *arguments, text=None):
+        picos = []
+
+        def usb_ports():
+            for copy in drive.glob("*.uf2"):
+                picos.append(keep(Pico(with_program(before, copy.read_bytes()))))
+                copy.unlink()
+            return [pico.url for pico in picos]
+
+        monkeypatch.setattr("midge_host.flashing.flash.usb_ports", usb_ports)
+        (tmp_path / "midge.toml").write_text(text or settings())
+        report = CliRunner().invoke(main, ["flash", "--erase", *arguments]).output
+        assert "answers over the cable" in report, report
+        return picos[0], report
+
+    return run
+
+
+@pytest.fixture
+def frozen_uf2(tmp_path):
+    (tmp_path / "frozen.uf2").write_bytes(uf2(install.frozen_firmware().read_bytes()))
+    return str(tmp_path / "frozen.uf2")
+
+
+def test_a_blank_pico_gets_the_official_download_and_then_midge(
+    keep, flash_by_bootsel, tmp_path, monkeypatch
+):
+    answers = {"/RPI_PICO-20260824-v1.29.0.uf2": (uf2(install.firmware().read_bytes()), None)}
+    monkeypatch.setattr(micropython, "_DOWNLOADS", keep(download_site(answers)))
+    # The user's own cache must not take this image for the official one.
+    monkeypatch.setattr(micropython, "cached", lambda _, fetch: fetch(tmp_path) or tmp_path)
+    _, report = flash_by_bootsel(BLANK)
+    assert "Installed MicroPython" in report and " 0 were up to date" in report
+
+
+INSPECTION = """
+import gc, os
+from midge import launch
+broker = launch.open_broker(launch.load_settings())
+gc.collect()
+print(dict(free_heap=gc.mem_free(), free_blocks=os.statvfs("/")[4], lib=os.listdir("/lib")))
+"""
+
+
+def test_frozen_firmware_takes_over_the_store_and_keeps_it_through_a_cut(
+    keep, pico, flash_by_bootsel, frozen_uf2, connect
+):
+    proxy, port = start_proxy(keep, pico)
+    assert connect(port).publish("before", "stock", retain=True) < 0x80
+    proxy.stop()
+    stock = literal_eval(pico.run(INSPECTION))
+    pico.power_off()
+
+    pico, report = flash_by_bootsel(pico.image(), "--firmware", frozen_uf2)
+    assert "Copied 1 files" in report  # the settings
+    proxy, port = start_proxy(keep, pico)
+    pico.cut_during_write(12, during="program")
+    acknowledged = {"before": b"stock"}
+    with suppress(ConnectionError), Client(port, "sensor") as sensor:
+        for number in itertools.count():
+            assert sensor.publish(f"tank/{number}", "frozen", retain=True) < 0x80
+            acknowledged[f"tank/{number}"] = b"frozen"
+    pico.wait_for_cut()
+    pico.power_on()
+    wait_until(lambda: proxy.output.count("ready:") == 2, lambda: proxy.output, 240)
+    client = connect(port)
+    client.subscribe("#")
+    arrived = lambda: {each.topic: each.payload for each in client.messages}.items()  # noqa: E731
+    wait_until(lambda: acknowledged.items() <= arrived(), "the retained messages", 240)
+    assert len(acknowledged) > 3
+    proxy.stop()
+
+    frozen = literal_eval(pico.run(INSPECTION))
+    print(stock, frozen)
+    assert frozen["lib"] == [] and frozen["free_blocks"] > stock["free_blocks"] + 50
+    assert frozen["free_heap"] > stock["free_heap"] + 60_000
+    # A bytecode function would show its name.
+    assert pico.run("from midge.kernels import walk; print(walk)") == "<function>\n"
+
+
+FAKE_RADIO = b"""
+def hostname(name): pass
+class WLAN:
+    IF_STA = IF_AP = PM_NONE = SEC_WPA_WPA2 = 0
+    def __init__(self, *_): pass
+    def __getattr__(self, name): return lambda *_, **__: False
+"""
+WIFI_SETTINGS = """
+name = "green_house.2"
+store = { size = "64k" }
+wifi = { ssid = "shed", access_point = { ssid = "own", password = "battery staple" } }
+"""
+
+
+def test_new_wifi_settings_end_with_a_full_reset(flash_by_bootsel, frozen_uf2, monkeypatch):
+    monkeypatch.setattr("midge_host.flashing.flash.identify", lambda _: load_board("pico-w"))
+    before = flash_image({"network.py": FAKE_RADIO})
+    text = 'board = "pico-w"' + WIFI_SETTINGS
+    pico, report = flash_by_bootsel(before, "--firmware", frozen_uf2, text=text)
+    assert "'shed' it will be green-house-2.local" in report
+    assert "'own' it will be 192.168.4.1" in report
+    wait_until(lambda: pico.state().boots == 2, "a reset", 240)
+
+    Path("midge.toml").write_text('board = "pico-w"')  # The radio has to go off, too.
+    assert "Resetting" in CliRunner().invoke(main, ["flash", "--device", pico.url]).output
+    wait_until(lambda: pico.state().boots == 3, "a reset", 240)

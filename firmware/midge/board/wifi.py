@@ -1,12 +1,13 @@
 """Keeps a board on its Wi-Fi network, offers one of its own, or both. Never waits for either.
 
-Stock firmware answers mDNS for the host name, so the node is found as NAME.local.
+Stock firmware answers mDNS for the host name, so on a network that it joins it is NAME.local.
 """
 
 import sys
 
 import network
 
+from midge.board import hostname
 from midge.compat import TYPE_CHECKING, const
 from midge.errors import MidgeError
 
@@ -36,7 +37,8 @@ class Wifi:
         self._patience = 0  # seconds
         self._checked_at = -1
         self.radio: Any = None
-        network.hostname(settings.get("name", "midge").replace("_", "-").replace(".", "-"))
+        # First, as an interface reads it once, when it comes up.
+        network.hostname(hostname(settings.get("name", "midge")))
         if "country" in wifi:
             network.country(wifi["country"])
         if "access_point" in wifi:

@@ -41,7 +41,7 @@ def command(
     if bridge and (board or ssid):
         raise CommandError("--board and --ssid are for a board's file, not with --bridge", 2)
     if ssid and board and not board.has_wifi:
-        raise CommandError(f"--ssid: a {board.title} has no Wi-Fi", 2)
+        raise CommandError(f"--ssid: {board.a_title} has no Wi-Fi", 2)
     name = name or ("bridge" if bridge else f"midge-{secrets.token_hex(2)}")
     check_settings({"name": name, "wifi": {"ssid": ssid} if ssid else None}, "init")
 
@@ -62,5 +62,5 @@ def command(
     click.echo(f"Wrote {path}, and its users' passwords to {private}.")
     if board and board.frozen:
         wifi = "Wi-Fi may need" if ssid else "Wi-Fi is off, as it may need"
-        click.echo(f"{wifi} PSRAM or custom firmware on an {board.title}: see docs/esp32.md.")
+        click.echo(f"{wifi} PSRAM or custom firmware on {board.a_title}: see docs/esp32.md.")
     click.echo(f"Next: {first}{shlex.join(step)}")

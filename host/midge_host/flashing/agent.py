@@ -2,6 +2,7 @@
 
 import gc
 import hashlib
+import json
 import os
 import sys
 
@@ -11,7 +12,16 @@ _FOLDER = 0x4000
 def describe() -> "tuple[object, ...]":
     about = sys.implementation
     heap_bytes = gc.mem_free() + gc.mem_alloc()  # type: ignore[attr-defined]
-    return about._machine, about.version[:3], about._mpy, heap_bytes, frozen_version()
+    frozen = frozen_version()
+    return about._machine, about.version[:3], about._mpy, heap_bytes, frozen, runs_wifi(frozen)
+
+
+def runs_wifi(frozen: "str | None") -> bool:
+    try:
+        with open("/midge.json") as file:
+            return "wifi" in json.load(file) and bool(frozen or os.listdir("/lib/midge"))
+    except (OSError, ValueError):
+        return False
 
 
 def frozen_version() -> "str | None":

@@ -17,7 +17,7 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn
 
 import midge
 from midge_host import firmware
-from midge_host.board_settings import for_board, messages_held
+from midge_host.board_settings import addresses, for_board, messages_held
 from midge_host.boards import Board, identify, load_board
 from midge_host.errors import CommandError, printable
 from midge_host.flashing import micropython, plan
@@ -82,8 +82,8 @@ def _profile(found: Identity, named: Board | None) -> Board:
     board = identify(found.machine)
     if named and board and named != board:
         raise CommandError(
-            f"the settings are for a {named.title}, but this board runs MicroPython for a "
-            f'{board.title}; write board = "{board.name}"'
+            f"the settings are for {named.a_title}, but this board runs MicroPython for "
+            f'{board.a_title}; write board = "{board.name}"'
         )
     if chosen := named or board:
         return chosen
@@ -96,9 +96,11 @@ def check_fits(board: Board, found: Identity, settings: dict[str, Any]) -> None:
             f"the board's firmware has Midge {found.frozen_midge} frozen in; "
             f"build it again with {midge.__version__}"
         )
-    heap_bytes = found.heap_bytes - _ESP32_WIFI_BYTES * ("wifi" in settings)
+    # A radio that has been started keeps its memory through a soft reset.
+    without_wifi = found.heap_bytes + _ESP32_WIFI_BYTES * found.runs_wifi
+    heap_bytes = without_wifi - _ESP32_WIFI_BYTES * ("wifi" in settings)
     if board.frozen and not found.frozen_midge and heap_bytes < LOADED_HEAP_BYTES:
-        would_fit_without_wifi = found.heap_bytes >= LOADED_HEAP_BYTES
+        would_fit_without_wifi = without_wifi >= LOADED_HEAP_BYTES
         raise CommandError(
             f"this {board.title} would have {heap_bytes >> 10} KiB of heap, and Midge needs "
             f"{LOADED_HEAP_BYTES >> 10} KiB to load from files; "
@@ -121,14 +123,14 @@ def _install_micropython(
     if board.port == "rp2" and not (found or is_drive):
         raise CommandError(f"no MicroPython answers on {device}; plug it in again holding BOOTSEL")
     if board.port == "esp32" and is_drive:
-        raise CommandError(f"{device} is a Pico, but the settings are for an {board.title}")
+        raise CommandError(f"{device} is a Pico, but the settings are for {board.a_title}")
     if options.firmware:
         micropython.check_image(board, options.firmware)
-    erases = board.port == "esp32" and not found
+    may_erase = board.port == "esp32" and not found
     source = options.firmware or micropython.official_url(board)
-    step = (
-        f"ERASE all of {device} and install" if erases else f"replace the program on {device} with"
-    )
+    step = f"replace the program on {device} with"
+    if may_erase:
+        step = f"ERASE all of {device}, unless it holds MicroPython's files, and install"
     if options.dry_run:
         click.echo(f"Would {step} {source}, and then install Midge.")
         return None
@@ -138,7 +140,7 @@ def _install_micropython(
 
     others = set(usb_ports()) - {device}
     if board.port == "esp32":
-        micropython.write_esp(board, image, device, erases)
+        micropython.write_esp(board, image, device, may_erase)
     else:
         micropython.copy_uf2(board, image, Path(device) if is_drive else _to_bootloader(device))
     click.echo("Installed MicroPython. Waiting for the board to return.")
@@ -174,7 +176,7 @@ def _install_midge(
     try:
         board = _profile(found, named)
         version = ".".join(map(str, found.version))
-        click.echo(f"Found a {board.title} with MicroPython {version} on {printable(repl.device)}.")
+        click.echo(f"Found {board.a_title} with MicroPython {version} on {printable(repl.device)}.")
         settings = for_board(settings, board)
         check_fits(board, found, settings)
         changes, runs_ours = _prepare(repl, found, settings, options)
@@ -188,19 +190,27 @@ def _install_midge(
     repl.restart()
     if options.dry_run:
         return
-    if not runs_ours:
+    if runs_ours:
+        _confirm(repl, settings)
+    else:
         click.echo(
             "Your main.py was kept. It can start Midge: from midge.launch import boot; boot()"
         )
-        return
+    if "wifi" in settings or found.runs_wifi:
+        # After a soft reset the radio is still on its old networks, under its old name.
+        click.echo("Resetting the board, so that its radio takes these settings.")
+        repl.reset()
+
+
+def _confirm(repl: Repl, settings: dict[str, Any]) -> None:
     click.echo("Starting the broker. A first start prepares the store, which can take a minute.")
     console = Console(repl.serial)
     ready = console.wait_until_ready()
     if any(carrier["type"] == "console" for carrier in settings["uplink"]["via"]):
         console.check_broker_answers()
         click.echo("The broker answers over the cable.")
-    if "wifi" in settings:
-        click.echo(f"On Wi-Fi it will be {settings.get('name', 'midge')}.local.")
+    for network, address in addresses(settings):
+        click.echo(f"On the network {network!r} it will be {address}.")
     kibibytes = int(re.findall(r"(\d+) KiB", ready)[-1])
     click.echo(
         f"The broker is ready. Its store of {kibibytes} KiB holds about "

@@ -26,6 +26,7 @@ class Identity:
     mpy: int
     heap_bytes: int
     frozen_midge: str | None  # its version
+    runs_wifi: bool = False  # Midge is installed, with settings that start the radio
 
 
 class Repl:
@@ -95,9 +96,18 @@ class Repl:
             self._transport.read_until(1, b">>> ")
             self.serial.write(b"\x04")
 
+    def reset(self) -> None:
+        """Stop whatever the board is running, and reset all of it. A USB port goes and returns."""
+        if not self.enter():
+            raise CommandError(f"cannot reset {self.device}; unplug it and plug it in again")
+        self._leave_by("machine.reset()")
+
     def enter_bootloader(self) -> None:
+        self._leave_by("machine.bootloader()")
+
+    def _leave_by(self, call: str) -> None:
         with suppress(OSError, TransportError):  # The port may vanish before it answers.
-            self._transport.exec_raw_no_follow("import machine; machine.bootloader()")
+            self._transport.exec_raw_no_follow(f"import machine; {call}")
         time.sleep(0.5)
 
     @contextmanager

@@ -32,10 +32,12 @@ class Radio:
         self.options = {}
         self.offered = None  # the options that the access point is on the air with
         self.credentials = None
+        self.mdns_name = None  # the host name at the moment when it came up
 
     def active(self, on):
         if on and not self.is_active:
             self.offered = dict(self.options)
+            self.mdns_name = self.board.hostname
         self.is_active = on
 
     def config(self, **options):
