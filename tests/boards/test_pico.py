@@ -255,7 +255,6 @@ def test_frozen_firmware_takes_over_the_store_and_keeps_it_through_a_cut(
     proxy.stop()
 
     frozen = literal_eval(pico.run(INSPECTION))
-    print(stock, frozen)
     assert frozen["lib"] == [] and frozen["free_blocks"] > stock["free_blocks"] + 50
     assert frozen["free_heap"] > stock["free_heap"] + 60_000
     # A bytecode function would show its name.
@@ -269,22 +268,18 @@ class WLAN:
     def __init__(self, *_): pass
     def __getattr__(self, name): return lambda *_, **__: False
 """
-WIFI_SETTINGS = """
-name = "green_house.2"
-store = { size = "64k" }
-wifi = { ssid = "shed", access_point = { ssid = "own", password = "battery staple" } }
-"""
+PICO_W = 'board = "pico-w"\nname = "green_house.2"\nstore = { size = "64k" }\n'
+WIFI = 'wifi = { ssid = "shed", access_point = { ssid = "own", password = "battery staple" } }'
 
 
 def test_new_wifi_settings_end_with_a_full_reset(flash_by_bootsel, frozen_uf2, monkeypatch):
     monkeypatch.setattr("midge_host.flashing.flash.identify", lambda _: load_board("pico-w"))
     before = flash_image({"network.py": FAKE_RADIO})
-    text = 'board = "pico-w"' + WIFI_SETTINGS
-    pico, report = flash_by_bootsel(before, "--firmware", frozen_uf2, text=text)
+    pico, report = flash_by_bootsel(before, "--firmware", frozen_uf2, text=PICO_W + WIFI)
     assert "'shed' it will be green-house-2.local" in report
     assert "'own' it will be 192.168.4.1" in report
     wait_until(lambda: pico.state().boots == 2, "a reset", 240)
 
-    Path("midge.toml").write_text('board = "pico-w"')  # The radio has to go off, too.
+    Path("midge.toml").write_text(PICO_W)  # The radio has to go off, too.
     assert "Resetting" in CliRunner().invoke(main, ["flash", "--device", pico.url]).output
     wait_until(lambda: pico.state().boots == 3, "a reset", 240)
