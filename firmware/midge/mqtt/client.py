@@ -162,9 +162,10 @@ class Client(Connection):
 
     def _acknowledge(self, first: int, packet_id: int, reason: int) -> None:
         if reason and self.version == 5:
-            self.send(pack(">BBHB", first, 3, packet_id, reason), True)
+            answer = pack(">BBHB", first, 3, packet_id, reason)
         else:
-            self.send(pack(">BBH", first, 2, packet_id), True)
+            answer = pack(">BBH", first, 2, packet_id)
+        self.send(answer, True)
 
     def _read_reason(
         self, reader: "Reader", reasons: bytes, allowed: bytes

@@ -70,6 +70,10 @@ class Log:
     def fits(self, size: int) -> bool:
         return self.offset + size <= self._head_bytes
 
+    def is_reserved(self, size: int) -> bool:
+        """Tell whether reserve() would have nothing to do."""
+        return self.unsynced + size <= self.record_bytes and self.fits(size)
+
     def close_head(self) -> None:
         """Have the next record start a new segment."""
         self._head_bytes = 0

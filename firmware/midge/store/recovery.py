@@ -274,7 +274,10 @@ class Recovery:
             end = at + 3 * (data[at - 6] | data[at - 5] << 8)
             while at < end:
                 backlog, options = backlogs.get(data[at] | data[at + 1] << 8), data[at + 2]
-                if backlog is not None and backlog.holds(seq, options):
+                if backlog is not None and options & 3 and seq > backlog.position:  # the usual case
+                    held = weight
+                    backlog.add(seq, weight, options)
+                elif backlog is not None and backlog.holds(seq, options):
                     held = weight
                     backlog.add(seq, weight, options)
                     if seq in backlog.flight:

@@ -84,7 +84,8 @@ class Store:
                 self.end_upload(message)
                 message.payload, message.upload = payload, 0
             return
-        self._make_room(lead + size, message.qos > 0, not targets and not message.size)
+        if self._failures or not log.is_reserved(lead + size) or self._spare() < 0:
+            self._make_room(lead + size, message.qos > 0, not targets and not message.size)
         slot, old = self.retained.find(message.topic) if kept else (-1, None)
         at, offset, seq = log.unsynced, log.offset + lead, log.seq + 1
         if receipt:
@@ -178,7 +179,8 @@ class Store:
         try:
             if self._failures:
                 self._retry()
-            catalog.write_states()
+            if catalog.changed:
+                catalog.write_states()
             if catalog.single and self._spare() > 0:
                 catalog.write_second_copies()
             log.sync()
