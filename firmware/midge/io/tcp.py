@@ -62,7 +62,7 @@ class TcpStream:
 
     def _read(self, held: bytes) -> "int | None":
         try:
-            return self._socket.readinto(self._inbox[len(held) :] if held else self._inbox)
+            return self._socket.readinto(self._inbox[len(held) :] if held else self._inbox)  # type: ignore[no-any-return]
         except OSError:
             return 0
 

@@ -1,14 +1,19 @@
 """The fast path: relays a run of plain PUBLISH packets at once, allocating nothing.
 
 A run is packets in a row that match the same filters, so the router's questions are asked once
-for all of them. It is taken only when every subscriber is an MQTT client that would be sent each
-message straight away. Anything else, every error included, is left to the ordinary path. So a
-broker behaves the same without this module, which it loads unless limits.burst_bytes is 0.
+for all of them. It is relayed only when every subscriber is an MQTT client that would be sent each
+message straight away, and routed otherwise. Anything else, every error included, is left to the
+ordinary path. So a broker behaves the same without this module, which it loads unless
+limits.burst_bytes is 0.
+
+No function on the way of a relayed run has more than 11 words of frame: see docs/contributing.md.
 """
 
 from midge.compat import TYPE_CHECKING, const
+from midge.message import Message
 from midge.mqtt.runs import MATCHED_MAX, NUMBERED, PROPERTIES, RUN_MAX, extend_run, reshape
 from midge.mqtt.session import Session
+from midge.routing.agenda import CROWDED
 from midge.routing.destination import ECHO, TAGGED
 from midge.topics.tree import zeros
 
@@ -28,7 +33,6 @@ class Burst:
         limits = node.limits
         self._router = node.router
         self._size_max = min(limits.packet_bytes - _HEADER_BYTES, _SIZE_MAX)
-        self._declined_to = 0
         # The rest is shared with the kernels. The run in hand is inbox[start:stop].
         self.start = self.stop = self.end = self.shape = self.count = 0
         self.most = self.size_max = self.hit_count = 0
@@ -42,10 +46,10 @@ class Burst:
 
     def take(self, client: "Client", at: int, end: int) -> int:
         """Handle what is plain at the start of inbox[at:end], and return where that stops."""
-        if 0 < at < self._declined_to or client.resume is not None or not client.is_open:
+        if client.resume is not None:
             return at
-        self._declined_to, self.end = 0, end
-        while at < end:
+        self.end = end
+        while at < end and client.is_open:
             self.start = self.stop = at
             if not (
                 self._acknowledge(client) if self.inbox[at] == _PUBACK else self._relay(client)
@@ -75,8 +79,7 @@ class Burst:
         if self.stop < self.end:
             extend_run(self, self.most)
         if not is_taken:
-            self._declined_to = self.stop  # so as not to ask again for each of its packets
-            return False
+            return self._route(client)
         for place in range(self.hit_count):
             self._send(self.trie.hits[place])
         if self.shape & NUMBERED:
@@ -87,6 +90,21 @@ class Burst:
         monitor.received_bytes += self.stop - self.start
         monitor.sent += self.count * self.hit_count
         return True
+
+    def _route(self, client: "Client") -> bool:
+        """Hand the run to the router after all. At least it need not be checked again."""
+        inbox, at, shape, router = self.inbox, self.start, self.shape, self._router
+        while at < self.stop and client.is_open and len(router.agenda.actions) < CROWDED:
+            size, topic = inbox[at + 1], at + 4
+            if size >= 0x80:
+                size, topic = size + (inbox[at + 2] - 1 << 7), topic + 1
+            at, rest = topic - 2 + size, topic + (inbox[topic - 2] << 8 | inbox[topic - 1])
+            message = Message(bytes(inbox[topic:rest]), inbox[rest + shape : at], shape >> 1)
+            reason = router.route(message, client.session)
+            if shape & NUMBERED:
+                client.acknowledge(_PUBACK, inbox[rest] << 8 | inbox[rest + 1], reason)
+        self.stop = at
+        return at > self.start
 
     def _choose(self, origin: "Session | None") -> bool:
         """Cut trie.hits down to the run's receivers, and tell whether they all take it now."""

@@ -133,7 +133,7 @@ class Client(Connection):
         if qos == 2:
             marks = session.backlog.marks
             if packet_id in marks:  # 4.3.3: routed already
-                return self._acknowledge(_PUBREC, packet_id, ACCEPTED)
+                return self.acknowledge(_PUBREC, packet_id, ACCEPTED)
             most = self.node.store.window
             if self.version < 5:  # which cannot be told the limit, so gets what there is room for
                 most = max(_USUAL_IN_FLIGHT, most * (2 if session.backlog.kind else 16))
@@ -155,14 +155,14 @@ class Client(Connection):
             reason = FULL
         else:
             reason = self.node.router.route(message, session, duplicate or qos == 2, receipt)
-        if qos and reason >= 0x80 and self.version < 5:
-            self.close(reason)  # the only way that earlier versions have of saying no
-        elif qos:
-            self._acknowledge(_PUBACK if qos == 1 else _PUBREC, packet_id, reason)
+        if qos:
+            self.acknowledge(_PUBACK if qos == 1 else _PUBREC, packet_id, reason)
 
-    def _acknowledge(self, first: int, packet_id: int, reason: int) -> None:
+    def acknowledge(self, first: int, packet_id: int, reason: int) -> None:
         if reason and self.version == 5:
             answer = pack(">BBHB", first, 3, packet_id, reason)
+        elif reason >= 0x80 and first != _PUBCOMP:
+            return self.close(reason)  # the only way that earlier versions have of saying no
         else:
             answer = pack(">BBH", first, 2, packet_id)
         self.send(answer, True)
@@ -185,12 +185,10 @@ class Client(Connection):
             reasons = _PUBACK_REASONS if first < _PUBREL else _PUBREL_REASONS
             reason = self._read_reason(reader, reasons, b"\x1f\x26")[0]
         if first == _PUBREL:
-            self._acknowledge(
-                _PUBCOMP, packet_id, 0 if session.forget(packet_id) else _ID_NOT_FOUND
-            )
+            self.acknowledge(_PUBCOMP, packet_id, 0 if session.forget(packet_id) else _ID_NOT_FOUND)
         elif first == _PUBREC and reason < 0x80:
             session.received(packet_id)
-            self._acknowledge(_PUBREL, packet_id, ACCEPTED)
+            self.acknowledge(_PUBREL, packet_id, ACCEPTED)
         else:
             session.acknowledged(packet_id, reason)
 

@@ -35,7 +35,10 @@ class Destination(Worker):
         router.destinations[self.id] = self
 
     def pick(self, message: "Message", options: int, origin: object) -> "Destination | None":
-        """Return who gets a message that matched: this destination, a stand-in, or nobody."""
+        """Return who gets a message that matched: this destination, a stand-in, or nobody.
+
+        Neither this nor plan() may use the router's trie, whose hits are being read.
+        """
         return self if origin is not self or options & ECHO else None
 
     def plan(self, message: "Message", qos: int) -> int:

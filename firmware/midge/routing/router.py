@@ -103,7 +103,8 @@ class Router:
         self.refusal = ""
         now: list[tuple[Destination, int]] = []
         stored: dict[Backlog, int] = {}  # with the options for its delivery
-        for hit in self.trie.hits[:count]:
+        for place in range(count):
+            hit = self.trie.hits[place]
             destination = self.destinations.get(hit >> 8)
             if destination is not None:
                 destination = destination.pick(message, hit & 0xFF, origin)

@@ -53,10 +53,18 @@ class Backlog:
             return True
         return seq > self.position and (seq > self.shed_to or options & 3 > 0)
 
+    def needs(self, seq: int, options: int) -> bool:
+        """Tell whether compaction must keep a message that names this backlog."""
+        # After failed writes a sweep can run ahead of the states. A QoS 2 message then has
+        # to stay until the mark that takes its place is durable.
+        return self.holds(seq, options) or (options & 2 > 0 and 0 < self.unsaved <= seq)
+
     def options_in(self, record: memoryview, seq: int) -> int:
         """Return the delivery options of a message that this backlog holds, or else -1."""
         if record[2] & MESSAGE:
-            for at in range(TARGETS_AT, topic_at(record), 3):
+            at = topic_at(record)
+            while at > TARGETS_AT:
+                at -= 3
                 if record[at] | record[at + 1] << 8 == self.id:
                     return record[at + 2] if self.holds(seq, record[at + 2]) else -1
         return -1

@@ -145,19 +145,15 @@ class Compactor:
                 if kind & KEPT:
                     slot = self._retained.slot_at(topic_of(record), index, offset)
                     self._haunted |= slot < 0
-                if slot >= 0 or self._is_queued(record):
+                if slot >= 0 or self._is_queued(record, seq):
                     yield record, slot
 
-    def _is_queued(self, record: memoryview) -> bool:
-        seq = seq_of(record)
-        for at in range(TARGETS_AT, topic_at(record), 3):
+    def _is_queued(self, record: memoryview, seq: int) -> bool:
+        at = topic_at(record)
+        while at > TARGETS_AT:
+            at -= 3
             backlog = self._catalog.backlogs.get(record[at] | record[at + 1] << 8)
-            options = record[at + 2]
-            # After failed writes a sweep can run ahead of the states. A QoS 2 message then has
-            # to stay until the mark that takes its place is durable.
-            if backlog is not None and (
-                backlog.holds(seq, options) or (options & 2 and 0 < backlog.unsaved <= seq)
-            ):
+            if backlog is not None and backlog.needs(seq, record[at + 2]):
                 return True
         return False
 
@@ -168,7 +164,7 @@ class Compactor:
             if len(self._verdicts) == _VERDICTS_MAX:
                 self._verdicts.clear()
             record = find_message(self._log, upload, seq - 1)
-            needed = bool(record and self._is_queued(record))
+            needed = bool(record and self._is_queued(record, seq_of(record)))
             if record and not needed:
                 value = self._retained.find(topic_of(record))[1]
                 needed = bool(value and read_message(value).upload == upload)

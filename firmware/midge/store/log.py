@@ -123,6 +123,9 @@ class Log:
         """Return the record there, valid until the next read; None at the end or if damaged."""
         if index == self._window_index and (record := self._buffered(offset - self._window_start)):
             return record
+        return self._fetch(index, offset)
+
+    def _fetch(self, index: int, offset: int) -> "memoryview | None":
         if offset + FRAME_BYTES > self.segment_bytes:
             return None
         head = self.peek(index, offset, 2)

@@ -114,9 +114,12 @@ def write_message(
         property_bytes = len(message.properties)
         at = copy(buffer, at, extras, 0, len(extras))
     at = copy(buffer, at, message.payload, 0, len(message.payload))
-    pack_into("<HBHI", buffer, start, at + 4 - start, kind, seq & 0xFFFF, seq >> 16)
-    pack_into("<III", buffer, start + 9, clock.boot, clock.uptime, clock.date())
-    pack_into("<HHH", buffer, start + 21, len(targets), len(message.topic), property_bytes)
+    pack_into(
+        "<HBHIIIIHHH", buffer, start,
+        at + 4 - start, kind, seq & 0xFFFF, seq >> 16,
+        clock.boot, clock.uptime, clock.date(),
+        len(targets), len(message.topic), property_bytes,
+    )  # fmt: skip
     return seal(buffer, start, at)
 
 

@@ -18,6 +18,15 @@ if TYPE_CHECKING:
 ticks_us: "Callable[[], int]" = time.ticks_us  # type: ignore[attr-defined]
 mem_alloc: "Callable[[], int]" = gc.mem_alloc  # type: ignore[attr-defined]
 
+_HALF_A_LAP = 960  # messages, in a store of 256 KiB
+_GUARANTEED = (
+    ("warming up", 8, False),
+    ("committed", 8, False),
+    ("committed alone", 1, False),
+    ("delivered", 8, True),
+    ("delivered alone", 1, True),
+)
+
 
 class Wire:
     """A client's connection. Streams in C stand in for the socket, and copy as it would."""
@@ -78,12 +87,12 @@ def trial(
 
 
 def main() -> None:
-    # A small store, so that the log soon wraps and compaction is part of the figures.
-    broker = open_broker({"store": {"size": 131072}})
+    broker = open_broker({"store": {"size": 256 << 10}})
+    broker.node.log = len  # The backlogs are meant to fill up, so the warning is no news.
     results = {"direct": trial(broker, 0, 16, 1600), "direct alone": trial(broker, 0, 1, 200)}
-    trial(broker, 1, 8, 800)
-    results["delivered"] = trial(broker, 1, 8, 800)
-    results["delivered alone"] = trial(broker, 1, 1, 240)
-    results["committed"] = trial(broker, 1, 8, 480, False)
-    results["committed alone"] = trial(broker, 1, 1, 240, False)
+    # Each figure covers a lap of the log or more, and so its share of erases and compaction.
+    for name, per_write, is_present in _GUARANTEED:
+        halves = [trial(broker, 1, per_write, _HALF_A_LAP, is_present) for _ in range(2)]
+        rate = 2 / sum(1 / half[0] for half in halves)
+        results[name] = [rate, 0, max(half[2] for half in halves)]
     print(json.dumps(results))
