@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from midge.broker import Broker
 
 _SETTINGS = const("/midge.json")
-_UNTOUCHED_BYTES = const(32 << 10)  # of heap, which garbage is kept out of: one piece, for buffers
+_GARBAGE_BYTES = const(64 << 10)  # that make a collection worth its 20 ms
 
 
 def boot() -> None:
@@ -56,7 +56,9 @@ def open_broker(settings: "dict[str, Any]") -> "Broker":
     broker = Broker(settings)
     gc.collect()
     free = heap.mem_free()
-    heap.threshold(max(free // 4, free - _UNTOUCHED_BYTES))
+    # What lasts is strewn as far as the garbage reaches. The rest stays in one piece, for buffers.
+    spare = free - 36 * broker.node.limits.buffer_bytes
+    heap.threshold(max(free // 4, min(spare, _GARBAGE_BYTES)))
     return broker
 
 

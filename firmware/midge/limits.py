@@ -1,6 +1,7 @@
 """Every bound on RAM and time.
 
-A board profile, or the "limits" table of the settings, overrides any of them.
+A board profile, or the "limits" table of the settings, overrides any of them. In a small heap,
+startup.py first halves buffer_bytes and send_bytes.
 """
 
 

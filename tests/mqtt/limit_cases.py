@@ -85,6 +85,20 @@ def case_1000_retained_topics_arrive_and_never_after_a_newer_value():
         assert last == {b"t/%d" % n: b"old" if n % 10 else b"new" for n in range(1000)}
 
 
+def case_many_wildcard_filters_at_once_bring_their_own_retained_values_and_no_others():
+    rig = Rig()
+    writer, reader, other = rig.connect(), rig.connect(), rig.connect()
+    for topic in [b"t/%d/x" % n for n in range(50)] + [b"t/39", b"old/x"]:
+        writer.publish(topic, b"v", 1, True)
+    other.subscribe(b"t/+/x")
+    reader.subscribe(b"old/+")
+    assert len(reader.take()) == 1
+    filters = [b"t/%d/%s" % (n, (b"+", b"#")[n % 2]) for n in range(40)]
+    reader.send(packets.subscribe(5, filters, 1))
+    found = sorted((message.topic, message.qos) for message in reader.take())
+    assert found == sorted([(b"t/%d/x" % n, 1) for n in range(40)] + [(b"t/39", 1)])
+
+
 def case_a_retained_value_arrives_although_it_is_written_to_flash_meanwhile():
     rig = Rig()
     writer, one, other = rig.connect(), rig.connect(), rig.connect()

@@ -20,7 +20,7 @@ def test_the_fast_path_changes_no_result_on_cpython():
 def test_steady_routing_between_sockets_allocates_nothing_in_a_boards_build(qos):
     output = run_micropython(
         """
-        import gc, socket, sys
+        import micropython, socket, sys
         from midge import Broker
         from midge.clock import Clock
         from midge.mqtt.wire import packet, sized
@@ -55,11 +55,13 @@ def test_steady_routing_between_sockets_allocates_nothing_in_a_boards_build(qos)
                 for client in clients:
                     client.readinto(sink)
 
+        def allocated(times):  # also what is freed at once, as the frame of a large function is
+            before = micropython.mem_total()
+            exchange(times)
+            return micropython.mem_total() - before
+
         exchange(3)
-        gc.disable()
-        before = gc.mem_alloc()
-        exchange(20)
-        print(gc.mem_alloc() - before)
+        print(allocated(21) - allocated(1))
         """,
         free_port(),
         qos,

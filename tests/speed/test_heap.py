@@ -15,9 +15,9 @@ pytestmark = pytest.mark.bits32
 # only if the profiles below still fit.
 CODE_BUDGETS = {
     "topics": 7,
-    "store": 18,
+    "store": 18.5,
     "routing": 9,
-    "mqtt": 23.5,
+    "mqtt": 24,
     "link": 6,
     "mesh": 16.5,
     "io": 3.7,
@@ -38,9 +38,13 @@ def test_each_layer_of_code_stays_within_its_budget():
     assert sum(code_sizes(joined=True).values()) / 1000 <= JOINED_BUDGET
 
 
-@pytest.mark.parametrize(("frozen", "kibibytes"), [(False, 172), (True, 89)])
+@pytest.mark.parametrize(("frozen", "kibibytes"), [(False, 172), (True, 88)])
 def test_the_reference_site_stays_within_its_budget(frozen, kibibytes):
     assert exercise(Site(frozen=frozen), ROOMY) <= kibibytes << 10
+
+
+def test_the_reference_site_runs_in_96_kib_with_the_code_frozen():
+    assert exercise(Site(frozen=True), 96 << 10) < 80 << 10
 
 
 @pytest.mark.parametrize("name", all_boards())

@@ -71,7 +71,7 @@ def measure() -> Iterator[Figure]:
 
         plain, second, guarded = start("plain"), start("second"), start("guarded", users=[user])
         slow = start("slow", limits={"burst_bytes": 0})
-        roomy = start("roomy", limits={"buffer_bytes": 4096, "burst_bytes": 4096})
+        small = start("small", limits={"buffer_bytes": 2048})
         mosquitto = stack.enter_context(Mosquitto(folder / "mosquitto"))
         amqtt = stack.enter_context(Amqtt(folder))
         rival = "Mosquitto " + mosquitto.wait_for(" running").split()[-2]
@@ -97,7 +97,7 @@ def measure() -> Iterator[Figure]:
 
         for server, (name, work, _), setting in (
             (slow, WORKLOADS[0], "no fast path"),
-            (roomy, WORKLOADS[4], "4 KiB buffers"),
+            (small, WORKLOADS[4], "a 2 KiB buffer"),
         ):
             ours, theirs = costs((server, work), (mosquitto, work))
             yield Figure(f"{name}, {setting}", ours, "µs", "unix port", beside=(rival, theirs))

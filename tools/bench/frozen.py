@@ -3,17 +3,16 @@
 It is built from Debian's MicroPython sources, and needs `apt-get install gcc-multilib`.
 """
 
-import hashlib
 import os
 import shutil
 import subprocess
 import tempfile
 from pathlib import Path
 
-from midge_host import linker
 from midge_host.cache import cached
 from midge_host.paths import FIRMWARE
 from tools.debian import Archive
+from tools.pico.install import frozen_digest
 
 _OPTIONS = (
     *("MICROPY_FORCE_32BIT=1", "FROZEN_MANIFEST=frozen.py", "MPY_CROSS_FLAGS=-march=x86"),
@@ -41,10 +40,7 @@ def frozen32() -> Path:
         (folder / "micropython").write_text(_LAUNCHER)
         (folder / "micropython").chmod(0o755)
 
-    sources = b"".join(
-        map(Path.read_bytes, [*sorted(FIRMWARE.rglob("*.py")), Path(linker.__file__)])
-    )
-    return cached(f"frozen/{hashlib.sha256(sources).hexdigest()[:24]}", freeze) / "micropython"
+    return cached(f"frozen/{frozen_digest()}", freeze) / "micropython"
 
 
 def _compile(source: Path) -> None:

@@ -50,7 +50,7 @@ def measure() -> Iterator[Figure]:
     joined = sum(code_sizes(joined=True).values())
     yield Figure("code, as flashed", joined, "B", WHERE, beside=("not joined", sum(apart.values())))
     for name, (site, target) in SITES.items():
-        used = exercise(site, ROOMY)
-        yield Figure(f"{name}: in use", used / 1024, "KiB", WHERE)
-        least = least_heap(partial(exercise, site), used + (12 << 10), step=4 << 10)
+        start = exercise(site, ROOMY) + (8 << 10)  # though a small heap gets smaller buffers
+        least, used = least_heap(partial(exercise, site), start, step=4 << 10)
+        yield Figure(f"{name}: in use there", used / 1024, "KiB", WHERE)
         yield Figure(f"{name}: smallest heap", least / 1024, "KiB", WHERE, at_most=target)

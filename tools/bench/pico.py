@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 
+from midge_host.boards import load_board
 from midge_host.firmware import compile_module
 from tools.bench import DEVICE, Figure
 from tools.pico.emulator import Pico, flash_image
@@ -12,7 +13,9 @@ WHERE = "emulated Pico"
 
 def measure() -> Iterator[Figure]:
     script = compile_module("bench.py", (DEVICE / "pico_routing.py").read_bytes(), "armv6m")
-    with Pico(flash_image({"bench.mpy": script}, midge=True)) as pico:
+    settings = {"store": {"size": 256 << 10}, "limits": load_board("pico").limits}
+    files = {"bench.mpy": script, "midge.json": json.dumps(settings).encode()}
+    with Pico(flash_image(files, midge=True)) as pico:
         results = json.loads(pico.run("import bench; bench.main()").splitlines()[-1])
     rate, allocated, pause = results["direct"]
     yield Figure("Direct, 16 a write", rate, "a second", WHERE, at_least=4000)

@@ -206,12 +206,11 @@ def exercise(site: Site, heap: int) -> int:
     return used
 
 
-def least_heap(trial: Callable[[int], object], start: int, step: int = 2048) -> int:
-    """Return the first heap size from start upwards in which trial() succeeds."""
+def least_heap(trial: Callable[[int], int], start: int, step: int) -> tuple[int, int]:
+    """Return the first heap size from start upwards in which trial() succeeds, and its result."""
     for heap in range(-(-start // step) * step, 2 * start, step):
         try:
-            trial(heap)
+            return heap, trial(heap)
         except OSError:
             continue
-        return heap
     raise RuntimeError(f"not even {2 * start} bytes of heap are enough")

@@ -13,10 +13,11 @@ from statistics import harmonic_mean
 from midge import Broker
 from midge.message import Message
 from midge.mqtt.session import Session
+from midge_host.processes import Midge, free_port
 from tools.bench import DEVICE, Figure, on_unix_port
 from tools.bench.load import RawClient
 from tools.bench.simulated import Simulated
-from tools.bench.site import publish_all
+from tools.bench.site import publish_all, receive_all
 from tools.flash.rig import PUBACK, PUBLISH, Rig, Wire, read_publish
 from tools.unix32 import micropython32
 
@@ -97,19 +98,38 @@ def _backlog() -> Iterator[Figure]:
     yield Figure(name, heap / 1024, "KiB", "CPython", beside=("of 10,000", few_heap / 1024))
     name = "messages drained from it a CPU second"
     yield Figure(name, rate, "", "CPython", beside=("from 10,000", few_rate))
+    name, beside = "a bridge's peak RAM while it drains 1,000,000", ("10,000", _peak_ram(10_000))
+    yield Figure(name, _peak_ram(1_000_000), "MiB", "CPython", beside=beside)
 
 
-def _fill_and_drain(folder: str, count: int) -> tuple[int, float]:
-    """Return the heap of a broker that has started on the backlog, and the rate of draining it."""
-    settings = {"store": {"path": folder}, "limits": {"window": 64}}
-    with closing(Broker(settings)) as broker:
+def _peak_ram(count: int) -> float:
+    """Return the most MiB that a bridge holds, from starting on a backlog until that has gone."""
+    with tempfile.TemporaryDirectory() as folder:
+        _fill(folder, count)
+        port = free_port()
+        with Midge("bridge", "--store", folder, "--port", port) as bridge:
+            bridge.wait_for("ready", 300)
+            with closing(RawClient(port, "absent", 5, None, True)) as client:
+                for _ in range(count // 1000):
+                    receive_all(client, 1000)
+            status = Path(f"/proc/{bridge.popen.pid}/status").read_text()
+    return int(status.split("VmHWM:")[1].split()[0]) / 1024
+
+
+def _fill(folder: str, count: int) -> None:
+    with closing(Broker({"store": {"path": folder}})) as broker:
         session = broker.server.sessions.get(b"absent") or Session(broker.node.router, b"absent")
         session.set_expiry(0xFFFFFFFF)
         session.subscribe(_TOPIC, 1)
         for _ in range(count):
             broker.node.router.route(Message(_TOPIC, bytes(64), 1))
+
+
+def _fill_and_drain(folder: str, count: int) -> tuple[int, float]:
+    """Return the heap of a broker that has started on the backlog, and the rate of draining it."""
+    _fill(folder, count)
     tracemalloc.start()
-    rig = Rig("files", 0, settings)
+    rig = Rig("files", 0, {"store": {"path": folder}, "limits": {"window": 64}})
     heap = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     received = 0

@@ -60,9 +60,10 @@ class TcpStream:
             elif count == 0 or not events & _READ:
                 self._client.close()
 
-    def _read(self, held: bytes) -> "int | None":
+    def _read(self, held: bytes) -> "Any":
+        """Return the count of bytes: 0 if the peer has gone, and None if there are none yet."""
         try:
-            return self._socket.readinto(self._inbox[len(held) :] if held else self._inbox)  # type: ignore[no-any-return]
+            return self._socket.readinto(self._inbox[len(held) :] if held else self._inbox)
         except OSError:
             return 0
 

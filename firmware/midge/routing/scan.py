@@ -1,5 +1,7 @@
 """Finds the retained messages for new subscriptions, a few at a time."""
 
+from binascii import crc32
+
 from midge.compat import TYPE_CHECKING, const
 from midge.store.records import read_message, topic_of
 from midge.topics.filters import is_exact, matches_at
@@ -9,11 +11,10 @@ if TYPE_CHECKING:
 
     from midge.message import Message
     from midge.routing.router import Router
-    from midge.topics.trie import Trie
 
-# Up to so many wildcard filters are tried one by one. A trie takes 1 kB even for one, and after a
-# power cut every client has a scan under way at once.
-_FEW = const(16)
+# So many wildcard filters are tried one by one. The router's trie finds the others, which need only
+# be recognised, by a checksum: after a power cut every client has a scan under way at once.
+_FEW = const(8)
 
 
 class Scan:
@@ -24,7 +25,7 @@ class Scan:
         self._exact: dict[bytes, int] = {}
         self._few = b""  # for each filter: its options, itself, and FF
         self._few_count = 0
-        self._many: Trie | None = None
+        self._many: dict[int, int] = {}
         self.seq = 0  # its place in the stream; anything newer reaches the subscriber live
         self.results: Iterator[tuple[Message | None, int]] | None = None
 
@@ -38,14 +39,12 @@ class Scan:
             self._few += bytes((options,)) + compiled + b"\xff"
             self._few_count += 1
         else:
-            # Importing Trie here would nest the imports deeper than a small stack allows.
-            self._many = self._many or type(self._router.trie)()
-            self._many.add(compiled, 0, options)
+            self._many[crc32(compiled) >> 2] = 0x100 | options
         self.seq = self._router.store.log.seq
 
     def size(self) -> int:
         """Return how many filters wait, counting those that have been unsubscribed since."""
-        return len(self._exact) + self._few_count + (self._many.count if self._many else 0)
+        return len(self._exact) + self._few_count + len(self._many)
 
     def run(self) -> "Iterator[tuple[Message | None, int]]":
         """Yield (message, options) for each record read; the message is None if it is no match."""
@@ -61,8 +60,8 @@ class Scan:
     def _match(self, topic: bytes) -> int:
         """Return 0, or 0x100 with the options of the wildcard filters that match."""
         few, found, at = self._few, 0, 0
-        if self._many is not None and self._many.match(topic, 0, len(topic)):
-            found = 0x100 | self._many.hits[0]
+        for compiled in self._router.trie.tree.matching(topic) if self._many else ():
+            found |= self._many.get(crc32(compiled) >> 2, 0)
         while at < len(few):
             if matches_at(few, at + 1, topic):
                 found |= 0x100 | few[at]

@@ -82,6 +82,11 @@ class Tree:
             self.trail.extend(zeros(self.trail_words))
             self.trail_words *= 2
 
+    def matching(self, topic: bytes) -> "list[bytes]":
+        """Return the filters that a topic matches, and perhaps the starts of others."""
+        steps = range(0, self.walk(topic, 0, len(topic)), 2)
+        return [self.path(self.trail[step])[:-1] for step in steps if not self.trail[step + 1]]
+
     def find(self, path: bytes, create: bool = False) -> int:
         """Return the node for a path, or 0. The caller gives a created node its value."""
         if create:

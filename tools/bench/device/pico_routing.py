@@ -8,7 +8,7 @@ from struct import pack
 
 from midge.broker import Broker
 from midge.compat import TYPE_CHECKING, ticks_diff
-from midge.launch import open_broker
+from midge.launch import load_settings, open_broker
 from midge.mqtt.wire import packet, sized
 
 if TYPE_CHECKING:
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 ticks_us: "Callable[[], int]" = time.ticks_us  # type: ignore[attr-defined]
 mem_alloc: "Callable[[], int]" = gc.mem_alloc  # type: ignore[attr-defined]
 
-_HALF_A_LAP = 960  # messages, in a store of 256 KiB
+_HALF_A_LAP = 960  # messages, in the store that bench/pico.py sets
 _GUARANTEED = (
     ("warming up", 8, False),
     ("committed", 8, False),
@@ -87,7 +87,7 @@ def trial(
 
 
 def main() -> None:
-    broker = open_broker({"store": {"size": 256 << 10}})
+    broker = open_broker(load_settings())
     broker.node.log = len  # The backlogs are meant to fill up, so the warning is no news.
     results = {"direct": trial(broker, 0, 16, 1600), "direct alone": trial(broker, 0, 1, 200)}
     # Each figure covers a lap of the log or more, and so its share of erases and compaction.
