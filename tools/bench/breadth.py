@@ -64,6 +64,11 @@ def jobs(broker: Simulated | Bridge, scale: int) -> dict[str, float]:
             for topic in topics[:: 5 * scale]:
                 client.subscribe(topic)
                 client.receive()
+        with timed("subscribe to a narrow wildcard, each of 1,000 topics", 20 * len(topics)):
+            for topic in topics[:: 50 * scale]:
+                for text in topic + b"/#", topic:  # The second is answered once the scan is over.
+                    client.subscribe(text)
+                    client.receive()
         with timed("wildcard scan, each of 1,000 topics", len(topics)):
             client.subscribe(b"site/#", 1)
             receive_all(client, len(topics))

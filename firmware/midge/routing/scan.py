@@ -26,6 +26,7 @@ class Scan:
         self._few = b""  # for each filter: its options, itself, and FF
         self._few_count = 0
         self._many: dict[int, int] = {}
+        self._sieve = router.store.retained.sieve()
         self.seq = 0  # its place in the stream; anything newer reaches the subscriber live
         self.results: Iterator[tuple[Message | None, int]] | None = None
 
@@ -35,12 +36,18 @@ class Scan:
             retainer.flush()  # if written later, a value would pass for one that comes live
         if is_exact(compiled):
             self._exact[compiled] = options
-        elif self._few_count < _FEW:
+        else:
+            self._add_wildcard(compiled, options)
+        self.seq = self._router.store.log.seq
+
+    def _add_wildcard(self, compiled: bytes, options: int) -> None:
+        if self._sieve:
+            self._sieve.add(compiled)
+        if self._few_count < _FEW:
             self._few += bytes((options,)) + compiled + b"\xff"
             self._few_count += 1
         else:
             self._many[crc32(compiled) >> 2] = 0x100 | options
-        self.seq = self._router.store.log.seq
 
     def size(self) -> int:
         """Return how many filters wait, counting those that have been unsubscribed since."""
@@ -53,7 +60,7 @@ class Scan:
             topic, options = self._exact.popitem()
             yield router.retainer.get(topic), options
         if self._few:
-            for record in router.store.retained.scan():
+            for record in router.store.retained.scan(self._sieve):
                 options = self._match(topic_of(record))
                 yield read_message(record, router.clock) if options else None, options & 0xFF
 

@@ -14,22 +14,28 @@ if TYPE_CHECKING:
     from collections.abc import Iterator
 
     from midge.store.log import Log
+    from midge.store.sieve import Sieve
 
+TAG_BITS = const(8)
 _BUCKET_ENTRIES = const(32)  # when the index is full
 
 
 class RetainedIndex:
+    tag_bits = TAG_BITS
+
     def __init__(self, log: "Log", topics_max: int) -> None:
         self._log = log
+        self._mask = (1 << self.tag_bits) - 1
         self.count = 0
         self.size = 0  # bytes of store that the values take
         self._buckets: list[list[int]] = [[]] * (topics_max // _BUCKET_ENTRIES + 1)
 
     def find(self, topic: bytes) -> "tuple[int, memoryview | None]":
         """Return the topic's slot and record, or -1 and None."""
-        bucket, tag = self._hash(topic)
+        bucket, tag = self.hash(topic)
+        mask = self._mask
         for entry in self._buckets[bucket]:
-            if entry & 0xFF == tag and entry:
+            if entry & mask == tag and entry:
                 record = self._read(entry)
                 if record and topic_of(record) == topic:
                     return self._buckets[bucket].index(entry), record
@@ -37,7 +43,7 @@ class RetainedIndex:
 
     def slot_at(self, topic: bytes, index: int, offset: int) -> int:
         """Return the topic's slot if the record at this location is its value, or else -1."""
-        bucket, tag = self._hash(topic)
+        bucket, tag = self.hash(topic)
         entries, entry = self._buckets[bucket], self._entry(index, offset, tag)
         return entries.index(entry) if entry in entries else -1
 
@@ -58,12 +64,12 @@ class RetainedIndex:
         if weight:
             self.put(topic, slot, index, offset)
         elif old:
-            self._buckets[self._hash(topic)[0]][slot] = 0
+            self._buckets[self.hash(topic)[0]][slot] = 0
             self.count -= 1
 
     def put(self, topic: bytes, slot: int, index: int, offset: int) -> None:
         """Point the topic's slot, or if that is -1 a new one, at a record."""
-        bucket, tag = self._hash(topic)
+        bucket, tag = self.hash(topic)
         entries = self._buckets[bucket]
         if slot < 0:
             if 0 not in entries:  # one more block of heap; append() would double the list
@@ -72,27 +78,30 @@ class RetainedIndex:
             self.count += 1
         entries[slot] = self._entry(index, offset, tag)
 
-    def scan(self) -> "Iterator[memoryview]":
-        """Yield every retained record, as it is at the time."""
+    def sieve(self) -> "Sieve | None":
+        return None
+
+    def scan(self, sieve: "Sieve | None" = None) -> "Iterator[memoryview]":
+        """Yield every retained record that passes, as it is at the time."""
         buckets = self._buckets
         for bucket in range(len(buckets)):
-            for slot in range(len(buckets[bucket])):
+            for slot in sieve.slots(buckets[bucket]) if sieve else range(len(buckets[bucket])):
                 entry = buckets[bucket][slot]
                 if entry:
                     record = self._read(entry)
-                    if record and self._hash(topic_of(record)) == (bucket, entry & 0xFF):
+                    if record and self.hash(topic_of(record)) == (bucket, entry & self._mask):
                         yield record
                     else:  # damaged since start-up
                         buckets[bucket][slot] = 0
                         self.count -= 1
 
-    def _hash(self, topic: bytes) -> tuple[int, int]:
+    def hash(self, topic: bytes) -> tuple[int, int]:
         digest = crc32(topic) >> 2
-        return (digest >> 8) % len(self._buckets), digest & 0xFF
+        return (digest >> TAG_BITS) % len(self._buckets), digest & (1 << TAG_BITS) - 1
 
     def _entry(self, index: int, offset: int, tag: int) -> int:
-        return (index * self._log.segment_bytes + offset) << 8 | tag
+        return (index * self._log.segment_bytes + offset) << self.tag_bits | tag
 
     def _read(self, entry: int) -> "memoryview | None":
-        record = self._log.read(*divmod(entry >> 8, self._log.segment_bytes))
+        record = self._log.read(*divmod(entry >> self.tag_bits, self._log.segment_bytes))
         return record if record and record[2] & (MESSAGE | KEPT) == MESSAGE | KEPT else None

@@ -12,6 +12,7 @@ Two more copies are for the checkpoint that stays behind, so a finished sweep
 always reaches the floor, however often the power fails on the way.
 """
 
+import sys
 from struct import pack
 
 from midge.compat import TYPE_CHECKING, const
@@ -51,7 +52,12 @@ class Store:
     ) -> None:
         self.log = log = Log(medium, limits.buffer_bytes + _RECORD_OVERHEAD)
         self.catalog = Catalog(log, trie)
-        self.retained = RetainedIndex(log, limits.retained)
+        index = RetainedIndex
+        if sys.maxsize >> 32:
+            from midge.store.sieve import SketchedIndex
+
+            index = SketchedIndex
+        self.retained = index(log, limits.retained)
         self.compactor = Compactor(self.catalog, self.retained)
         self.size = medium.count * medium.segment_bytes
         # A state record lists the messages in flight and as many marks twice over.
