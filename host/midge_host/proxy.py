@@ -18,6 +18,7 @@ from midge_host.bridge.usb import UsbFollower
 from midge_host.errors import CommandError
 
 _UNREAD_BYTES_MAX = 4 << 20
+_FAREWELL_SECONDS = 2  # for a client to read the rest, once the board has closed its channel
 _LINK_SECONDS = 10  # that a client waits for a board which is still starting
 
 log = logging.getLogger("midge")
@@ -125,3 +126,8 @@ class _Client(asyncio.Protocol):
 
     def close(self) -> None:
         self._transport.close()
+        asyncio.get_running_loop().call_later(_FAREWELL_SECONDS, self._drop_unread)
+
+    def _drop_unread(self) -> None:
+        if self._transport.get_write_buffer_size():
+            self._transport.abort()

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from midge.compat import Buffer
 
 _WAITING_BYTES_MAX = 64 * 1024
+_UNREAD_BYTES_MAX = 4 * _WAITING_BYTES_MAX
 _FAREWELL_SECONDS = 2
 _SUBPROTOCOLS = [Subprotocol("mqtt"), Subprotocol("mqttv3.1")]
 
@@ -83,6 +84,15 @@ class _Carrier:
                 await send(data)
                 self._client.writable()
                 self._broker.wake()
+
+
+class _WebSocket(ServerConnection):
+    """Cuts off a client that does not read, as the library answers pings whatever is waiting."""
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        if self.transport.get_write_buffer_size() > _UNREAD_BYTES_MAX:
+            self.transport.abort()
 
 
 @asynccontextmanager
@@ -162,6 +172,8 @@ async def _serve_websocket(
             return frame if isinstance(frame, bytes) else b""  # MQTT 5, 6.0: text ends it.
 
         await _Carrier(broker, listener).carry(receive, connection.send)
+        if connection.transport.get_write_buffer_size():  # The library would wait for ever.
+            connection.transport.abort()
 
     logger = logging.getLogger("midge.websockets")
     logger.setLevel(logging.CRITICAL)  # A stranger's bad handshake is not worth a traceback.
@@ -170,6 +182,7 @@ async def _serve_websocket(
         listener.host,
         listener.port,
         ssl=context,
+        create_connection=_WebSocket,
         subprotocols=_SUBPROTOCOLS,
         process_request=check_origin,
         compression=None,

@@ -6,6 +6,7 @@ taken from the socket, and end when one has been handed to it.
 
 import asyncio
 import itertools
+from copy import copy
 from functools import partial
 
 import zmq
@@ -27,6 +28,7 @@ _SOCKETS = {
     "rep": zmq.ROUTER,
 }
 _UNANSWERED_MAX = 1024
+_UNREAD_MAX = 16  # for each peer; ZeroMQ would hold 1,000 of any size
 _RETRY_SECONDS = 0.1
 
 
@@ -38,6 +40,7 @@ class Connector:
         self._socket = socket = context.socket(_SOCKETS[settings.type])
         socket.maxmsgsize = broker.node.limits.packet_bytes
         socket.immediate = 1  # nothing piles up in RAM for a peer that is not there
+        socket.rcvhwm = _UNREAD_MAX
         if settings.type == "push":
             socket.sndhwm = 1  # messages are safer in the queue than in the socket
         try:
@@ -98,7 +101,8 @@ class Connector:
 
         def ask(request: Publication) -> None:
             label = b"%d" % next(numbers)
-            unanswered[label] = request
+            unanswered[label] = kept = copy(request)
+            kept.payload = b""  # a reply needs only the properties
             if len(unanswered) > _UNANSWERED_MAX:
                 del unanswered[next(iter(unanswered))]
             self._send([label, b"", request.payload])

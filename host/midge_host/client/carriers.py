@@ -24,6 +24,8 @@ from midge_host.errors import CommandError
 
 LOCAL_PORTS = (1884, 1883)  # where `midge bridge` and `midge sim` listen unless told otherwise
 _TUNNEL_BYTES = 1024
+# A link cannot pause one of its channels, so only MQTT can make a board wait for a slow command.
+_LINK_WINDOW = 16
 
 
 @contextmanager
@@ -43,7 +45,7 @@ def connect(target: Target, client_id: str = "", manual_ack: bool = False) -> It
         connection = Connection(name, target.timeout, client_id, manual_ack)
         if not trusted:
             _log_in(connection, target)
-        connection.open(near)
+        connection.open(near, window=_LINK_WINDOW)
         stack.callback(connection.close)
         yield connection
 

@@ -59,10 +59,15 @@ class Connection:
         mqtt.on_message = lambda _, __, message: self._messages.append(message)
         mqtt.message_callback_add("$admin/#", lambda _, __, reply: self.replies.append(reply))
 
-    def open(self, opened: socket.socket, host: str = "localhost") -> None:
-        """Log in over a socket. With TLS, the certificate must be for host."""
+    def open(self, opened: socket.socket, host: str = "localhost", window: int = 0xFFFF) -> None:
+        """Log in over a socket. With TLS, the certificate must be for host.
+
+        The node sends at most `window` Guaranteed messages beyond those acknowledged.
+        """
+        wishes = Properties(PacketTypes.CONNECT)
+        wishes.ReceiveMaximum = window
         self.mqtt.opened = opened
-        self.mqtt.connect(host)
+        self.mqtt.connect(host, properties=wishes)
         self._answer(0, "the login", "; give --user, and set MIDGE_PASSWORD")
 
     def close(self) -> None:

@@ -35,7 +35,7 @@ class Session(Worker):
         self._history = connector.history
         self._owed = connector.memory.owed
         self._announced: dict[str, bool] = {}
-        self._announcements: list[tuple[str, bool | None]] = []
+        self._announcements: dict[str, bool | None] = {}  # only the newest of each node
         self._restoring: Iterator[Message | None] | None = None
         self._is_behind = False  # something has to go up before the spool does
         self.client = Client(connector.settings, connector.client_id, mqtt5, self)
@@ -133,7 +133,7 @@ class Session(Worker):
             nodes = self._connector.presence.nodes()
             names = sorted(nodes.keys() | self._announced.keys())
             changed = [name for name in names if nodes.get(name) != self._announced.get(name)]
-            self._announcements += [(name, nodes.get(name)) for name in changed]
+            self._announcements |= {name: nodes.get(name) for name in changed}
             self._announced = nodes
         self.wake()
 
@@ -167,7 +167,8 @@ class Session(Worker):
         if retry := self._outbound.due_retry():
             outgoing = retry
         elif self._announcements:
-            outgoing = self._connector.status(*self._announcements.pop(0))
+            name = next(iter(self._announcements))
+            outgoing = self._connector.status(name, self._announcements.pop(name))
         elif self._history and self._history.is_due():
             newest = self._history.take_owed()
             outgoing = self._translator.upward(newest)
