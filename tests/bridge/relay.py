@@ -12,6 +12,7 @@ _REFUSED_VERSION = b"\x20\x02\x00\x01"
 class Relay:
     def __init__(self, broker, only_mqtt311=False):
         self.is_up = True
+        self.hangs_up_once = False
         self.answers = threading.Event()  # While it is clear, the broker's packets wait.
         self.answers.set()
         self.requests = threading.Event()  # Likewise, the client's.
@@ -36,12 +37,17 @@ class Relay:
             while True:
                 client = self._listener.accept()[0]
                 is_mqtt5 = b"MQTT\x05" in client.recv(16, socket.MSG_PEEK)
-                if not self.is_up or (self._only_mqtt311 and is_mqtt5):
+                is_up, self.hangs_up_once = self.is_up and not self.hangs_up_once, False
+                if not is_up or (self._only_mqtt311 and is_mqtt5):
                     client.recv(4096)
-                    client.send(_REFUSED_VERSION * self.is_up)
+                    client.send(_REFUSED_VERSION * is_up)
                     client.close()
                     continue
-                broker = socket.create_connection(("127.0.0.1", self._broker_port))
+                try:
+                    broker = socket.create_connection(("127.0.0.1", self._broker_port))
+                except ConnectionRefusedError:
+                    client.close()
+                    continue
                 self._sockets += [client, broker]
                 for ends in ((client, broker, True), (broker, client, False)):
                     threading.Thread(target=self._carry, args=ends, daemon=True).start()

@@ -241,11 +241,13 @@ class Client:
         properties = _Packed(packed) if self.mqtt5 else None
         return self._paho.publish(topic, payload, qos, retain, properties).mid
 
-    def subscribe(self, topic_filter: str, identifier: int, with_retained: bool) -> int:
+    def subscribe(
+        self, topic_filter: str, identifier: int, with_retained: bool, with_ours: bool = False
+    ) -> int:
         """Return the packet id. Messages carry the identifier, if the broker offers that."""
         if not self.mqtt5:
             return self._paho.subscribe(topic_filter, 1)[1] or 0
-        options = SubscribeOptions(1, noLocal=True, retainAsPublished=True)
+        options = SubscribeOptions(1, noLocal=not with_ours, retainAsPublished=True)
         options.retainHandling = 0 if with_retained else 2
         stated = Properties(PacketTypes.SUBSCRIBE)
         if self.allowance.subscription_ids:

@@ -51,6 +51,7 @@ class Connector:
             self.history = History(broker.node, spool.backlog, owed, settings.history_after)
         self._session: Session | None = None
         self._takes_full_will = True
+        self._have_accepted: set[Address] = set()  # the protocol that is tried first
         self._reported: dict[Address, str] = {}
         broker.node.services.append(self)
         broker.on_close.append(self.memory.close)
@@ -63,8 +64,7 @@ class Connector:
     def status(self, node: str, is_online: bool | None) -> Outgoing:
         """Return a node's presence message; None clears it."""
         payload = {True: b"online", False: b"offline", None: b""}[is_online]
-        topic = f"{self.settings.prefix}midge/{node}/status"
-        return Outgoing(topic, payload, 1, True, extras=self.translator.seal(topic, payload))
+        return self.translator.own_retained(f"midge/{node}/status", payload)
 
     def tick(self, now: int) -> int:
         return self._session.tick(now) if self._session and self._session.is_open else _IDLE_MS
@@ -89,12 +89,15 @@ class Connector:
         """Serve a connection to its end, in MQTT 5 unless the broker cannot speak it."""
         session = await self._serve(self.settings.protocol != "3.1.1")
         client = session.client
-        if not session.was_accepted and client.reached:
+        if session.was_accepted:
+            self._have_accepted.add(self.address)
+        elif client.reached:
             code = None if client.reason is None else client.reason.value
+            # An older broker says so, or just hangs up, as any may while it restarts.
+            is_older = code is None and self.address not in self._have_accepted
             if code in _UNSUPPORTED_WILL:
                 self._takes_full_will = False
-            # An older broker says so, or just hangs up.
-            elif self.settings.protocol is None and code in (None, _UNSUPPORTED_VERSION):
+            elif self.settings.protocol is None and (is_older or code == _UNSUPPORTED_VERSION):
                 session = await self._serve(False)
         self._report(session)
         return session

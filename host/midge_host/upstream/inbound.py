@@ -16,6 +16,7 @@ from midge.mqtt.connection import check_topic
 from midge.node import Node
 from midge.routing.router import FULL
 from midge_host.upstream.client import Client
+from midge_host.upstream.deposits import Deposits
 from midge_host.upstream.memory import Memory
 from midge_host.upstream.mirror import Mirror
 from midge_host.upstream.subscriptions import Subscriptions
@@ -37,6 +38,7 @@ class Inbound:
         client: Client,
         translator: Translator,
         subscriptions: Subscriptions,
+        deposits: Deposits,
         memory: Memory,
         window: int,
     ) -> None:
@@ -46,7 +48,8 @@ class Inbound:
         self._translator = translator
         self._subscriptions = subscriptions
         self._echoes = memory.echoes
-        self._mirror = Mirror(memory.mirrored, subscriptions, window, node.clock.now)
+        self._deposits = deposits
+        self._mirror = Mirror(memory.mirrored, deposits, subscriptions, window, node.clock.now)
         self._waiting: deque[tuple[Message | None, MQTTMessage | None]] = deque()
         self._routed: list[MQTTMessage] = []  # to acknowledge after the commit
         self._busy_at = self._tried_at = node.clock.now
@@ -67,6 +70,8 @@ class Inbound:
 
     def on_sent(self, sent: Outgoing) -> None:
         topic = sent.topic.removeprefix(self._translator.prefix).encode()
+        if sent.retain:
+            self._deposits.on_sent(topic, sent.payload)
         if sent.retain and not sent.qos:  # No answer will say that it has replaced theirs.
             self._mirror.forget(topic)
         # MQTT 3.1.1 sends us our own messages, which we know again by their digests.
@@ -110,11 +115,13 @@ class Inbound:
 
     def _delete(self, topic: bytes) -> None:
         local = self._node.router.retainer.get(topic)
-        if local and stamp.came_from(local, self._translator.route):
-            # It stays noted, in case a crash undoes this; the next check finds nothing here.
+        is_theirs = local and stamp.came_from(local, self._translator.route)
+        if is_theirs or self._deposits.is_held(topic):
+            # Theirs stays noted, in case a crash undoes this; the next check finds nothing here.
             self._enqueue(self._translator.stamped(Message(topic, b"", 1, True)), None)
         else:
             self._mirror.forget(topic)
+            self._deposits.forget(topic)
 
     def _enqueue(self, message: Message | None, arrived: MQTTMessage | None) -> None:
         self._waiting.append((message, arrived))
@@ -138,6 +145,8 @@ class Inbound:
         if message.retain and not router.retainer.has_room(message):
             message.retain = False  # Waiting would not help.
             router.monitor.count("dropped/retained_limit")
+        if message.retain and not message.size:
+            self._deposits.forget(message.topic)
         if message.retain and self._spool.backlog.count:
             self._contested.put(message.topic, router.store.log.seq)
         return router.route(message, self._spool, True)
@@ -145,7 +154,12 @@ class Inbound:
     def _screen(self, arrived: MQTTMessage) -> Message | None:
         """Return the message to route, or None if it is to go nowhere."""
         monitor, translator = self._node.monitor, self._translator
-        if self._is_echo(arrived) or not arrived.topic.startswith(translator.prefix):
+        if not arrived.topic.startswith(translator.prefix):
+            return None
+        topic = arrived.topic.removeprefix(translator.prefix).encode()
+        if arrived.retain and arrived.payload:
+            self._mirror.hear(topic)
+        if self._deposits.takes(topic, arrived) or self._is_echo(arrived):
             return None
         message = translator.downward(arrived)
         if not self._fits(message):

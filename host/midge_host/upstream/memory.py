@@ -108,6 +108,7 @@ class Memory:
             self.filters = Notes(database, upstream, "filter")  # subscribed to, with their levels
             self.echoes = Notes(database, upstream, "echo")  # digests, and how many are due
             self.mirrored = Notes(database, upstream, "mirrored")  # see Mirror
+            self.deposited = Notes(database, upstream, "deposited")  # see Deposits
             self.contested = Notes(database, upstream, "contested")  # see Inbound
             self.owed = Owed(path, upstream)  # see History
             # The same at every start. Every broker takes an id of up to 23 letters and digits.

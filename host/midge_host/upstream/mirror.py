@@ -10,17 +10,20 @@ from itertools import islice
 
 from midge.compat import ticks_diff
 from midge.message import Message
+from midge_host.upstream.deposits import Deposits
 from midge_host.upstream.memory import Notes
-from midge_host.upstream.subscriptions import Subscriptions
+from midge_host.upstream.subscriptions import ASKED_AT_ONCE, Subscriptions
 from midge_host.upstream.translation import Filters
 
 _SILENCE_MS = 2000
-_ASKED_AT_ONCE = 200
 
 
 class Mirror:
-    def __init__(self, topics: Notes, subscriptions: Subscriptions, window: int, now: int) -> None:
+    def __init__(
+        self, topics: Notes, ours: Deposits, subscriptions: Subscriptions, window: int, now: int
+    ) -> None:
         self._topics = topics  # checksums of the values that the broker gave us in this session
+        self._ours = ours
         self._subscriptions = subscriptions
         self._window = window
         self._heard: set[bytes] = set()  # since the subscriptions that are yet to be checked
@@ -36,19 +39,21 @@ class Mirror:
         """Take a retained value or deletion from the broker. Return whether it has changed."""
         topic, checksum = theirs.topic, theirs.size and crc32(theirs.payload) + 1
         is_changed = checksum != self._topics.get(topic)
-        self._settle(topic, checksum)
+        self._topics.put(topic, checksum)
+        self.hear(topic)
+        return is_changed
+
+    def hear(self, topic: bytes) -> None:
+        """The broker has said what it holds for a topic, so that one is not missing."""
+        self._missing.discard(topic)
+        self._asked.discard(topic)
         if self._subscriptions.granted:
             self._heard.add(topic)
-        return is_changed
 
     def forget(self, topic: bytes) -> None:
         """The broker has our value for this topic, or none."""
-        self._settle(topic, 0)
-
-    def _settle(self, topic: bytes, checksum: int) -> None:
-        self._topics.put(topic, checksum)
-        self._missing.discard(topic)
-        self._asked.discard(topic)
+        self._topics.put(topic, 0)
+        self.hear(topic)
 
     def deleted(self, now: int, is_backed_up: bool) -> Iterator[bytes]:
         """Yield the topics that have turned out to be gone. Call it every second or so."""
@@ -59,15 +64,16 @@ class Mirror:
         if ticks_diff(now, self._since) < _SILENCE_MS:
             return
         self._since, self._arrivals = now, 0
+        self._ours.on_silence()
         yield from self._asked & subscriptions.granted_by_name
         subscriptions.granted_by_name.clear()
         if subscriptions.granted:
             answered = Filters.of(subscriptions.granted)
-            unheard = self._topics.values.keys() - self._heard
+            unheard = (self._topics.values.keys() | self._ours.held.values.keys()) - self._heard
             self._missing.update(filter(answered.match, unheard))
         subscriptions.granted.clear()
         self._heard.clear()
-        self._asked = set(islice(self._missing, _ASKED_AT_ONCE))
+        self._asked = set(islice(self._missing, ASKED_AT_ONCE))
         self._missing -= self._asked
         for topic in self._asked:
             subscriptions.ask_for_retained(topic)

@@ -12,6 +12,7 @@ from midge.message import Message
 from midge.routing.agenda import Worker
 from midge.store.records import read_message
 from midge_host.upstream.client import Client
+from midge_host.upstream.deposits import Deposits
 from midge_host.upstream.inbound import Inbound
 from midge_host.upstream.outbound import Outbound
 from midge_host.upstream.spools import in_full
@@ -51,8 +52,9 @@ class Session(Worker):
         self._node.clock.update()
         self._subscriptions = asked = Subscriptions(settings, client, memory.filters)
         self.wants, self.advertise, self.sweep = asked.wants, asked.advertise, asked.sweep
+        self._deposits = deposits = Deposits(connector, asked, client.allowance)
         self._inbound = Inbound(
-            self._node, spool, client, self._translator, asked, memory, settings.window
+            self._node, spool, client, self._translator, asked, deposits, memory, settings.window
         )
         self._outbound = Outbound(
             connector.broker, spool, client, settings.window, connector.suspicion
@@ -122,7 +124,8 @@ class Session(Worker):
 
     def tick(self, now: int) -> int:
         wait = min(self._inbound.tick(now), self._outbound.tick(now))
-        is_due = self._outbound.due_retry() or (self._history and self._history.is_due())
+        is_owed = self._history and self._history.is_due()
+        is_due = is_owed or self._outbound.due_retry() or self._deposits.due_mark
         if is_due and self._outbound.has_room(1):
             self.wake()
         return wait
@@ -169,6 +172,8 @@ class Session(Worker):
         elif self._announcements:
             name = next(iter(self._announcements))
             outgoing = self._connector.status(name, self._announcements.pop(name))
+        elif self._deposits.due_mark:
+            outgoing, self._deposits.due_mark = self._deposits.due_mark, None
         elif self._history and self._history.is_due():
             newest = self._history.take_owed()
             outgoing = self._translator.upward(newest)

@@ -16,6 +16,7 @@ from midge_host.upstream.client import Client
 from midge_host.upstream.memory import Notes
 from midge_host.upstream.translation import Filters
 
+ASKED_AT_ONCE = 200  # retained values, by name
 _REST_OF_LEVEL, _ANY_LEVELS = b"\xfc", b"\xfd"  # in a compiled filter
 _LASTING = 1  # an option in the trie
 _SERIAL_BITS = 14  # of a subscription identifier; the others tell this connection from earlier ones
@@ -145,10 +146,12 @@ class Subscriptions:
     def _repeat(self, wide: bytes) -> int:
         """Ask for retained values, marked so that they can be told from live messages."""
         client, text = self._client, self._text(wide)
-        packet_id = client.subscribe(text, self._epoch << _SERIAL_BITS | _REPEAT, True)
+        # With ours, as some brokers apply No Local to retained values too.
+        identifier = self._epoch << _SERIAL_BITS | _REPEAT
+        packet_id = client.subscribe(text, identifier, True, with_ours=True)
         if not self._levels.get(wide):
             client.unsubscribe(text)
-        elif client.allowance.subscription_ids:
+        elif client.mqtt5:
             self._subscribe(wide, False)
         return packet_id
 

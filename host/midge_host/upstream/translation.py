@@ -90,6 +90,11 @@ class Translator:
         """
         return user_property(_SEAL.encode(), self.digest(topic, payload).hex().encode())
 
+    def own_retained(self, topic: str, payload: bytes) -> Outgoing:
+        """Return a retained message that the bridge itself has to say."""
+        topic = self.prefix + topic
+        return Outgoing(topic, payload, 1, True, extras=self.seal(topic, payload))
+
     def upward(self, message: Message, section: str = "") -> Outgoing:
         """Translate a message that owns its payload. A section goes before its topic."""
         payload, properties = bytes(message.payload), message.properties
