@@ -5,6 +5,9 @@ import json
 import cbor2
 import pytest
 
+from midge_host.client.options import Target
+from midge_host.health.findings import examine
+from midge_host.health.report import ask
 from tests.bridge.relay import Relay
 from tests.support import Midge, free_port, wait_until
 
@@ -17,6 +20,12 @@ def subscriber(connect, node, topic_filter):
 
 def heard(client):
     return [(message.topic, message.payload) for message in client.messages]
+
+
+def hub_with_queue(start, quota):
+    """An upstream broker that answers "quota exceeded" once its queue of `t` is full."""
+    settings = f'[[queues]]\nname = "q"\nfilters = ["t"]\nquota = "{quota}"'
+    return start("bridge", settings=settings, store="broker")
 
 
 def test_what_waited_for_an_upstream_reaches_each_by_its_own_filters(
@@ -130,8 +139,7 @@ def test_a_retained_message_that_the_broker_hangs_up_on_blocks_nothing(
 
 
 def test_a_broker_over_its_quota_is_tried_again(start, bridge_to, connect):
-    settings = '[[queues]]\nname = "q"\nfilters = ["t"]\nquota = "2k"'
-    broker = start("bridge", settings=settings, store="broker")
+    broker = hub_with_queue(start, "2k")
     bridge = bridge_to(f"mqtt://127.0.0.1:{broker.port}")
     sensor, payloads = connect(bridge.port), [b"%0500d" % number for number in range(6)]
     for payload in payloads:
@@ -213,8 +221,7 @@ def test_home_assistant_gets_only_the_newest_value_as_live(
 
 
 def test_what_overtook_a_refused_message_follows_it_again(start, bridge_to, connect, keep):
-    settings = '[[queues]]\nname = "q"\nfilters = ["t"]\nquota = "2k"'
-    broker = start("bridge", settings=settings, store="broker")
+    broker = hub_with_queue(start, "2k")
     relay = keep(Relay(broker))
     relay.cut()
     bridge = bridge_to(relay, connects=False)
@@ -276,3 +283,74 @@ def test_bridges_that_are_each_others_upstream_make_no_loop(keep, connect, tmp_p
         sensor.publish("t", payload)
         wait_until(lambda payload=payload: payload in dashboard.payloads)
     assert dashboard.payloads.count(b"once") == 1
+
+
+@pytest.mark.long
+def test_after_a_refusal_nothing_overtakes_on_a_new_connection(start, bridge_to, connect, keep):
+    broker = hub_with_queue(start, "2k")
+    relay = keep(Relay(broker))
+    bridge = bridge_to(relay)
+    sensor, payloads = connect(bridge.port), [b"a" * 1000, b"b" * 1000, b"c" * 1000, b"small"]
+    for payload in payloads[:2]:
+        sensor.publish("t", payload)
+    bridge.wait_for("it refuses messages for now")
+    relay.cut()
+    with subscriber(connect, broker, "$queue/q") as first:
+        first.wait_for(1)
+        first.publish("fence")  # This follows its acknowledgement.
+    for payload in payloads[2:]:
+        sensor.publish("t", payload)
+    relay.is_up = True
+    wait_until(lambda: bridge.output.count("it refuses messages for now") == 2)
+    consumer = subscriber(connect, broker, "$queue/q")
+    consumer.wait_for(3)
+    assert consumer.payloads == payloads[1:]
+
+
+def test_a_crash_during_a_drain_repeats_at_most_a_window(start, bridge_to, connect, keep):
+    broker = hub_with_queue(start, "20k")
+    relay = keep(Relay(broker))
+    relay.cut()
+    bridge = bridge_to(relay, "window = 5", connects=False)
+    sensor, payloads = connect(bridge.port), [b"%0200d" % number for number in range(100)]
+    for payload in payloads:
+        sensor.publish("t", payload)
+    relay.is_up = True
+    bridge.wait_for("it refuses messages for now")  # which stops the drain part of the way
+    bridge.kill()
+    consumer = subscriber(connect, broker, "$queue/q")
+    bridge.start()
+    wait_until(lambda: set(consumer.payloads) == set(payloads))
+    assert len(consumer.payloads) <= len(payloads) + 5
+
+
+@pytest.mark.parametrize("when_full", ["refuse", "drop_oldest"])
+@pytest.mark.long
+def test_a_full_spool_holds_up_a_board_unless_it_may_drop(
+    start, mosquitto_with, connect, keep, tmp_path, when_full
+):
+    home, cloud = mosquitto_with(), mosquitto_with()
+    at_home, in_cloud = subscriber(connect, home, "t"), subscriber(connect, cloud, "t")
+    to_cloud = keep(Relay(cloud))
+    to_cloud.cut()
+    settings = f"""upstreams = [
+        {{ name = "home", url = "{home.url}" }},
+        {{ name = "cloud", url = "{to_cloud.url}", quota = "4k", when_full = "{when_full}" }},
+    ]"""
+    sensor = connect(start("sim", "--serial", tmp_path / "usb").port)
+    bridge = start("bridge", "--device", tmp_path / "usb", settings=settings)
+    payloads = [b"%0500d" % number for number in range(12)]
+    for payload in payloads:
+        assert sensor.publish("t", payload) == 0
+    if when_full == "refuse":
+        with Target(port=bridge.port).connect() as connection:
+            wait_until(lambda: "refused/backlog_full" in ask(connection)[0]["counters"])
+            [full] = [each for each in examine(ask(connection)) if "full;" in each.text]
+        assert len(at_home.messages) < len(payloads)
+        assert "'cloud'" in full.text and "other upstreams" in full.text
+        assert "drop_oldest" in full.remedy
+        to_cloud.is_up = True
+        in_cloud.wait_for(len(payloads))
+        assert in_cloud.payloads == payloads
+    at_home.wait_for(len(payloads))
+    assert at_home.payloads == payloads

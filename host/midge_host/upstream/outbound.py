@@ -61,7 +61,6 @@ class Outbound:
         self._windowed = self._bytes = 0
         self._is_alone = False  # the message in flight is under suspicion
         self._complaint = ""
-        self._refused_at: int | None = None
         self._resume_from = 0  # the number of the first refused message, until the rewind
         self._retries: dict[str, tuple[Outgoing, int]] = {}  # unspooled, and when it was refused
         # A suspect waits until the connection has shown that it stays up without it.
@@ -83,7 +82,7 @@ class Outbound:
             return len(self._flight) < self._window + _DIRECT_IN_FLIGHT
         suspicion = self._suspicion
         is_careful = suspicion.doubts_unspooled or self._spool.backlog.cursor.seq < suspicion.until
-        is_careful |= self._is_alone or self._refused_at is not None
+        is_careful |= self._is_alone or suspicion.refused_at is not None
         return self._paused_at is None and self._windowed < (1 if is_careful else self._window)
 
     def send(self, outgoing: Outgoing, spooled: Message | None = None) -> None:
@@ -151,8 +150,9 @@ class Outbound:
     def tick(self, now: int) -> int:
         if self._flight and ticks_diff(now, next(iter(self._flight.values())).at) > _ANSWER_MS:
             self._client.abort("it stopped answering")
-        if self._refused_at is not None and ticks_diff(now, self._refused_at) > _WARY_MS:
-            self._refused_at = None
+        refused_at = self._suspicion.refused_at
+        if refused_at is not None and ticks_diff(now, refused_at) > _WARY_MS:
+            self._suspicion.refused_at = None
         if self._paused_at is None or self._windowed:
             return _ANSWER_MS
         wait = _PAUSE_MS - ticks_diff(now, self._paused_at)
@@ -174,10 +174,12 @@ class Outbound:
 
     def _release(self, message: Message) -> None:
         self._spool.release(message.seq)
+        # A broker keeps no marks, so this is stored before another message takes its place.
+        self._spool.backlog.touch(True)
         self._suspicion.settle(message.seq)
 
     def _pause(self, message: Message, why: str) -> None:
-        self._paused_at = self._refused_at = self._clock.now
+        self._paused_at = self._suspicion.refused_at = self._clock.now
         self._resume_from = min(self._resume_from or message.seq, message.seq)
         self._suspicion.doubt(message.seq)
         self._complain(why)

@@ -16,6 +16,7 @@ class Suspicion:
 
     until: int = 0  # the last number that has to go alone
     doubts_unspooled: bool = False
+    refused_at: int | None = None  # while it is recent, every message goes alone
     suspect: int | str = 0
     strikes: int = 0
     shunned: set[str] = field(default_factory=set)
