@@ -13,6 +13,7 @@ from midge_host.client.options import Target
 from midge_host.errors import CommandError
 from midge_host.health.collector import Collector
 from midge_host.health.findings import examine
+from midge_host.health.roster import Roster
 from midge_host.local_admin import USER, add_local_admin, password_for
 from midge_host.paths import DATA
 from tests.support import free_port, run_micropython, run_midge, wait_until
@@ -276,6 +277,7 @@ def test_a_node_reports_only_as_itself():
     for child, parent in [(shed, root), (barn, root), (coop, barn)]:
         mesh.join(child, parent)
     mesh.start()
+    Roster(root.broker.node)
     collector = Collector(root.broker, list)
     mesh.run(5000)
     assert [report["name"] for report in collector.reports()] == ["root", "barn", "coop", "shed"]

@@ -25,6 +25,7 @@ from midge_host.bridge.options import broker_settings
 from midge_host.bridge.udp import UdpPort
 from midge_host.bridge.usb import UsbFollower
 from midge_host.errors import printable
+from midge_host.health.roster import Roster
 from midge_host.settings.links import Serial, UdpChildren
 from midge_host.settings.root import Settings
 from midge_host.upstream.connector import Connector
@@ -97,6 +98,7 @@ class Bridge:
         self.spools = open_spools(broker, settings.upstreams)
         self.downlinks = Downlinks(broker)
         self.downlinks.on_change = self._report_board
+        self.roster = Roster(node)
         self.presence = Presence(broker)
         folder = Path(core["store"]["path"])
         for upstream, spool in zip(settings.upstreams, self.spools, strict=False):

@@ -3,7 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Any, cast
+from typing import cast
 
 from pydantic import TypeAdapter
 
@@ -11,15 +11,13 @@ from midge.broker import Broker
 from midge.cbor import loads
 from midge.health.report import describe
 from midge.health.reporter import Reporter
-from midge.mesh.stamp import PARENT, hops
 from midge.message import Message
 from midge.routing.destination import NOW, Destination
 from midge.routing.router import Router
 from midge.topics.filters import MQTT, compile_filter
-from midge_host.health.report import SILENT_SECONDS, Link, Report, rates
+from midge_host.health.report import Link, Report, rates
+from midge_host.health.roster import REPORTS
 
-_TOPIC = b"$SYS/node/"
-_MISNAMED = "dropped/misnamed_report"
 _NODES_MAX = 2000
 _HISTORY_POINTS = 360
 _POINT_SECONDS = 5  # at least, between two points
@@ -29,14 +27,14 @@ _REPORT = TypeAdapter(Report)
 class Heard:
     """The latest from one node."""
 
-    def __init__(self, report: Report, route: list[bytes]) -> None:
+    def __init__(self, report: Report) -> None:
         self.history: deque[dict[str, float | None]] = deque(maxlen=_HISTORY_POINTS)
         self._plotted: Report | None = None
         self._plotted_at = -float("inf")
-        self.update(report, route)
+        self.update(report)
 
-    def update(self, report: Report, route: list[bytes]) -> None:
-        self.report, self.route, self.at = report, route, time.monotonic()
+    def update(self, report: Report) -> None:
+        self.report, self.at = report, time.monotonic()
         if self.at - self._plotted_at >= _POINT_SECONDS:
             received, sent = rates(report, self._plotted)
             self.history.append(
@@ -52,12 +50,12 @@ class Heard:
 
 
 class _Inbox(Destination):
-    """Unlike an application's subscription, it sees each message's route, and stores none."""
+    """Unlike an application's subscription, it stores no message."""
 
     def __init__(self, router: Router, hear: Callable[[Message], None]) -> None:
         super().__init__(router)
         self._hear = hear
-        self.subscribe(compile_filter(_TOPIC + b"+", MQTT), 0)
+        self.subscribe(compile_filter(REPORTS + b"+", MQTT), 0)
 
     def plan(self, message: Message, qos: int) -> int:
         return NOW
@@ -91,13 +89,7 @@ class Collector:
         ]
 
     def _hear(self, message: Message) -> None:
-        name, route = message.topic.removeprefix(_TOPIC).decode(), hops(message)
-        if message.stamp and not self._is_genuine(name, route):
-            sender = b"/".join(route).decode()
-            text = f"{sender!r} reported its health as {name!r}, a name that it does not hold"
-            is_first = _MISNAMED not in self._node.monitor.counters
-            self._node.monitor.event(_MISNAMED, text, is_first)
-            return
+        name = message.topic.removeprefix(REPORTS).decode()
         try:
             if message.upload:
                 raise ValueError("longer than limits.buffer_bytes")
@@ -108,25 +100,8 @@ class Collector:
             self._node.monitor.count("dropped/unreadable_report")
             return
         if name in self.nodes:
-            self.nodes[name].update(report, route)
+            self.nodes[name].update(report)
             return
         if len(self.nodes) >= _NODES_MAX:
             del self.nodes[min(self.nodes, key=lambda other: self.nodes[other].at)]
-        self.nodes[name] = Heard(report, route)
-
-    def _is_genuine(self, name: str, route: list[bytes]) -> bool:
-        """A route ends with its origin, and only its first hop is certain.
-
-        So a name belongs to the child that has it, or else to the branch that is using it.
-        """
-        is_ancestor = set(route) == {PARENT}
-        if name == self._node.name or not (is_ancestor or route[-1] == name.encode()):
-            return False
-        if route == [name.encode()]:
-            return True
-        neighbours: list[Any] = self._node.router.neighbours
-        online = {one.backlog.name for one in neighbours if one.online and not one.leads_up}
-        heard = self.nodes.get(name)
-        if heard and heard.route != route and heard.route[0] in online:
-            return name.encode() not in online and time.monotonic() - heard.at > SILENT_SECONDS
-        return name.encode() not in online
+        self.nodes[name] = Heard(report)

@@ -23,7 +23,7 @@ _DRAIN = {
     "Q": "Start its consumer, or empty it with `midge queue purge`.",
     "U": "Connect the board to its bridge, or collect the messages with `midge pull`.",
     "D": "Bring that board back.",
-    "B": "Bring that broker back, or raise store.size.",
+    "B": 'Bring that broker back, raise its quota or store.size, or set when_full = "drop_oldest".',
 }
 _RECONNECT = {
     "U": "Messages wait on flash. Check the cable, or network and key, and that the bridge runs.",
@@ -43,7 +43,11 @@ _COUNTED = {
     "link/dead": ("messages too large for a link", "See `midge queue browse dead`."),
     "link/waiting": ("a link waits for room in `dead`", "Empty it with `midge queue purge dead`."),
     "link/filter_refused": ("no room for a link's filter", "Raise limits.subscriptions."),
-    "dropped/misnamed_report": ("two nodes report under one name", "Give each its own name."),
+    "dropped/misnamed_report": (
+        "two nodes report under one name",
+        "Give each its own name. If a board has moved, `midge forget NAME` frees its name.",
+    ),
+    "dropped/too_many_nodes": ("too many nodes behind one board", "`midge forget` retired ones."),
     "wifi/failed": ("cannot join the Wi-Fi network", "Check wifi.ssid and wifi.password."),
     "login/failed": ("failed logins", "Check the clients' user names and passwords."),
     "application/error": ("the application raised", "Run it under `midge sim --app`."),
@@ -106,6 +110,8 @@ def _judge_room(report: Report) -> Iterator[tuple[bool, str, str]]:
             # Long messages are refused well short of the quota.
             is_full = fill >= _FULL or "refused/backlog_full" in report["counters"]
             when = "are being refused" if is_full else "will be refused once it is full"
+            if backlog["kind"] == "B" and sum(b["kind"] == "B" for b in report["backlogs"]) > 1:
+                when += ", which holds up the other upstreams too"
             remedy = _DRAIN.get(backlog["kind"], "Its subscriber is not keeping up.")
             yield is_full, f"{name} is {fill:.0%} full; its publishers {when}", remedy
     store, heap = report["store"], report["heap"]

@@ -6,6 +6,8 @@ from midge.broker import Broker
 from midge.local import Publication
 from midge.mesh.downlinks import PRESENCE
 
+_DEPTH_MAX = 8  # links, as in the mesh
+
 
 class Presence:
     """Follows what each parent in the mesh says about its children."""
@@ -31,7 +33,7 @@ class Presence:
         return {self.root: True} | {name: self._is_reachable(name) for name in self._reports}
 
     def _is_reachable(self, name: str) -> bool:
-        for _ in self._reports:  # Bounded, as stale reports can form a ring.
+        for _ in range(_DEPTH_MAX):  # Bounded, as stale reports can form a ring.
             is_linked, name = self._reports.get(name, (False, ""))
             if not is_linked or name == self.root:
                 return is_linked

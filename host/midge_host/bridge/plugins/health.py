@@ -63,6 +63,8 @@ def _forget(bridge: "Bridge", collector: Collector | None, name: str) -> int:
     dropped = spool.backlog.count if spool else 0
     if spool:
         bridge.downlinks.forget(name.encode())
-    if not ((collector and collector.nodes.pop(name, None)) or spool):
+    freed = {each.decode() for each in bridge.roster.forget(name.encode())}
+    reports = [collector.nodes.pop(each, None) for each in freed | {name}] if collector else []
+    if not (spool or freed or any(reports)):
         raise MidgeError(f"the bridge knows no board {name!r}")
     return dropped
