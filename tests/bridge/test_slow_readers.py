@@ -25,7 +25,7 @@ def frame(kind, data):
     return bytes([kind, 0x80 | len(data), 0, 0, 0, 0]) + data
 
 
-@pytest.mark.parametrize("way", ["node", "device"])
+@pytest.mark.parametrize("way", ["node", pytest.param("device", marks=pytest.mark.long)])
 def test_a_paused_command_makes_the_board_keep_its_messages(start, connect, keep, tmp_path, way):
     cable = tmp_path / "usb"
     board, target = start("sim", "--serial", cable), Target(device=str(cable))
@@ -48,6 +48,7 @@ def test_a_paused_command_makes_the_board_keep_its_messages(start, connect, keep
     assert [message.payload for message in arrived] == payloads
 
 
+@pytest.mark.long
 def test_the_proxy_lets_go_of_a_closed_client_that_never_reads(start, connect, keep, tmp_path):
     board = start("sim", "--serial", tmp_path / "usb")
     near, far = map(keep, socket.socketpair())
@@ -87,6 +88,7 @@ def test_a_websocket_that_pings_and_never_reads_is_cut_off(websocket):
             client.sendall(frame(_PING, bytes(125)) * 500)
 
 
+@pytest.mark.long
 def test_a_closed_websocket_that_never_reads_is_let_go(websocket, connect):
     bridge, client = websocket
     sensor = connect(bridge.port)
@@ -119,6 +121,7 @@ def zeromq(start, keep):
     return join
 
 
+@pytest.mark.long
 def test_a_full_queue_soon_blocks_a_zeromq_sender(zeromq):
     _, push = zeromq(zmq.PUSH, 'type = "pull"', 'topic = "$queue/q"')
     push.sndtimeo = 500
@@ -127,6 +130,7 @@ def test_a_full_queue_soon_blocks_a_zeromq_sender(zeromq):
             push.send(bytes(200_000))
 
 
+@pytest.mark.long
 def test_requests_that_zeromq_leaves_unanswered_are_not_kept_whole(zeromq, connect):
     bridge, server = zeromq(zmq.ROUTER, 'type = "req"', 'filters = ["$ask"]')
     asker, process = connect(bridge.port), psutil.Process(bridge.popen.pid)

@@ -7,7 +7,8 @@ import trustme
 
 from midge_host import runtimes
 from tests.bridge.relay import Relay
-from tests.support import free_port, wait_until
+from tests.support import free_port, run_midge, wait_until
+from tests.support.commands import ROOT
 
 
 def assert_carries(bridge, broker, connect, **options):
@@ -29,6 +30,21 @@ def test_a_fallback_address_and_an_older_protocol_are_found(bridge_to, mosquitto
     bridge = bridge_to(f"mqtt://127.0.0.1:{free_port()}", f'fallbacks = ["{old.url}"]')
     assert "MQTT 3.1.1" in bridge.wait_for(f"connected to {old.url}")
     assert_carries(bridge, mosquitto, connect)
+
+
+def test_a_hang_up_does_not_make_a_known_broker_seem_older(bridge_to, mosquitto, keep):
+    relay = keep(Relay(mosquitto))
+    bridge = bridge_to(relay)
+    relay.cut()
+    relay.hangs_up_once = relay.is_up = True
+    wait_until(lambda: bridge.output.count("connected to") == 2)
+    assert "3.1.1" not in bridge.output
+
+
+def test_bad_settings_end_the_bridge_with_the_code_that_its_service_does_not_restart(tmp_path):
+    (tmp_path / "midge.toml").write_text("nonsense = 1")
+    code = run_midge("bridge", tmp_path / "midge.toml").returncode
+    assert f"RestartPreventExitStatus={code}\n" in (ROOT / "host/midge-bridge.service").read_text()
 
 
 @pytest.fixture

@@ -45,11 +45,16 @@ def bridge_settings(
     web: int | None = None,
 ) -> Settings:
     """Return the settings with nothing left open. Flags add to the file's lists."""
-    settings = load_settings(config)
+    try:
+        settings = load_settings(config)
+    except CommandError as error:  # By this code, a service knows not to start it again.
+        raise CommandError(error.message, 2) from None
     downlinks = settings.downlinks or []
     has_pins = any(isinstance(each, Uart) for each in downlinks)
     if settings.board or settings.wifi or settings.uplink or has_pins:
-        raise CommandError(f"{config} describes a board; `midge init --bridge` writes a bridge's")
+        raise CommandError(
+            f"{config} describes a board; `midge init --bridge` writes a bridge's", 2
+        )
 
     settings.name = settings.name or "bridge"
     settings.downlinks = downlinks + [
