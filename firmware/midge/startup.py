@@ -88,9 +88,11 @@ def release(names: "list[str]") -> None:
 def _read_limits(values: "dict[str, int]") -> Limits:
     limits = Limits()
     heap: Any = gc
-    if ON_MICROPYTHON and heap.mem_free() < _SMALL_HEAP_BYTES:
-        limits.buffer_bytes //= 2
-        limits.send_bytes //= 2
+    if ON_MICROPYTHON:
+        gc.collect()
+        if heap.mem_free() < _SMALL_HEAP_BYTES:
+            limits.buffer_bytes //= 2
+            limits.send_bytes //= 2
     for name, value in values.items():
         if name.startswith("_") or not hasattr(limits, name):
             raise MidgeError("there is no limit called %r" % name)

@@ -20,3 +20,22 @@ def test_on_micropython(case):
 
 def test_micropython_imports_a_module_from_the_package():
     assert "midge.cbor" in run_micropython("from midge import cbor; print(cbor.__name__)")
+
+
+@pytest.mark.parametrize(("spare", "buffer_bytes"), [(80 << 10, 1024), (200 << 10, 2048)])
+def test_buffers_are_sized_by_the_free_heap_however_much_garbage_there_is(spare, buffer_bytes):
+    script = """
+        import sys
+        import midge.startup, midge.store.recovery, midge.store.sieve
+        from midge import Broker
+        from tests.mqtt.rig import fill_the_heap
+        from tools.flash.nor import NorFlash, nor_medium
+
+        medium, spare = nor_medium(NorFlash(16)), int(sys.argv[-1])
+        ballast = fill_the_heap(spare)
+        for _ in range(spare * 3 // 4 // 1024):
+            bytearray(1024)
+        broker = Broker({"health": False, "limits": {"subscriptions": 8, "burst_bytes": 0}}, medium)
+        print(broker.node.limits.buffer_bytes)
+    """
+    assert int(run_micropython(script, spare, heap="2M")) == buffer_bytes
