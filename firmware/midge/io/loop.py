@@ -17,10 +17,13 @@ class Loop:
         self._poll: Any = select.poll()
         self.watched: dict[Any, tuple[Callable[[int], object], int]] = {}
         self.on_change: Callable[[Any, int], object] | None = None
-        self._ready: list[Any] = []
+        self._ready: list[Any] = []  # streams and their events, with room for all that are watched
+        self._ready_end = 0
 
     def watch(self, stream: "Any", on_ready: "Callable[[int], object]", events: int = 1) -> None:
         """Call on_ready(events) whenever stream can be read (1), written (4) or has failed."""
+        if len(self._ready) <= 2 * len(self.watched):
+            self._ready += None, 0
         self.watched[stream] = on_ready, events
         self._poll.register(stream, events)
         if self.on_change:
@@ -36,14 +39,17 @@ class Loop:
     def wait(self, timeout_ms: int) -> None:
         """Wait until something is ready."""
         # Noted first and handled later, as ipoll() does not survive a change to what it watches.
+        self._ready_end = 0
         for entry in self._poll.ipoll(timeout_ms):
-            self._ready.append(entry[0])
-            self._ready.append(entry[1])
+            self._ready[self._ready_end] = entry[0]
+            self._ready[self._ready_end + 1] = entry[1]
+            self._ready_end += 2
         self._clock.update()
 
     def dispatch(self) -> None:
-        ready = self._ready
-        while ready:
-            watch, events = self.watched.get(ready.pop(0)), ready.pop(0)
+        ready, at = self._ready, 0
+        while at < self._ready_end:
+            watch, ready[at] = self.watched.get(ready[at]), None
             if watch:
-                watch[0](events)
+                watch[0](ready[at + 1])
+            at += 2
