@@ -147,6 +147,40 @@ def case_a_lack_of_heap_in_one_action_loses_no_other():
     assert not (other.is_open or rig.broker.server.online)
 
 
+def case_a_burst_of_direct_messages_reaches_a_callback_whole_and_writes_no_flash():
+    for per_write in (600, CROWDED):
+        rig, heard = Rig(), []
+        rig.broker.subscribe("a", heard.append)
+        writer, seq = rig.connect(), rig.node.store.log.seq
+        burst = [publish(5, b"a", b"%d" % number) for number in range(600)]
+        for start in range(0, 600, per_write):
+            writer.connection.feed(b"".join(burst[start : start + per_write]))
+        rig.settle()
+        assert [int(message.payload) for message in heard] == list(range(600))
+        assert rig.node.store.log.seq == seq
+
+
+def case_a_lack_of_heap_in_one_delivery_loses_no_earlier_one():
+    class Unextendable:
+        def __len__(self):
+            return len(stuck)
+
+        def __iadd__(self, more):
+            outbox.waiting = stuck
+            raise MemoryError
+
+    rig = Rig()
+    reader, writer = rig.connect(), rig.connect()
+    reader.subscribe(b"a")
+    reader.room, outbox = 0, reader.connection.outbox
+    assert [writer.publish(b"a", payload) for payload in (b"waiting", b"buffered")] == [0, 0]
+    stuck, outbox.waiting = outbox.waiting, Unextendable()
+    writer.connection.feed(publish(5, b"a", bytes(600), 1, True))
+    assert rig.counters == {"refused/memory": 1}
+    reader.room = 1 << 20
+    assert reader.payloads() == [b"waiting", b"buffered"]
+
+
 def case_a_subscriber_is_not_sent_more_than_its_maximum_packet_size():
     rig = Rig()
     for durable in (False, True):

@@ -6,6 +6,7 @@ from struct import pack
 
 from midge import Broker
 from midge.clock import Clock
+from midge.mqtt.session import Session
 from midge.mqtt.wire import packet, sized
 from tools.flash.nor import NorFlash, nor_medium
 
@@ -50,9 +51,10 @@ class Member:
         limits = random.choice(
             [b"", b"", b"", b"", b"\x22\0\x02", b"\x21\0\x03", b"\x27\0\0\0\x82"]
         )
-        flags = pack("BBH", 4 + self.five, 0 if chance(10) else 2, 0)
+        flags = pack("BBH", 4 + self.five, 4 if chance(10) else 6, 0)
         body = sized(b"MQTT") + flags + self.properties(limits) + sized(name)
-        self.connection.feed(packet(0x10, body))
+        will = self.properties() + sized(b"a/will") + sized(name)
+        self.connection.feed(packet(0x10, body + will))
         self.connection.session.last_id = 0xFFF0  # about to wrap
 
     def properties(self, encoded=b""):
@@ -95,8 +97,22 @@ class Member:
         return messages, [one for one in packets if one[0] >> 4 != 3], self.pipe.is_open
 
 
+def add_slow_takers(broker, heard):
+    """Have runs routed: to a callback that answers, and to an absent session that fills up."""
+
+    def answer(message):
+        heard.append((message.topic, message.payload))
+        broker.publish("b/1", len(heard), 0)
+
+    broker.subscribe(random.choice(["a/1", "a/#", "c"]), answer)
+    absent = Session(broker.node.router, b"absent")
+    absent.set_expiry(1000)
+    absent.subscribe(random.choice(TOPICS), 1)
+    absent.backlog.quota = 3000
+
+
 def history(seed, burst_bytes):
-    """Yield what every client sees after each step."""
+    """Yield what every client and callback sees after each step, and how much was stored."""
     random.seed(seed)
     settings = {"limits": {"burst_bytes": burst_bytes, "packet_bytes": 1000}}
     if seed % 3 == 0:
@@ -104,6 +120,9 @@ def history(seed, burst_bytes):
     broker = Broker(settings, nor_medium(NorFlash(128)), Clock(lambda: 0))
     broker.node.log = lambda line: None
     members = [Member(broker, b"m%d" % number) for number in range(4)]
+    heard = []
+    if seed % 2:
+        add_slow_takers(broker, heard)
     for _ in range(60):
         number = random.randrange(4)
         if not members[number].pipe.is_open:
@@ -113,6 +132,9 @@ def history(seed, burst_bytes):
         cut = random.randrange(len(data)) if chance(30) else 0
         for part in (data[:cut], data[cut:]):
             member.connection.feed(part)
+        if chance(30):  # another in the same turn
+            member = random.choice(members)
+            member.connection.feed(member.publications())
         for member in members:
             if chance(80):
                 member.connection.feed(b"".join(member.owed))
@@ -122,19 +144,27 @@ def history(seed, burst_bytes):
         monitor = broker.node.monitor
         yield (
             [member.read() for member in members],
-            monitor.counters,
+            heard[:],
+            dict(monitor.counters),
+            broker.node.store.log.seq,
             monitor.received,
             monitor.sent,
         )
+        heard.clear()
 
 
 def compare(seed):
-    """Return how many messages were delivered."""
-    slow = [(seen, dict(counts), got, sent) for seen, counts, got, sent in history(seed, 0)]
+    """Return how many messages were delivered, and how many a full backlog refused."""
+    slow = list(history(seed, 0))
     for step, fast in enumerate(history(seed, random.choice([300, 2048]))):
         assert fast == slow[step], f"seed {seed}, step {step}"
-    return slow[-1][-1]
+    return slow[-1][-1], slow[-1][2].get("refused/backlog_full", 0)
+
+
+def totals(seeds):
+    results = [compare(seed) for seed in seeds]
+    return sum(sent for sent, _ in results), sum(refused for _, refused in results)
 
 
 if __name__ == "__main__":
-    print(sum(compare(seed) for seed in range(1, int(sys.argv[1]))))
+    print(*totals(range(1, int(sys.argv[1]))))

@@ -8,12 +8,13 @@ from tests.support.commands import board_build
 
 
 def test_the_fast_path_changes_no_result_in_viper():
-    delivered = run_micropython(Path(burst_cases.__file__), 40, heap="32M")
-    assert int(delivered) > 10_000
+    delivered, refused = run_micropython(Path(burst_cases.__file__), 40, heap="32M").split()
+    assert int(delivered) > 10_000 and int(refused) > 100
 
 
 def test_the_fast_path_changes_no_result_on_cpython():
-    assert sum(burst_cases.compare(seed) for seed in range(100, 110)) > 2_000
+    delivered, refused = burst_cases.totals(range(100, 110))
+    assert delivered > 2_000 and refused > 20
 
 
 @pytest.mark.parametrize("qos", [0, 1])
@@ -30,25 +31,30 @@ def test_steady_routing_between_sockets_allocates_nothing_in_a_boards_build(qos)
         broker = Broker({"listeners": [{"port": port}]}, nor_medium(NorFlash(16)), Clock(lambda: 0))
         monitor, sink = broker.node.monitor, bytearray(4096)
 
-        def connect(version):
+        def connect(version, wanted=b"a/+"):
             none = b"\\0" * (version == 5)
             client = socket.socket()
             client.connect(socket.getaddrinfo("127.0.0.1", port)[0][-1])
             client.setblocking(False)
+            client.setsockopt(6, 1, 1)  # TCP_NODELAY
             head = sized(b"MQTT") + bytes([version, 2, 0, 0])
             client.write(packet(0x10, head + none + sized(b"")))
-            client.write(packet(0x82, b"\\0\\1" + none + sized(b"a/+") + b"\\1"))
+            client.write(packet(0x82, b"\\0\\1" + none + sized(wanted) + b"\\1"))
             return client
 
         clients = [connect(4), connect(5)]
-        while broker.node.router.trie.count < 2:
+        bystanders = [connect(4, b"b") for _ in range(4)]  # that are heard in the same turn
+        while broker.node.router.trie.count < 6:
             broker.poll(100)
         message = packet(0x30 | qos << 1, sized(b"a/b") + b"\\0\\1" * qos + bytes(32))
+        unwanted = packet(0x30, sized(b"c") + bytes(32))
         burst = message * 16 + b"\\x40\\x02\\x80\\x01" * qos
 
         def exchange(times):
             for _ in range(times):
                 goal = monitor.sent + 32
+                for client in bystanders:
+                    client.write(unwanted)
                 clients[0].write(burst)
                 while monitor.sent < goal:
                     broker.poll(100)
@@ -61,6 +67,9 @@ def test_steady_routing_between_sockets_allocates_nothing_in_a_boards_build(qos)
             return micropython.mem_total() - before
 
         exchange(3)
+        micropython.heap_lock()  # for what mem_total() misses: a list that grows and shrinks again
+        exchange(3)
+        micropython.heap_unlock()
         print(allocated(21) - allocated(1))
         """,
         free_port(),

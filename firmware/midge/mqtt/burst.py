@@ -35,7 +35,8 @@ class Burst:
         self._size_max = min(limits.packet_bytes - _HEADER_BYTES, _SIZE_MAX)
         # The rest is shared with the kernels. The run in hand is inbox[start:stop].
         self.start = self.stop = self.end = self.shape = self.count = 0
-        self.most = self.size_max = self.hit_count = 0
+        self.most = self.size_max = 0  # packets, and bytes in each, that its receivers will take
+        self.hit_count = 0
         self.inbox = node.inbox
         self.trie = node.router.trie
         self.topic_max = limits.topic_bytes
@@ -45,18 +46,20 @@ class Burst:
         self.acknowledgements = bytearray(b"\x40\x02\0\0" * RUN_MAX)
 
     def take(self, client: "Client", at: int, end: int) -> int:
-        """Handle what is plain at the start of inbox[at:end], and return where that stops."""
+        """Handle what is plain at the start of inbox[at:end], and return where that stops.
+
+        It also stops once the agenda is crowded, and the caller must then run the actions.
+        """
         if client.resume is not None:
             return at
-        self.end = end
-        while at < end and client.is_open:
-            self.start = self.stop = at
+        self.stop, self.end = at, end
+        while self.stop < end and client.is_open:
+            self.start = at = self.stop
             if not (
                 self._acknowledge(client) if self.inbox[at] == _PUBACK else self._relay(client)
             ):
                 break
-            at = self.stop
-        return at
+        return self.stop
 
     def _acknowledge(self, client: "Client") -> bool:
         inbox, at = self.inbox, self.start
@@ -92,19 +95,19 @@ class Burst:
         return True
 
     def _route(self, client: "Client") -> bool:
-        """Hand the run to the router after all. At least it need not be checked again."""
+        """Hand the checked run to the router after all. Return False if actions must run first."""
         inbox, at, shape, router = self.inbox, self.start, self.shape, self._router
         while at < self.stop and client.is_open and len(router.agenda.actions) < CROWDED:
             size, topic = inbox[at + 1], at + 4
             if size >= 0x80:
-                size, topic = size + (inbox[at + 2] - 1 << 7), topic + 1
+                size, topic = size + ((inbox[at + 2] - 1) << 7), topic + 1
             at, rest = topic - 2 + size, topic + (inbox[topic - 2] << 8 | inbox[topic - 1])
             message = Message(bytes(inbox[topic:rest]), inbox[rest + shape : at], shape >> 1)
             reason = router.route(message, client.session)
             if shape & NUMBERED:
                 client.acknowledge(_PUBACK, inbox[rest] << 8 | inbox[rest + 1], reason)
         self.stop = at
-        return at > self.start
+        return len(router.agenda.actions) < CROWDED
 
     def _choose(self, origin: "Session | None") -> bool:
         """Cut trie.hits down to the run's receivers, and tell whether they all take it now."""

@@ -119,16 +119,25 @@ class Connection(Worker):
 
     def _read(self, end: int) -> None:
         at = 0 if self.burst is None else self.burst.take(self, 0, end)
-        if at < end:
+        if at < end or self.node.agenda.actions:
             self._read_packets(at, end)
 
     def _read_packets(self, at: int, end: int) -> None:
-        """Handle the packets in node.inbox[at:end], and hold on to a partial one."""
+        """Go on from where the fast path has stopped, and hold on to a partial packet."""
         inbox, agenda = self.node.inbox, self.node.agenda
         reader = Reader(inbox)
         agenda.wake(self)
+        declined_at = at  # where the fast path need not be asked again
         try:
-            while at < end and self.is_open and self.parked is None:
+            while True:
+                # Callbacks are better left to the end of the turn, where a Pico has stack for them.
+                if len(agenda.actions) >= CROWDED or not self.is_open:
+                    agenda.run_actions()
+                if at >= end or not self.is_open or self.parked is not None:
+                    break
+                if at > declined_at and self.burst is not None:
+                    at = declined_at = self.burst.take(self, at, end)
+                    continue
                 if not self._frame(reader, at, end):
                     break
                 stop = reader.end + reader.more
@@ -139,11 +148,6 @@ class Connection(Worker):
                     resume(reader)
                 at = stop if self.resume is None else reader.at
                 self._remaining = stop - at
-                # Callbacks are better left to the end of the turn, where a Pico has stack for them.
-                if len(agenda.actions) >= CROWDED or not self.is_open:
-                    agenda.run_actions()
-                if at < end and self.burst is not None:
-                    at = self.burst.take(self, at, end)
             if at < end:
                 self._hold(bytes(inbox[at:end]))
         except ProtocolError as error:
@@ -183,10 +187,10 @@ class Connection(Worker):
                 raise ProtocolError(_QUOTA_EXCEEDED, "early_input")
 
     def read_publish(self, first: int, reader: Reader) -> None:
-        qos, duplicate = first >> 1 & 3, first & 8 > 0
+        qos, duplicate = first >> 1 & 3, (first & 8) > 0
         if qos == 3 or (duplicate and not qos):  # 3.3.1
             raise ProtocolError(MALFORMED)
-        message = Message(reader.binary(), b"", qos, first & 1 > 0)
+        message = Message(reader.binary(), b"", qos, (first & 1) > 0)
         packet_id = reader.packet_id() if qos else 0
         if self.version == 5:
             properties = reader.properties(self.publish_properties)
@@ -293,7 +297,9 @@ class Connection(Worker):
         outbox = self.outbox
         more = outbox.flush()
         if outbox.broken:
-            (self.starve if outbox.is_starved and self.is_open else self.close)()
+            if outbox.is_starved and self.is_open:
+                self.starve()
+            self.close()
         elif outbox.waiting or outbox.held:
             most = 2 * (len(self.node.inbox) + outbox.size)
             if len(outbox.waiting) + len(outbox.held) > most:

@@ -119,11 +119,11 @@ class Outbox:
 
     def _set_aside(self, data: "Buffer") -> None:
         data = b"" + memoryview(self.buffer)[: self.used] + data
-        self.used = 0
         if self.upload:
             self.held += data
         else:
             self.waiting += data
+        self.used = 0  # last, so that a MemoryError loses nothing that was here before
 
     def _next_piece(self) -> None:
         for piece in self._pieces:
