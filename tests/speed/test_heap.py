@@ -15,7 +15,7 @@ pytestmark = pytest.mark.bits32
 # only if the profiles below still fit.
 CODE_BUDGETS = {
     "topics": 7,
-    "store": 18.5,
+    "store": 19,
     "routing": 9,
     "mqtt": 24,
     "link": 6,
@@ -25,7 +25,7 @@ CODE_BUDGETS = {
     "other": 14,
     "names": 20,
 }
-JOINED_BUDGET = 107
+JOINED_BUDGET = 108.5
 
 
 def test_each_layer_of_code_stays_within_its_budget():

@@ -4,6 +4,7 @@ from unittest.mock import ANY
 
 import pytest
 
+from midge.errors import StoreError
 from midge.store import log, records, recovery, segments
 from midge.store.compaction import Compactor
 from midge.store.store import Store
@@ -55,7 +56,7 @@ def compact_away_queued_messages(patch):
     [
         (remove_the_commit, "queued", "lost"),
         (remove_the_sync, "queued", "lost"),
-        (remove_the_checksum, "queued", None),
+        (remove_the_checksum, "queued", "makes no sense"),
         (part_the_receipt_from_its_message, "qos2", "lost|did not|retains"),
         (trust_a_copy_before_its_source_is_retired, "retained", "retains"),
         (compact_away_queued_messages, "queued", "lost|did not"),
@@ -63,6 +64,6 @@ def compact_away_queued_messages(patch):
 )
 def test_the_sweep_catches_a_broken_store(monkeypatch, mutate, workload, complaint):
     mutate(monkeypatch)
-    # With no checksum, garbage may trip up the broker before a client sees it.
-    with pytest.raises(AssertionError if complaint else Exception, match=complaint):
+    # With no checksum, garbage trips up recovery before a client sees it.
+    with pytest.raises((AssertionError, StoreError), match=complaint):
         Run(workload, "nor", 0).run(3000)

@@ -116,6 +116,7 @@ def test_a_level_with_more_children_than_a_word_can_add_up_stays_sound():
     for compiled in filters:
         trie.add(compiled, 1, 0)
     assert trie.tree.nodes.words[trie.tree.find(b"site/") + 4] == 0x3FFFFFFF
+    trie._shrink = lambda: None  # which would start again with a new tree
     for compiled in filters[:-1]:
         assert trie.remove(compiled, 1)
     assert [trie.match(topic, 0, len(topic)) for topic in filters[-2:]] == [0, 1]

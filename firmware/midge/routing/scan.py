@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 # So many wildcard filters are tried one by one. The router's trie finds the others, which need only
 # be recognised, by a checksum: after a power cut every client has a scan under way at once.
 _FEW = const(8)
+_FOUND = const(0x100)  # beside a filter's options, which may be 0
 
 
 class Scan:
@@ -25,7 +26,7 @@ class Scan:
         self._exact: dict[bytes, int] = {}
         self._few = b""  # for each filter: its options, itself, and FF
         self._few_count = 0
-        self._many: dict[int, int] = {}
+        self._many: dict[int, int] = {}  # options, by checksum
         self._sieve = router.store.retained.sieve()
         self.seq = 0  # its place in the stream; anything newer reaches the subscriber live
         self.results: Iterator[tuple[Message | None, int]] | None = None
@@ -47,7 +48,7 @@ class Scan:
             self._few += bytes((options,)) + compiled + b"\xff"
             self._few_count += 1
         else:
-            self._many[crc32(compiled) >> 2] = 0x100 | options
+            self._many[crc32(compiled) >> 2] = _FOUND | options
 
     def size(self) -> int:
         """Return how many filters wait, counting those that have been unsubscribed since."""
@@ -65,12 +66,12 @@ class Scan:
                 yield read_message(record, router.clock) if options else None, options & 0xFF
 
     def _match(self, topic: bytes) -> int:
-        """Return 0, or 0x100 with the options of the wildcard filters that match."""
+        """Return 0, or _FOUND with the options of the wildcard filters that match."""
         few, found, at = self._few, 0, 0
         for compiled in self._router.trie.tree.matching(topic) if self._many else ():
             found |= self._many.get(crc32(compiled) >> 2, 0)
         while at < len(few):
             if matches_at(few, at + 1, topic):
-                found |= 0x100 | few[at]
+                found |= _FOUND | few[at]
             at = few.find(b"\xff", at + 1) + 1
         return found

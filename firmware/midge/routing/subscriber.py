@@ -109,7 +109,7 @@ class Subscriber(Destination):
         record = backlog.next(1, last)
         if record:
             message = read_message(record, router.clock)
-            held = backlog.kind != b"" and backlog.options & 3 > 0
+            held = backlog.kind != b"" and (backlog.options & 3) > 0
             if not self._is_deliverable(message):
                 held = False
             elif not self.send(message, backlog.options, held):
