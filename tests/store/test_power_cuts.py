@@ -5,6 +5,7 @@ from unittest.mock import ANY
 import pytest
 
 from midge.errors import StoreError
+from midge.mesh.peer import Peer
 from midge.store import log, records, recovery, segments
 from midge.store.compaction import Compactor
 from midge.store.store import Store
@@ -47,6 +48,10 @@ def trust_a_copy_before_its_source_is_retired(patch):
     patch.setattr(segments, "_undo_copy", lambda *_: None)
 
 
+def ignore_the_parents_mark(patch):
+    patch.setattr(Peer, "_find", lambda *_: 0)
+
+
 def compact_away_queued_messages(patch):
     patch.setattr(Compactor, "_is_queued", lambda *_: False)
 
@@ -58,6 +63,8 @@ def compact_away_queued_messages(patch):
         (remove_the_sync, "queued", "lost"),
         (remove_the_checksum, "queued", "makes no sense"),
         (part_the_receipt_from_its_message, "qos2", "lost|did not|retains"),
+        (part_the_receipt_from_its_message, "link", "lost|did not"),
+        (ignore_the_parents_mark, "link", "was deleted"),
         (trust_a_copy_before_its_source_is_retired, "retained", "retains"),
         (compact_away_queued_messages, "queued", "lost|did not"),
     ],

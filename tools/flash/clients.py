@@ -31,22 +31,25 @@ _NO_VALUE = 0
 _REFUSED = 0x80
 
 
-def _payload(number: int, size: int) -> bytes:
+def payload_for(number: int, size: int) -> bytes:
     return Noise(number).take(size)
 
 
-def _tag(number: int, size: int, topic: bytes) -> bytes:
-    """Return the properties by which a message is known."""
-    return pack(">BHII", 0x09, 8 + len(topic), number, size) + topic
+def tag_for(number: int, size: int, topic: bytes) -> bytes:
+    """Return the properties by which a message is known. Every other one expires, in years."""
+    expiry = b"\x02\x10\x80\0\0" * (number & 1)
+    return pack(">BHII", 0x09, 8 + len(topic), number, size) + topic + expiry
 
 
-def _identify(flags: int, body: bytes) -> "tuple[int, bytes, int]":
-    """Return a delivered message's number, topic and packet id, having checked that it is whole."""
-    topic, packet_id, properties, payload = read_publish(flags, body)
+def identify(topic: bytes, properties: bytes, payload: bytes) -> int:
+    """Return a delivered message's number, having checked that it is whole."""
     number = unpack(">I", properties[3:7])[0] if len(properties) > 7 else 0
-    is_whole = properties == _tag(number, len(payload), topic)
-    assert is_whole and payload == _payload(number, len(payload)), f"message {number} is torn"
-    return number, topic, packet_id
+    tag = tag_for(number, len(payload), topic)
+    if number & 1:  # Its life has grown shorter.
+        tag = tag[:-4] + b"\x10" + properties[-3:]
+    is_whole = properties == tag and payload == payload_for(number, len(payload))
+    assert is_whole, f"message {number} is torn"
+    return number
 
 
 class Client:
@@ -152,10 +155,10 @@ class Consumer(Client):
             self.owed.pop(self._unreleased.pop(packet_id, 0), 0)
             self.wire.acknowledge(PUBCOMP, packet_id)
         elif kind == PUBLISH:
-            number, _, packet_id = _identify(flags, body)
-            self._receive(number, flags >> 1 & 3, packet_id)
+            topic, packet_id, properties, payload = read_publish(flags, body)
+            self.receive(identify(topic, properties, payload), flags >> 1 & 3, packet_id)
 
-    def _receive(self, number: int, qos: int, packet_id: int) -> None:
+    def receive(self, number: int, qos: int, packet_id: int) -> None:
         what = f"message {number} for {self.name!r}"
         assert number in self.owed, what + " was deleted, or never meant for it"
         assert number > self._newest, what + " is out of order or repeated"
@@ -209,9 +212,9 @@ class Publisher(Client):
 
         def on_packet(kind: int, flags: int, body: bytes) -> None:
             if kind == PUBLISH:
-                number, topic, _ = _identify(flags, body)
+                topic, _, properties, payload = read_publish(flags, body)
                 assert topic not in found, f"{topic!r} has two retained values"
-                found[topic] = number
+                found[topic] = identify(topic, properties, payload)
 
         wire = Wire(rig, on_packet)
         wire.connect(b"reader", False, True)
@@ -262,5 +265,5 @@ class Publisher(Client):
 
     def _send(self, topic: bytes, size: int, flags: int) -> None:
         assert self.wire
-        payload, tag = _payload(self.number, size), _tag(self.number, size, topic)
+        payload, tag = payload_for(self.number, size), tag_for(self.number, size, topic)
         self.wire.publish(topic, payload, flags, self._packet_id(), tag)

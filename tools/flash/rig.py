@@ -125,8 +125,11 @@ class Wire:
         self.outgoing = b""
         self._incoming = b""
         self._on_packet = on_packet
-        self._connection = rig.broker.server.accept(self, {})
+        self._connection = self.accept(rig)
         rig.wires.append(self)
+
+    def accept(self, rig: Rig) -> "Any":
+        return rig.broker.server.accept(self, {})
 
     def connect(self, client_id: bytes, durable: bool, clean: bool = False) -> None:
         properties = b"\x05\x11\xff\xff\xff\xff" if durable else b"\0"
