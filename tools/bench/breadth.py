@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
+from statistics import median
 
 from midge_host.processes import Midge, Process, free_port
 from tools.bench import DEVICE, Figure, cpu_seconds
@@ -64,7 +65,7 @@ def jobs(broker: Simulated | Bridge, scale: int) -> dict[str, float]:
             for topic in topics[:: 5 * scale]:
                 client.subscribe(topic)
                 client.receive()
-        with timed("subscribe to a narrow wildcard, each of 1,000 topics", 20 * len(topics)):
+        with timed("look up a narrow wildcard, among 1,000", 20):
             for topic in topics[:: 50 * scale]:
                 for text in topic + b"/#", topic:  # The second is answered once the scan is over.
                     client.subscribe(text)
@@ -105,12 +106,16 @@ def measure() -> Iterator[Figure]:
                 return Bridge(next(folders))
             return Simulated(next(folders), SETTINGS, *flags, heap=HEAP)
 
-        for where in "unix port", "CPython":
+        def run(where: str) -> tuple[dict[str, float], dict[str, float]]:
             with start(where) as small, start(where) as large:
-                usual, tenfold = jobs(small, 1), jobs(large, 10)
-            for job, cost in tenfold.items():
-                beside = "at the usual size", usual[job]
-                most = usual[job] * (10 if job == START else 2)
+                return jobs(small, 1), jobs(large, 10)
+
+        for where in "unix port", "CPython":
+            runs = [run(where) for _ in range(3)]
+            for job in runs[0][0]:
+                usual, cost = (median(costs[size][job] for costs in runs) for size in (0, 1))
+                beside = "at the usual size", usual
+                most = usual * (10 if job == START else 2)
                 yield Figure(f"{job} x 10", cost, "µs", where, beside=beside, at_most=most)
 
         for interface, where, flags in (

@@ -29,7 +29,7 @@ WORKLOADS = [
 LIMITS = {"subscriptions": 512}  # the default is too few for the fourth workload
 LOGIN = "bench", "correct horse"
 RULES = {"publish": ["site/#", "!site/office/#"], "subscribe": ["site/+/+/value", "alarms/#"]}
-HEAP = 2 << 20
+HEAP = 2 << 20  # as `midge sim` has by default, and so with its 4 KiB buffers
 
 
 @contextmanager
@@ -97,7 +97,7 @@ def measure() -> Iterator[Figure]:
 
         for server, (name, work, _), setting in (
             (slow, WORKLOADS[0], "no fast path"),
-            (small, WORKLOADS[4], "a 2 KiB buffer"),
+            (small, WORKLOADS[4], "with a 2 KiB buffer"),
         ):
             ours, theirs = costs((server, work), (mosquitto, work))
             yield Figure(f"{name}, {setting}", ours, "µs", "unix port", beside=(rival, theirs))

@@ -23,11 +23,12 @@ def measure() -> Iterator[Figure]:
     yield Figure("Direct, heap allocated for each (with the chores)", allocated, "B", WHERE)
     yield Figure("Direct, longest turn", pause, "ms", WHERE)
     trials = {
-        "committed": ("committed for an absent session, 8 a write", 200),
-        "committed alone": ("committed for an absent session, one at a time", None),
-        "delivered": ("committed, delivered and acknowledged, 8 a write", None),
-        "delivered alone": ("committed, delivered and acknowledged, one at a time", None),
+        "first lap": "committed, 8 a write, in the log's first lap",
+        "committed": "committed, 8 a write",
+        "committed alone": "committed, one at a time",
+        "delivered": "committed, delivered and acknowledged, 8 a write",
+        "delivered alone": "committed, delivered and acknowledged, one at a time",
     }
-    for key, (name, target) in trials.items():
-        yield Figure(f"Guaranteed, {name}", results[key][0], "a second", WHERE, at_least=target)
+    for key, name in trials.items():
+        yield Figure(f"Guaranteed, {name}", results[key][0], "a second", WHERE, at_least=200)
     yield Figure("Guaranteed, longest turn", max(results[key][2] for key in trials), "ms", WHERE)

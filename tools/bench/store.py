@@ -17,12 +17,12 @@ from midge_host.processes import Midge, free_port
 from tools.bench import DEVICE, Figure, on_unix_port
 from tools.bench.load import RawClient
 from tools.bench.simulated import Simulated
-from tools.bench.site import publish_all, receive_all
+from tools.bench.site import publish_all, receive_all, state_topic
 from tools.flash.rig import PUBACK, PUBLISH, Rig, Wire, read_publish
 from tools.unix32 import micropython32
 
 _TOPIC = b"site/greenhouse/temp/001"
-_FULL_STORE_MESSAGES = 4000  # A 512 KiB store takes 4024.
+_FULL_STORE_MESSAGES = 2650  # Beside 1,000 retained topics, a 512 KiB store takes about 2,700.
 
 
 def measure() -> Iterator[Figure]:
@@ -58,6 +58,7 @@ def _recovery_heap() -> Iterator[Figure]:
                     absent.subscribe(_TOPIC, 1)
                     absent.disconnect()
                 with closing(RawClient(node.port, "sensor", 5)) as sensor:
+                    publish_all(sensor, [(state_topic(n), bytes(100)) for n in range(1000)], 1)
                     publish_all(sensor, [(_TOPIC, bytes(64))] * _FULL_STORE_MESSAGES)
 
         def start(name: object, heap: int) -> None:
@@ -76,7 +77,7 @@ def _recovery_heap() -> Iterator[Figure]:
 
 
 def _least_heap(trial: Callable[[int], None]) -> int:
-    too_small, enough = 32, 160
+    too_small, enough = 96, 160
     trial(enough * 1024)
     while enough - too_small > 1:
         middle = (too_small + enough) // 2

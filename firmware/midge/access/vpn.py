@@ -6,7 +6,7 @@ itself. A backlog belongs to the VPN if its name does.
 """
 
 from midge.compat import TYPE_CHECKING, const
-from midge.store.records import read_message, topic_of
+from midge.store.records import MESSAGE_BYTES, read_message, topic_of
 from midge.topics.filters import is_exception
 
 if TYPE_CHECKING:
@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     from midge.routing.router import Router
     from midge.store.backlog import Backlog
 
-_RECORD_BYTES = const(34)  # of store, beyond a message's topic, properties and payload
 _RECOUNT_SECONDS = const(60)
 
 
@@ -37,7 +36,7 @@ def name_in(text: bytes) -> str:
 def _weight(message: "Message | None") -> int:
     if not (message and message.size):
         return 0
-    return _RECORD_BYTES + len(message.topic) + len(message.properties) + message.size
+    return MESSAGE_BYTES + len(message.topic) + len(message.properties) + message.size
 
 
 class Vpn:

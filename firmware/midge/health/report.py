@@ -11,7 +11,7 @@ from midge.compat import TYPE_CHECKING, const, ticks_diff
 from midge.message import Message
 from midge.routing.subscriber import Subscriber
 from midge.store.log import Cursor
-from midge.store.records import read_message
+from midge.store.records import MESSAGE_BYTES, read_message
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 
 _SPOOLS = (b"U", b"B")  # kinds of backlog that an outage fills
 _BACKLOG_BYTES = const(320)  # of limits.buffer_bytes for each backlog that is listed
-_RECORD_BYTES = const(34)  # of store, beyond a message's topic and payload
 _AGE_RECORDS = const(32)  # read in search of a backlog's oldest message
 _NAME_CHARACTERS = const(40)
 _RATE_SECONDS = const(10)  # of uptime before an average means anything
@@ -147,7 +146,7 @@ def _hours_to_fill(node: "Node", room: int) -> "float | None":
     monitor, seconds = node.monitor, node.clock.uptime
     if seconds < _RATE_SECONDS or not monitor.received:
         return None
-    per_second = (monitor.received_bytes + _RECORD_BYTES * monitor.received) / seconds
+    per_second = (monitor.received_bytes + MESSAGE_BYTES * monitor.received) / seconds
     return max(0, room) / per_second / 3600
 
 

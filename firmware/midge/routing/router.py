@@ -9,6 +9,7 @@ from midge.errors import StoreError
 from midge.routing.agenda import Agenda
 from midge.routing.destination import KEEP, NOW
 from midge.routing.retainer import Retainer
+from midge.store.records import MESSAGE_BYTES
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -27,8 +28,6 @@ NOBODY = const(0x10)
 FORBIDDEN = const(0x87)
 NO_SUCH_QUEUE = const(0x90)
 FULL = const(0x97)
-
-_RECORD_BYTES = const(34)  # of store, beyond a message's topic, properties and payload
 
 
 def _ignore(*_: object) -> None:
@@ -155,7 +154,7 @@ class Router:
         backlog = destination.backlog
         if backlog.drop_oldest:
             return True
-        size = backlog.size - backlog.direct_size + _RECORD_BYTES + message.size
+        size = backlog.size - backlog.direct_size + MESSAGE_BYTES + message.size
         size += len(message.topic) + len(message.properties)
         if size > backlog.quota or not self.allows(message, backlog):
             if qos and backlog.size == backlog.direct_size and origin in self.neighbours:

@@ -35,6 +35,7 @@ LARGE = const(0x40)
 
 FRAME_BYTES = const(7)
 TARGETS_AT = const(27)
+MESSAGE_BYTES = const(34)  # with one destination, beyond the topic, properties and payload
 
 
 def record_size(parts: "Sequence[Buffer]") -> int:

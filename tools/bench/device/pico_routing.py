@@ -20,7 +20,7 @@ mem_alloc: "Callable[[], int]" = gc.mem_alloc  # type: ignore[attr-defined]
 
 _HALF_A_LAP = 960  # messages, in the store that bench/pico.py sets
 _GUARANTEED = (
-    ("warming up", 8, False),
+    ("first lap", 8, False),
     ("committed", 8, False),
     ("committed alone", 1, False),
     ("delivered", 8, True),
@@ -60,6 +60,10 @@ def trial(
     source = BytesIO(burst)
     longest = 0
     gc.collect()
+    heap: Any = gc
+    threshold = heap.threshold()
+    if not qos:
+        heap.threshold(-1)  # or a collection could hide what was allocated
     before, started = mem_alloc(), ticks_us()
     for _ in range(messages // per_write):
         publisher.output.seek(0)
@@ -81,6 +85,7 @@ def trial(
             broker.poll()
             longest = max(longest, ticks_diff(ticks_us(), began))
     seconds = ticks_diff(ticks_us(), started) / 1e6
+    heap.threshold(threshold)
     if not is_present and broker.server.sessions[b"sub"].backlog.count != messages:
         raise AssertionError("messages were not stored")
     return [messages / seconds, (mem_alloc() - before) / messages, longest / 1000]
@@ -90,7 +95,7 @@ def main() -> None:
     broker = open_broker(load_settings())
     broker.node.log = len  # The backlogs are meant to fill up, so the warning is no news.
     results = {"direct": trial(broker, 0, 16, 1600), "direct alone": trial(broker, 0, 1, 200)}
-    # Each figure covers a lap of the log or more, and so its share of erases and compaction.
+    # Each figure covers a lap of the log, and so after the first its share of compaction.
     for name, per_write, is_present in _GUARANTEED:
         halves = [trial(broker, 1, per_write, _HALF_A_LAP, is_present) for _ in range(2)]
         rate = 2 / sum(1 / half[0] for half in halves)
