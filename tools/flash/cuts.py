@@ -110,8 +110,7 @@ def _copy(value: "Any", copies: "dict[int, Any]") -> "Any":
 def main(name: str, storage: str, seed: str, cuts: str, first: str = "0") -> None:
     # The same bytes on flash each time, and no compiling or collecting at every start.
     midge.store.recovery.random_id = lambda: 1  # type: ignore[attr-defined]
-    midge.startup.release = lambda names: None
-    midge.startup._scan = lambda step, *arguments: step(*arguments)
+    midge.startup.ON_MICROPYTHON = False  # type: ignore[attr-defined]
     Run(name, storage, int(seed)).run(int(cuts), int(first))
 
 

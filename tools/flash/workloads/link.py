@@ -47,9 +47,10 @@ class PeerWire(Wire):
 
     def accept(self, rig: "Rig") -> "Any":
         uplink = next(service for service in rig.node.services if isinstance(service, Uplink))
-        self.link: Any = uplink.links[0]
+        link: Any = uplink.links[0]
+        self.link = link
         self.encoder, self.decoder = Coder(), Coder()
-        return self.link.on_channel(self)
+        return link.on_channel(self)
 
     def tell(self, *fields: object) -> None:
         self.send(_CONTROL << 4, dumps(fields))
