@@ -36,7 +36,7 @@ _FEATURES = (
     ("midge.health.install", "health"),
 )
 _SMALL_HEAP_BYTES = const(96 << 10)  # free once the code is loaded; it gets smaller buffers
-_STORE_START_UP = ("blockmap", "mount", "moving", "recovery", "segments")
+_STORE_START_UP = ("blockmap", "moving", "recovery", "segments")
 
 
 def start(
@@ -61,6 +61,7 @@ def start(
     try:
         medium = medium or _scan(_open_medium, settings.get("store", {}), progress)
         broker.on_close.append(medium.close)
+        release(["midge.store.mount"])  # so that recovery's code can have its room
         node = Node(settings.get("name", "midge"), medium, clock or _system_clock(), limits)
         node.services += services
         node.store.progress = progress
