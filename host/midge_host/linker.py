@@ -23,6 +23,9 @@ BUNDLES = {
     ],
     "midge.cbor": ["midge.cbor"],  # apart, as queues need it without the mesh
     "midge.mesh.core": ["midge.mesh.uplink", "midge.link.link"],
+    "midge.io.serial": ["midge.io.serial"],
+    "midge.link.crypto": ["midge.link.crypto"],  # apart, as UDP needs it without users
+    "midge.access.core": ["midge.access.gate", "midge.access.password", "midge.access.user"],
     "midge.store.copying": ["midge.store.copying"],  # apart, as the mesh needs it without queues
     "midge.messaging.core": ["midge.messaging.clients", "midge.messaging.messaging"],
 }
@@ -97,6 +100,11 @@ class _Pruner(ast.NodeTransformer):
         if any(isinstance(part, ast.Name) for part in ast.walk(node.test)):
             return node
         return (node.body if eval(ast.unparse(node.test)) else node.orelse) or ast.Pass()
+
+    def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
+        body = node.body[bool(ast.get_docstring(node)) :]
+        is_abstract = list(map(ast.unparse, body)) == ["raise NotImplementedError"]
+        return ast.Pass() if is_abstract else self.generic_visit(node)
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.stmt:
         self.generic_visit(node)

@@ -38,13 +38,15 @@ def publish(reporter: "Reporter") -> "Iterator[int]":
     A round is several times a board's send buffer, and QoS 0 drops what finds that full.
     """
     router, clock = reporter.server.node.router, reporter.server.node.clock
-    started = clock.now
+    started, has_sent = clock.now, False
     for topic, value, encode in _contents(reporter):
-        while _is_any_busy(router, topic) and ticks_diff(clock.now, started) < _PATIENCE_MS:
-            yield _PAUSE_MS
         if router.match(topic) > 0:
+            if has_sent:  # and not after the last, as the report takes kilobytes of heap until then
+                yield 0
+            while _is_any_busy(router, topic) and ticks_diff(clock.now, started) < _PATIENCE_MS:
+                yield _PAUSE_MS
             router.route(Message(topic, encode(value)))
-            yield 0
+            has_sent = True
 
 
 def _contents(reporter: "Reporter") -> "Iterator[tuple[bytes, Any, Any]]":
