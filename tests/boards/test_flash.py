@@ -5,6 +5,7 @@ import json
 from dataclasses import replace
 
 import pytest
+import serial
 from click.testing import CliRunner
 
 import midge
@@ -15,6 +16,7 @@ from midge_host.boards import all_boards, identify, load_board
 from midge_host.cli import main
 from midge_host.errors import CommandError
 from midge_host.flashing import plan
+from midge_host.flashing.confirm import Console
 from midge_host.flashing.flash import LOADED_HEAP_BYTES, check_fits
 from midge_host.flashing.repl import Identity
 from midge_host.passwords import hash_password
@@ -183,3 +185,10 @@ def test_an_application_stays_until_it_is_replaced_or_removed():
 def test_the_mip_package_names_every_module():
     shipped = json.loads((FIRMWARE / "package.json").read_text())
     assert shipped == json.loads(package_json()), "run: python -m tools.mip_package"
+
+
+def test_watching_the_start_leaves_the_repl_its_patience():
+    with serial.serial_for_url("loop://", timeout=10) as port:
+        port.write(b"midge: ready, with a store of 64 KiB\n")
+        assert Console(port).wait_until_ready().endswith("64 KiB")
+        assert port.timeout == 10

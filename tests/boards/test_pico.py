@@ -193,9 +193,9 @@ def flash_by_bootsel(keep, tmp_path, monkeypatch):
 
         monkeypatch.setattr("midge_host.flashing.flash.usb_ports", usb_ports)
         (tmp_path / "midge.toml").write_text(text or settings())
-        report = CliRunner().invoke(main, ["flash", "--erase", *arguments]).output
-        assert "answers over the cable" in report, report
-        return picos[0], report
+        result = CliRunner().invoke(main, ["flash", "--erase", *arguments])
+        assert result.exit_code == 0 and "answers over the cable" in result.output, result.output
+        return picos[0], result.output
 
     return run
 

@@ -23,7 +23,6 @@ class Console:
         self._link = SerialLink(port.write, on_text=self._gather)
         self._text = b""
         self._answer = b""
-        port.timeout = 0.02
 
     def wait_until_ready(self) -> str:
         """Return the line that the firmware prints once it serves."""
@@ -48,15 +47,18 @@ class Console:
 
     def _wait(self, done: Callable[[], object], seconds: float, speak: bool = True) -> None:
         deadline = time.monotonic() + seconds
-        while not done() and time.monotonic() < deadline:
-            try:
+        patience = self._port.timeout  # The REPL needs it back.
+        try:
+            self._port.timeout = 0.02
+            while not done() and time.monotonic() < deadline:
                 if speak:
                     self._link.tick(ticks_ms())
                     self._link.feed(self._port.read(4096), ticks_ms())
                 else:
                     self._gather(self._port.read(4096))
-            except OSError:
-                raise CommandError("the board vanished while it was starting") from None
+            self._port.timeout = patience
+        except OSError:
+            raise CommandError("the board vanished while it was starting") from None
 
     def _gather(self, text: bytes) -> None:
         self._text = self._text[-16384:] + text
