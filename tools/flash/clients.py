@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 # Whether a session, a subscription or a queued message is there.
 NO, MAYBE, YES = 0, 1, 2
-_IF_ACKNOWLEDGED = 3
+IF_ACKNOWLEDGED = 3
 _NO_VALUE = 0
 _REFUSED = 0x80
 
@@ -115,7 +115,7 @@ class Consumer(Client):
 
     def expect(self, number: int, topic: bytes) -> None:
         if subscribed := self.filters.get(topic):
-            self.owed[number] = _IF_ACKNOWLEDGED if subscribed == YES else MAYBE
+            self.owed[number] = IF_ACKNOWLEDGED if subscribed == YES else MAYBE
 
     def answer(self, rig: "Rig", places: "list[int]") -> None:
         """Acknowledge the messages at these places in the inbox."""
@@ -255,7 +255,7 @@ class Publisher(Client):
                 values = self.retained[topic]
                 values[:] = values[values.index(value) :]
         for consumer in self.consumers:
-            if accepted and consumer.owed.get(number) == _IF_ACKNOWLEDGED:
+            if accepted and consumer.owed.get(number) == IF_ACKNOWLEDGED:
                 consumer.owed[number] = YES
             elif all_or_nothing and not accepted:
                 consumer.owed.pop(number, 0)

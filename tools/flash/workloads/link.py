@@ -14,7 +14,15 @@ from midge.mesh.stamp import Coder
 from midge.mesh.uplink import Uplink
 from midge.message import Message
 from midge.mqtt.wire import STAMP, sized
-from tools.flash.clients import YES, Consumer, Publisher, identify, payload_for, tag_for
+from tools.flash.clients import (
+    IF_ACKNOWLEDGED,
+    YES,
+    Consumer,
+    Publisher,
+    identify,
+    payload_for,
+    tag_for,
+)
 from tools.flash.rig import PUBACK, PUBLISH, Wire, read_publish
 from tools.flash.workloads import Workload
 
@@ -117,7 +125,7 @@ class Parent(Consumer):
     def _note_stored(self, newest: int) -> None:
         while self._stored < newest:
             self._stored += 1
-            if self._stored in self._below.owed:
+            if self._below.owed.get(self._stored) == IF_ACKNOWLEDGED:  # It may have it already.
                 self._below.owed[self._stored] = YES
 
 
