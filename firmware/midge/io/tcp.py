@@ -25,6 +25,23 @@ _IPPROTO_TCP = const(6)
 _TCP_NODELAY = getattr(socket, "TCP_NODELAY", 1)  # the unix port has no name for it
 
 
+def free_sockets(most: int) -> int:
+    """Return how many more TCP connections the stack can hold now, up to most.
+
+    No stack tells, so this opens sockets until one is refused. An ESP32 counts listeners and
+    UDP sockets among them, so ask once those are open.
+    """
+    probes = []
+    try:
+        while len(probes) < most:
+            probes.append(socket.socket())
+    except (OSError, MemoryError):
+        pass
+    for probe in probes:
+        probe.close()
+    return len(probes)
+
+
 class TcpStream:
     def __init__(self, listener: "Listener", sock: "Any") -> None:
         sock.setblocking(False)
