@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 
 # The build runs this file from its own folder, and reads the package after it has finished.
-linker = runpy.run_path("../host/midge_host/linker.py")
+linker = runpy.run_path("../host/midge_host/build/linker.py")
 folder = tempfile.mkdtemp()
 atexit.register(shutil.rmtree, folder)
 

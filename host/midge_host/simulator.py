@@ -13,10 +13,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
-from midge_host import firmware, runtimes
-from midge_host.application import compile_application
+from midge_host import runtimes
 from midge_host.board_settings import with_limits
 from midge_host.boards import Board, load_board
+from midge_host.build import firmware
+from midge_host.build.application import compile_application
 from midge_host.cache import cached
 from midge_host.errors import CommandError
 from midge_host.local_admin import add_local_admin

@@ -10,9 +10,9 @@ from click.testing import CliRunner
 
 import midge
 from midge import Broker, StoreFull
-from midge_host import firmware
 from midge_host.board_settings import for_board, messages_held
 from midge_host.boards import all_boards, identify, load_board
+from midge_host.build import firmware
 from midge_host.cli import main
 from midge_host.errors import CommandError
 from midge_host.flashing import plan

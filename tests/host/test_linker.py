@@ -1,6 +1,6 @@
 """Linking and shortening must not change what a program does."""
 
-from midge_host import linker, shortener
+from midge_host.build import linker, shortener
 from midge_host.paths import FIRMWARE
 from tests.support import run_micropython
 from tests.support.commands import board_build

@@ -5,7 +5,8 @@ import sys
 import textwrap
 from pathlib import Path
 
-from midge_host import firmware, runtimes
+from midge_host import runtimes
+from midge_host.build import firmware
 from midge_host.processes import Process
 
 ROOT = Path(__file__).parents[2]

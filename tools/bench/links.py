@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from midge_host import runtimes
-from midge_host.firmware import compile_module
+from midge_host.build.firmware import compile_module
 from midge_host.processes import Midge, Mosquitto, Process, free_port, wait_until
 from tools.bench import DEVICE, Figure, cpu_seconds
 from tools.pico.emulator import Pico, flash_image

@@ -5,8 +5,8 @@ import subprocess
 from collections.abc import Iterator
 from functools import partial
 
-from midge_host import firmware
-from midge_host.linker import BUNDLES
+from midge_host.build import firmware
+from midge_host.build.linker import BUNDLES
 from tools.bench import DEVICE, ROOT, Figure
 from tools.bench.site import Site, exercise, least_heap, with_everything
 from tools.unix32 import micropython32

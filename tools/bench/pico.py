@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 
 from midge_host.boards import load_board
-from midge_host.firmware import compile_module
+from midge_host.build.firmware import compile_module
 from tools.bench import DEVICE, Figure
 from tools.pico.emulator import Pico, flash_image
 

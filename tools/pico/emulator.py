@@ -17,8 +17,9 @@ from typing import Self
 
 from mpremote.transport_serial import SerialTransport
 
-from midge_host import firmware, runtimes
+from midge_host import runtimes
 from midge_host.boards import load_board
+from midge_host.build import firmware
 from midge_host.processes import wait_until
 from tools.pico import install
 

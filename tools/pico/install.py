@@ -17,7 +17,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from midge_host import linker
+from midge_host.build import linker
 from midge_host.cache import cached
 from midge_host.paths import FIRMWARE
 from tools.debian import Archive

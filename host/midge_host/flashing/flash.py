@@ -16,9 +16,9 @@ import click
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn
 
 import midge
-from midge_host import firmware
 from midge_host.board_settings import addresses, for_board, messages_held
 from midge_host.boards import Board, identify, load_board
+from midge_host.build import firmware
 from midge_host.errors import CommandError, printable
 from midge_host.flashing import micropython, plan
 from midge_host.flashing.confirm import Console

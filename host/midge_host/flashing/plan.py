@@ -12,8 +12,8 @@ from pathlib import Path
 from posixpath import dirname
 from typing import Any
 
-from midge_host import firmware
-from midge_host.application import compile_application
+from midge_host.build import firmware
+from midge_host.build.application import compile_application
 from midge_host.flashing.modules import reachable
 from midge_host.paths import FIRMWARE
 

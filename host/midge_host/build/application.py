@@ -4,8 +4,8 @@ import ast
 from modulefinder import ModuleFinder
 from pathlib import Path
 
+from midge_host.build.firmware import compile_module
 from midge_host.errors import CommandError
-from midge_host.firmware import compile_module
 
 
 def compile_application(path: Path, architecture: str) -> dict[str, bytes]:

@@ -12,10 +12,10 @@ from pathlib import Path
 
 import mpy_cross
 
-from midge_host import linker, shortener
+from midge_host.build import linker, shortener
+from midge_host.build.linker import BUNDLES
 from midge_host.cache import cached
 from midge_host.errors import CommandError
-from midge_host.linker import BUNDLES
 from midge_host.paths import FIRMWARE
 
 # In the order of the number that sys.implementation._mpy holds.

@@ -1,0 +1,1 @@
+"""Compiles Midge for a board, and freezes it into a MicroPython image."""
