@@ -1,0 +1,143 @@
+"""How much heap Python may use. On an ESP32, shares the memory between Python and the network.
+
+An ESP32's Python heap starts small and grows out of the system heap, from which Wi-Fi and the
+sockets also allocate. Left alone it doubles, or takes the largest free block, whatever that
+leaves them, and gc.mem_free() counts that block as free. So claim() grows the heap once, to a
+size that the network can live with, and free() counts no further.
+"""
+
+import gc
+import sys
+import time
+
+from midge.compat import TYPE_CHECKING, const
+
+if TYPE_CHECKING:
+    from typing import Any
+
+_NETWORK_BYTES = const(60 << 10)  # of system heap, for packets on their way in and out
+_LEAST_GROWTH = const(8 << 10)
+_LEAST_STACK = const(4 << 10)  # that a thread is given
+_FILLER_BYTES = const(256)
+_BLOCK_BYTES = const(16)  # the unit of the Python heap
+
+# ESP-IDF's MALLOC_CAP_ flags, and the columns of esp32.idf_heap_info().
+_ANY = const(1 << 12)
+_INTERNAL = const(_ANY | 1 << 11)
+_PSRAM = const(_ANY | 1 << 10)
+_FREE = const(1)
+_LARGEST = const(2)
+_LOWEST = const(3)
+
+_gc: "Any" = gc  # CPython's stubs lack mem_free() and mem_alloc().
+_anchors: "list[object]" = []  # one in each added area, since an empty area is given back
+_claimed = 0  # bytes
+
+
+def claim(more_for_system: int = 0) -> None:
+    """Take what the network can spare. Call it with the radio on, before the heap is half full.
+
+    `more_for_system` is for whatever else lives on the system heap, such as a TLS connection.
+    On other boards the heap has a fixed size, and this does nothing.
+    """
+    global _claimed
+    if sys.platform != "esp32":
+        return
+    psram = sum(_column(_PSRAM, _FREE))
+    if psram:
+        # The heap grows into PSRAM, and the network uses internal RAM. Growing now would only
+        # make every count of the heap slower.
+        _claimed = _size() + psram * 7 // 8
+        return
+    while True:
+        spare = sum(_column(_INTERNAL, _FREE)) - _NETWORK_BYTES - more_for_system
+        growth = min(_largest_block(), _size())  # what MicroPython would take
+        if min(spare, growth) < _LEAST_GROWTH:
+            break
+        if growth > spare:
+            _grow_by_at_most(spare)
+            break
+        _grow()
+    _claimed = _size()
+
+
+def size() -> int:
+    """Return the bytes that Python may use in all."""
+    if sys.platform == "esp32":
+        return _claimed or _size()
+    total: int = _gc.mem_alloc() + _gc.mem_free()
+    return total
+
+
+def free() -> int:
+    """Return the bytes that Python may still use. Garbage counts as used, so collect first."""
+    left: int = size() - _gc.mem_alloc()
+    return max(left, 0)
+
+
+def system() -> "dict[str, int] | None":
+    """Return the bytes of an ESP32's internal system heap, or None on other boards.
+
+    "largest" is its largest free block. "lowest" adds up the least that each of its regions has
+    had free since the reset, so it may be less than was ever true of the whole.
+    """
+    if sys.platform != "esp32":
+        return None
+    return {
+        "free": sum(_column(_INTERNAL, _FREE)),
+        "largest": max(_column(_INTERNAL, _LARGEST)),
+        "lowest": sum(_column(_INTERNAL, _LOWEST)),
+    }
+
+
+def _column(kind: int, column: int) -> "list[int]":
+    import esp32
+
+    return [region[column] for region in esp32.idf_heap_info(kind)]
+
+
+def _largest_block() -> int:
+    return max(_column(_ANY, _LARGEST))
+
+
+def _size() -> int:
+    """Return the size of the Python heap as it is now."""
+    while True:
+        block = _largest_block()
+        total: int = _gc.mem_alloc() + _gc.mem_free()
+        if block == _largest_block():  # Otherwise the network allocated in between.
+            return total - block
+
+
+def _grow() -> None:
+    """Overfill the heap, so that MicroPython adds an area to it, and keep that area."""
+    gc.collect()
+    filler: list[object] = [None] * ((_size() - _gc.mem_alloc()) // _FILLER_BYTES + 2)
+    _anchors.append(None)
+    for index in range(len(filler)):
+        filler[index] = bytearray(_FILLER_BYTES - _BLOCK_BYTES)  # The object takes a block too.
+    _anchors[-1] = filler[-1]
+    for index in range(len(filler)):
+        filler[index] = None  # A stale pointer to the list would otherwise keep all of it.
+    gc.collect()
+
+
+def _grow_by_at_most(limit: int) -> None:
+    """Grow while no larger block is free. Only a thread's stack can hold system memory so."""
+    import _thread
+
+    def wait() -> None:
+        with lock:
+            pass
+
+    lock = _thread.allocate_lock()
+    usual_stack = _thread.stack_size()
+    try:
+        with lock:
+            while (excess := _largest_block() - limit) > 0:
+                _thread.stack_size(max(excess, _LEAST_STACK))
+                _thread.start_new_thread(wait, ())
+            _grow()
+    finally:
+        _thread.stack_size(usual_stack)
+    time.sleep(0.05)  # The idle task frees the stacks.
