@@ -1,5 +1,7 @@
 // One power-on period of an RP2040: rp2040js, plus what it lacks (flash writes, randomness).
 
+import { share, sprint } from './sprint.mjs';
+
 const ROM_END = 0x4000;
 const ROM_TABLE_POINTER = 0x14;
 const FLASH_START = 0x10000000;
@@ -15,6 +17,7 @@ export class Chip {
     Object.assign(this, { rp2040, clock, flash, cycles: 0, usbUp: false, halted: null });
     rp2040.logger = new ConsoleLogger(LogLevel.Error, false);
     rp2040.loadBootrom(new Uint32Array(new Uint8Array(rom).buffer));
+    share(rp2040);
     flash.moveInto(rp2040.flash);
     rp2040.core.PC = FLASH_START;
     rp2040.onBreak = () => (this.halted = 'fault');
@@ -69,7 +72,7 @@ export class Chip {
     return bytes.subarray(count);
   }
 
-  /** Run up to `steps` instructions. Return true if the core is asleep at time `idleUntilNs`. */
+  /** Run about `steps` cycles. Return true if the core is asleep at time `idleUntilNs`. */
   run(steps, idleUntilNs) {
     const { clock, rp2040 } = this;
     const { core } = rp2040;
@@ -85,7 +88,10 @@ export class Chip {
         core.PC = core.LR & ~1;
         if (this.flash.torn) this.halted = 'cut';
       } else {
-        const cycles = core.executeInstruction();
+        const quietNs = clock.nextAlarm ? clock.nanosToNextAlarm : Infinity;
+        const budget = Math.min(steps, Math.ceil(quietNs / cycleNs));
+        const cycles = (!core.interruptsUpdated && sprint(core, budget)) || core.executeInstruction();
+        steps -= cycles - 1;
         this.cycles += cycles;
         clock.tick(cycles * cycleNs);
       }

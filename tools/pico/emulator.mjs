@@ -1,6 +1,6 @@
 // An emulated Pico, whose USB console is a TCP port on loopback. emulator.py drives it.
 //
-//     node emulator.mjs FOLDER_WITH_RP2040JS BOOT_ROM FLASH_IMAGE
+//     node emulator.mjs FOLDER_WITH_RP2040JS BOOT_ROM FLASH_IMAGE [TAP_DESCRIPTOR PCAP_FILE]
 //
 // Each line of stdin is a command, as a JSON array, and is answered by a line with the state.
 // The emulator ends when stdin does. As on USB, a reset or a power cut drops the connection.
@@ -13,14 +13,16 @@ import readline from 'node:readline';
 
 import { Chip } from './chip.mjs';
 import { Flash } from './flash.mjs';
+import { Radio } from './radio.mjs';
 
-const STEPS_PER_SLICE = 20_000;
+const STEPS_PER_SLICE = 100_000;
 const MAX_CATCH_UP_NS = 20e6;
 
-const [modules, romFile, imageFile] = process.argv.slice(2);
+const [modules, romFile, imageFile, tap, captureFile] = process.argv.slice(2);
 const rp2040js = createRequire(path.join(modules, 'index.js'))('rp2040js');
 const rom = fs.readFileSync(romFile);
 const flash = new Flash(fs.readFileSync(imageFile));
+const radio = tap && new Radio(Number(tap), captureFile);
 
 let chip = null;
 let boots = 0;
@@ -35,6 +37,7 @@ function start(previous) {
   unplug();
   chip = new Chip(rp2040js, rom, flash, previous);
   chip.usb.onSerialData = (bytes) => output.push(Buffer.from(bytes));
+  radio?.attach(chip);
   wallOriginNs += wallNs();
   boots++;
 }
@@ -47,6 +50,7 @@ function unplug() {
 
 function runSlice() {
   if (chip.halted === 'reset') start(chip);
+  radio?.listen(!chip.halted);
   if (chip.halted) {
     unplug();
     setTimeout(runSlice, 10);
@@ -80,6 +84,7 @@ const commands = {
   power_on: () => start(),
   power_off: () => (chip.halted = 'off'),
   cut_after: (...plan) => flash.cutAfter(...plan),
+  in_range: (inRange) => radio.setInRange(inRange),
   save: (file) => fs.writeFileSync(file, flash.bytes),
 };
 

@@ -22,6 +22,7 @@ from midge_host.boards import load_board
 from midge_host.build import firmware
 from midge_host.processes import wait_until
 from tools.pico import install
+from tools.pico.network import Network
 
 BLANK = b"\xff" * (2 << 20)
 
@@ -42,18 +43,24 @@ class State:
     torn: str | None  # "erase" or "program", if the power failed during one
 
 
-def flash_image(files: Mapping[str, bytes | Path] | None = None, midge: bool = False) -> bytes:
+def flash_image(
+    files: Mapping[str, bytes | Path] | None = None,
+    midge: bool = False,
+    board: str = "pico",
+    program: bytes | None = None,
+) -> bytes:
     """Return a flash chip's contents: MicroPython, and a filesystem that holds `files`.
 
     `files` maps a path on the board to its bytes, or to a file or folder here. `midge` adds
     the package as `midge flash` compiles it, far faster than copying it over the console.
+    `program` is a UF2 file or a binary to use in place of the board's plain MicroPython.
     """
-    image = bytearray(with_program(BLANK, install.firmware().read_bytes()))
+    image = bytearray(with_program(BLANK, program or install.firmware(board).read_bytes()))
     contents = dict(files or {})
     if midge:
         contents["lib/midge"] = firmware.build("armv6m") / "midge"
     if contents:
-        filesystem = _pack(contents)
+        filesystem = _pack(contents, load_board(board).flash.filesystem_bytes)
         image[-len(filesystem) :] = filesystem
     return bytes(image)
 
@@ -71,7 +78,7 @@ def with_program(flash: bytes, program: bytes) -> bytes:
     return bytes(image)
 
 
-def _pack(files: Mapping[str, bytes | Path]) -> bytes:
+def _pack(files: Mapping[str, bytes | Path], size: int) -> bytes:
     with tempfile.TemporaryDirectory() as scratch:
         root, image = Path(scratch, "root"), Path(scratch, "image")
         for name, content in files.items():
@@ -80,21 +87,27 @@ def _pack(files: Mapping[str, bytes | Path]) -> bytes:
                 (root / name).write_bytes(content)
             else:
                 (shutil.copytree if content.is_dir() else shutil.copy)(content, root / name)
-        size = str(load_board("pico").flash.filesystem_bytes)
         interpreter = [str(runtimes.micropython()), "-X", "heapsize=32M"]
-        subprocess.run([*interpreter, _HERE / "mkfs.py", root, image, size], check=True)
+        subprocess.run([*interpreter, _HERE / "mkfs.py", root, image, str(size)], check=True)
         return image.read_bytes()
 
 
 class Pico:
-    """A running Pico. pyserial, mpremote and `midge` reach its console at `url`."""
+    """A running Pico. pyserial, mpremote and `midge` reach its console at `url`.
 
-    def __init__(self, image: bytes | None = None) -> None:
+    With a network it is a Pico W, and needs that board's image.
+    """
+
+    def __init__(self, image: bytes | None = None, network: Network | None = None) -> None:
+        taps = [network.tap] if network else []
+        radio = [str(network.tap), str(network.capture)] if network else []
         with tempfile.TemporaryDirectory() as scratch:
             file = Path(scratch, "flash")
             file.write_bytes(image or flash_image())
+            parts = install.rp2040js(), install.boot_rom(), file
             self._node = subprocess.Popen(
-                ["node", _HERE / "emulator.mjs", install.rp2040js(), install.boot_rom(), file],
+                ["node", _HERE / "emulator.mjs", *parts, *radio],
+                pass_fds=taps,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 text=True,
@@ -130,6 +143,10 @@ class Pico:
 
     def power_on(self) -> None:
         self._ask("power_on")
+
+    def set_in_range(self, in_range: bool) -> None:
+        """Take a Pico W's network away, or bring it back. The board has to join it again."""
+        self._ask("in_range", in_range)
 
     def image(self) -> bytes:
         """Return the flash as it is now, for another Pico to start from."""
