@@ -8,7 +8,7 @@ from midge.local import Subscription, Timer
 from midge.message import Message
 from midge.mqtt.connection import check_topic
 from midge.routing.destination import ECHO
-from midge.routing.router import FULL, NO_SUCH_QUEUE
+from midge.routing.router import FULL, NO_SUCH_QUEUE, SKIPPED
 from midge.topics.filters import EITHER, compile_filter
 
 if TYPE_CHECKING:
@@ -75,15 +75,16 @@ class Broker:
         qos: int = 1,
         retain: bool = False,
         expiry: "int | None" = None,
-    ) -> None:
+    ) -> bool:
         """Publish bytes, text, or anything else as JSON, to expire after so many seconds.
 
-        Unless qos is 0, this returns once the message is stored, or raises StoreFull.
+        Unless qos is 0, this returns once the message is stored. It returns False if a
+        full backlog has missed it, and raises StoreFull if one is set to refuse its publishers.
         """
         message = self.compose(topic, payload, qos, retain)
         if expiry is not None:
             message.expiry = min(max(0, int(expiry)), 0x3FFFFFFF)
-        self.route(message)
+        return self.route(message) != SKIPPED
 
     def compose(self, topic: str, payload: object, qos: int, retain: bool) -> Message:
         limits = self.node.limits

@@ -54,6 +54,7 @@ def open_broker(settings: "dict[str, Any]") -> "Broker":
     from midge.broker import Broker
 
     broker = Broker(settings)
+    broker.node.agenda.run_actions()  # The application may publish before the first turn.
     gc.collect()
     free = heap.mem_free()
     # What lasts is strewn as far as the garbage reaches. The rest stays in one piece, for buffers.

@@ -6,8 +6,10 @@ commits once and writes once to each peer.
 
 from midge.compat import TYPE_CHECKING, const
 from midge.errors import StoreError
+from midge.memory import Memory
 from midge.message import Message
 from midge.monitor import Monitor
+from midge.routing import losses
 from midge.routing.router import Router
 from midge.store.store import Store
 from midge.topics.trie import Trie
@@ -35,21 +37,35 @@ class Node:
         self.name = name
         self.clock = clock
         self.limits = limits
-        self.monitor = Monitor()
+        self.monitor = Monitor(clock)
         # Room is set aside now, as a fragmented heap may have no gap large enough later.
         trie = Trie(min(limits.subscriptions, 1024))
         self.store = Store(medium, trie, clock, limits, self.monitor)
-        self.router = Router(self.store, clock, limits, self.monitor)
+        self.router = Router(name, self.store, clock, limits, self.monitor)
+        self.memory = Memory(limits.clients * limits.buffer_bytes)
         self.agenda = self.router.agenda
         self.inbox = memoryview(bytearray(limits.buffer_bytes))  # every connection reads into it
         self.services: list[Service] = []  # ticked after every commit
         self.chores: list[Callable[[], object]] = []  # run once a second, before the commit
+        self.chores.append(self.router.losses.each_second)
+        self._kinds = losses.KIND  # of backlogs that need no destination
         self.log: Callable[[str], object] = print
         self._chores_at = self._flushed_at = self._wait_ms = 0
 
     def backlogs(self, kind: bytes) -> "list[Backlog]":
         """Return the durable backlogs of one kind, for their owner to claim at start-up."""
         return [backlog for backlog in self.store.catalog.backlogs.values() if backlog.kind == kind]
+
+    def claim(self, kind: bytes) -> None:
+        """Answer for all backlogs of a kind, though they have no destination."""
+        self._kinds += kind
+
+    def unclaimed(self) -> "list[Backlog]":
+        return [
+            backlog
+            for backlog in self.store.catalog.backlogs.values()
+            if backlog.kind not in self._kinds and backlog.id not in self.router.destinations
+        ]
 
     def end_turn(self) -> int:
         """Finish a turn. Return the milliseconds that may pass, with no input, until the next."""

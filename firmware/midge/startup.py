@@ -11,6 +11,7 @@ from midge.errors import MidgeError, StoreError
 from midge.limits import Limits
 from midge.mqtt.server import Server
 from midge.node import Node
+from midge.routing import losses
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -138,6 +139,7 @@ def recover(node: Node) -> None:
     recovery = Recovery(node.store, node.monitor)
     try:
         recovery.read()
+        node.router.losses.recover(node.backlogs(losses.KIND))
         recovery.repair()
     except OSError as error:
         raise StoreError("cannot open the store: %s" % error) from None
@@ -159,14 +161,21 @@ def _assemble(broker: "Broker", node: Node, settings: "dict[str, Any]") -> None:
     for feature in _FEATURES:
         if any(settings.get(key) not in (None, False, []) for key in feature[1:]):
             __import__(feature[0], None, None, ["install"]).install(broker, settings)
-    strays = node.backlogs(b"U") * (settings.get("uplink") is None)
-    strays += node.backlogs(b"D") * ("downlinks" not in settings)
-    if strays:
-        from midge.mesh.strays import settle
-
-        settle(broker, strays)
+    node.agenda.later(_adopt_unclaimed, broker)  # A bridge claims its spools after this returns.
     for listener in settings.get("listeners", ()):
         _listen(broker, dict(listener), bool(settings.get("users")))
+
+
+def _adopt_unclaimed(broker: "Broker") -> None:
+    router, backlogs = broker.node.router, broker.node.unclaimed()
+    if backlogs:
+        from midge.routing.unclaimed import adopt, forget
+
+        for backlog in backlogs:
+            adopt(router, backlog)
+        commands = broker.server.commands
+        if "node/forget" not in commands:  # A bridge's also forgets boards.
+            commands["node/forget"] = lambda request: forget(router, request.get("name", str))
 
 
 def _listen(broker: "Broker", settings: "dict[str, Any]", has_users: bool) -> None:

@@ -163,8 +163,12 @@ def case_direct_messages_are_spooled_and_give_way_to_guaranteed_ones():
 
 def case_a_full_destination_is_named_and_the_others_are_served():
     board = Board()
-    board.spool(quota=100)
+    spool = board.spool(quota=100)
     heard = board.listen("a")
+    assert [board.broker.publish("a", "x" * 100, qos) for qos in (1, 2)] == [False, False]
+    assert len(heard) == 2 and board.broker.publish("a", "x")
+    heard.clear()
+    spool.when_full = "refuse"
     assert "spool" in error_of(StoreFull, board.broker.publish, "a", "x" * 100)
     assert len(heard) == 1
     error_of(StoreFull, board.broker.publish, "a", "x" * 100, qos=2)
@@ -290,7 +294,7 @@ def case_mistakes_name_their_cause():
     assert "limits.subscriptions" in error_of(LimitError, broker.subscribe, ["a", "b"], print)
     broker.subscribe("c", print)
     broker.publish("one", "1", retain=True)
-    assert "retained" in error_of(StoreFull, broker.publish, "two", "2", retain=True)
+    assert broker.publish("two", "2", retain=True) is False
     broker.close()
     assert "closed" in error_of(MidgeError, broker.publish, "a")
 

@@ -9,7 +9,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from midge.errors import StoreError, StoreFull
+from midge.errors import StoreError
 from midge.store.log import HEADER_BYTES, VERSION
 from midge.store.records import MESSAGE, read_message
 from tools.flash.rig import CONNACK, PUBACK, PUBLISH, PUBREC, PUBREL, Rig, Wire, read_publish
@@ -66,9 +66,7 @@ def publish(rig, count, topic="a"):
 
 def fill(rig, topic="a"):
     for number in range(100_000):
-        try:
-            rig.broker.publish(topic, payload(number))
-        except StoreFull:
+        if not rig.broker.publish(topic, payload(number)):
             return number
     raise AssertionError("the store never fills")
 
@@ -241,7 +239,7 @@ def test_lowered_limits_still_read_what_is_stored(tmp_path):
         assert receive(rig, b"n" * 250) == [b"x" * 3000]
 
 
-def test_a_full_disk_refuses_publishers_and_recovers_by_draining():
+def test_a_full_disk_skips_messages_and_recovers_by_draining():
     rig = Rig("disk", 1000, {})
     rig.disk.capacity = 16
     receive(rig, b"away", b"a")
@@ -438,9 +436,8 @@ def test_a_full_store_lets_in_a_consumer_whose_settings_have_changed():
     receive(rig, b"away", b"a")
     rig.broker.server.sessions[b"away"].set_expiry(3600)
     count = fill(rig)
-    with pytest.raises(StoreFull):
-        while True:
-            rig.broker.publish("a", b"")
+    while rig.broker.publish("a", b""):
+        pass
     assert receive(rig, b"away")[:count] == payloads(count)
 
 

@@ -9,6 +9,7 @@ from midge.compat import TYPE_CHECKING, const
 from midge.errors import StoreError
 from midge.messaging.consumer import DONE, REJECTED, RETRY, UNTRIED
 from midge.routing.destination import Destination
+from midge.store.backlog import DROP_OLDEST, REFUSE
 from midge.store.chunks import is_intact
 from midge.store.log import Cursor
 from midge.store.records import read_message
@@ -56,7 +57,7 @@ class Queue(Destination):
         self.options, backlog = options, self.backlog
         backlog.quota = options.get("quota", self._usual_quota)
         backlog.count_max = int(options.get("last_value", 0))
-        backlog.drop_oldest = backlog.count_max > 0 or options.get("when_full") == "drop_oldest"
+        self.set_when_full(DROP_OLDEST if backlog.count_max else options.get("when_full", REFUSE))
         self.router.trim(backlog)
         self._check_at = 0
 
@@ -66,10 +67,12 @@ class Queue(Destination):
         usual = 1 if "max_redeliveries" in options else most if self.is_exclusive() else most // 4
         consumer.feed, consumer.window = self, options.get("window", usual or 1)
         self.consumers.append(consumer)
+        self.online = True
         self.wake()
 
     def detach(self, consumer: "Consumer") -> None:
         self.consumers.remove(consumer)
+        self.online = bool(self.consumers)
         self.idle_since = self.router.clock.uptime
         while consumer.held:
             self._waiting.add(consumer.held.pop()[1])

@@ -34,7 +34,7 @@ def check_options(options: "dict[str, Any]") -> None:
         elif key == "dead":
             is_valid = type(value) is str and bool(not value or address_of(value.encode()))
         else:
-            is_valid = key == "when_full" and value in ("refuse", "drop_oldest")
+            is_valid = key == "when_full" and value in ("skip", "refuse", "drop_oldest")
         if not is_valid:
             raise ValueError("a queue cannot have %s = %r" % (key, value))
 
@@ -167,7 +167,7 @@ class Queues:
         try:
             usual = {"for_dead": True, "quota": router.store.size // 8}
             dead = self.by_address.get(address) or self.declare(address, (), usual)
-            if dead.backlog.count and not router.admits(dead, message, qos):
+            if dead.backlog.count and not router.admission.admits(dead, message, qos):
                 return not qos
             targets, store = {dead.backlog: qos}, router.store
             with_own_chunks(store, message, lambda copy: store.add(copy, targets, False, receipt))

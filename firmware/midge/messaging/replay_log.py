@@ -7,6 +7,7 @@ way to any Guaranteed message, and is never why one is refused.
 from midge.compat import TYPE_CHECKING
 from midge.messaging.queues import set_filters
 from midge.routing.destination import KEEP, Destination
+from midge.store.backlog import DROP_OLDEST
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -24,7 +25,7 @@ class ReplayLog(Destination):
         super().__init__(node.router, found[0] if found else None)
         self.readers: list[Feed] = []
         self._is_guaranteed = False
-        self.backlog.drop_oldest = self.backlog.expendable = True
+        self.backlog.when_full, self.backlog.expendable = DROP_OLDEST, True
         self._set_quota()
 
     def record(self, filters: "Sequence[bytes]", quota: int) -> None:

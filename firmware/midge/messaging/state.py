@@ -5,6 +5,7 @@ from midge.errors import MidgeError
 from midge.routing.destination import AS_PUBLISHED, DROP, KEEP, NOW
 from midge.routing.retainer import ram_bytes
 from midge.routing.subscriber import Subscriber
+from midge.store.backlog import DROP_OLDEST
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
@@ -107,7 +108,7 @@ class Latest(Tap):
 
     def __init__(self, router: "Router", consumer: "Consumer", compiled: bytes) -> None:
         super().__init__(router, consumer, compiled)
-        self.backlog.drop_oldest = True
+        self.backlog.when_full, self.backlog.expendable = DROP_OLDEST, True
         self._values: dict[bytes, Message] = {}
         self._order: list[bytes] = []
         self._spare_bytes = 2 * router.limits.buffer_bytes

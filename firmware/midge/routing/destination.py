@@ -1,8 +1,9 @@
 """What the router knows of a session, a queue, a link or a callback: filters and a backlog."""
 
 from midge.compat import TYPE_CHECKING, const
-from midge.errors import LimitError
+from midge.errors import LimitError, MidgeError
 from midge.routing.agenda import Worker
+from midge.store.backlog import DROP_OLDEST, REFUSE, SKIP
 
 if TYPE_CHECKING:
     from midge.message import Message
@@ -24,7 +25,13 @@ class Destination(Worker):
     """Anything that subscribes. Its id is both its number in the trie and its backlog's."""
 
     spreads = True  # its filters are interest, which other nodes are told about
-    warned = False
+    online = False  # somebody is there to take its messages
+    leads_up = False  # it is the spool of a parent or an upstream broker
+    is_claimed = True
+    is_privileged = False  # it may use the room for filters that is kept from others
+    is_filling = False  # and the owner has been warned
+    waited_for: "tuple[int, int] | None" = None  # by a link: since which uptime and position
+    gap_options = 1  # with which it is sent the record of a gap
 
     def __init__(self, router: "Router", backlog: "Backlog | None" = None) -> None:
         """Start afresh, or claim a durable backlog that the store has recovered."""
@@ -51,6 +58,20 @@ class Destination(Worker):
     def tombstone(self, message: "Message") -> int:
         """Return the options with which to keep a retained deletion whatever the filters, or 0."""
         return 0
+
+    def retries(self) -> bool:
+        """Tell whether refusing what it publishes makes it try again, and stops nothing else."""
+        return False
+
+    def gap_topic(self) -> bytes:
+        """Return the topic on which its consumer is told what it has missed, if there is one."""
+        return b""
+
+    def set_when_full(self, word: str) -> None:
+        if word not in (SKIP, REFUSE, DROP_OLDEST):
+            text = "when_full is %r, but must be %r, %r or %r"
+            raise MidgeError(text % (word, SKIP, REFUSE, DROP_OLDEST))
+        self.backlog.when_full = word
 
     def wake(self) -> None:
         """Have work() called after the commit, as there is something new to send."""
@@ -90,3 +111,7 @@ class Destination(Worker):
         router.trie.remove_all(self.id)
         del router.destinations[self.id]
         router.spare_ids.append(self.id)
+
+
+def name_of(origin: object) -> bytes:
+    return origin.backlog.name if isinstance(origin, Destination) else b"application"

@@ -38,11 +38,21 @@ class Retainer:
         return message if message and message.size else None
 
     def has_room(self, message: "Message") -> bool:
-        index, most = self._store.retained, self._limits.retained
-        if index.count + len(self.waiting) < most or not message.size or self.get(message.topic):
+        """Make room for a value if need be. Copies of other nodes' values give way to our own."""
+        store, most = self._store, self._limits.retained
+        if not message.size:
             return True
+        has_flash = store.has_room_for(message, store.headroom // (1 if message.stamp else 2))
+        if has_flash and store.retained.count + len(self.waiting) < most:
+            return True
+        older = self.get(message.topic)
+        if older:  # A value that is there stays current, unless it would eat up the headroom.
+            return has_flash or (message.size < 2 * older.size + 64 and store.has_room_for(message))
         self.flush()
-        return index.count < most
+        while has_flash and store.retained.count >= most and not message.stamp:
+            if not store.drop_copy():
+                break
+        return has_flash and store.retained.count < most
 
     def is_news(self, message: "Message") -> bool:
         """Tell whether a message differs from what the store holds for its topic."""

@@ -1,15 +1,16 @@
 """Takes each message to its destinations: at once, by way of the store, or not at all.
 
-A Guaranteed message is stored for every destination that cannot take it now,
-or its publisher is told. A Direct one is dropped instead, and counted.
+A Guaranteed message is stored for every destination that cannot take it now.
+admission.py says what happens where there is no room for it.
 """
 
 from midge.compat import TYPE_CHECKING, const
 from midge.errors import StoreError
+from midge.routing.admission import Admission
 from midge.routing.agenda import Agenda
-from midge.routing.destination import KEEP, NOW
+from midge.routing.destination import KEEP, NOW, name_of
+from midge.routing.losses import Losses
 from midge.routing.retainer import Retainer
-from midge.store.records import MESSAGE_BYTES
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -27,7 +28,8 @@ ACCEPTED = const(0x00)
 NOBODY = const(0x10)
 FORBIDDEN = const(0x87)
 NO_SUCH_QUEUE = const(0x90)
-FULL = const(0x97)
+FULL = const(0x97)  # The publisher has to keep it.
+SKIPPED = const(0x197)  # Some have missed it, and that is on record. MQTT 5 is told the low byte.
 
 
 def _ignore(*_: object) -> None:
@@ -36,7 +38,7 @@ def _ignore(*_: object) -> None:
 
 class Router:
     def __init__(
-        self, store: "Store", clock: "Clock", limits: "Limits", monitor: "Monitor"
+        self, name: str, store: "Store", clock: "Clock", limits: "Limits", monitor: "Monitor"
     ) -> None:
         self.store = store
         self.trie = store.catalog.trie
@@ -45,6 +47,9 @@ class Router:
         self.monitor = monitor
         self.agenda = Agenda()
         self.retainer = Retainer(store, clock, limits, monitor)
+        self.admission = Admission(self)
+        self.losses = Losses(self, name)
+        store.on_shed = self._on_shed
         self.destinations: dict[int, Destination] = {}
         self.neighbours: list[Destination] = []  # links and upstream brokers
         self.spare_ids: list[int] = []
@@ -81,7 +86,7 @@ class Router:
         whole: bool = False,
         receipt: "Receipt | None" = None,
     ) -> int:
-        """Route a message, and return ACCEPTED, NOBODY, FORBIDDEN or FULL.
+        """Route a message, and return ACCEPTED, NOBODY, SKIPPED, FORBIDDEN or FULL.
 
         After FULL every destination that had room has it, unless whole is set: then none has.
         Acknowledge only after the next commit. A receipt is recorded unless it is refused.
@@ -97,82 +102,102 @@ class Router:
             return reason
         count = self.match(message.topic, origin)
         if count < 0:
-            self.monitor.count("refused/forbidden")
+            self.monitor.blame("refused/forbidden", name_of(origin), message.topic)
             return FORBIDDEN
+        missed = self.admission.missed
+        if missed:
+            missed.clear()
         self.refusal = ""
         now: list[tuple[Destination, int]] = []
         stored: dict[Backlog, int] = {}  # with the options for its delivery
-        for place in range(count):
-            hit = self.trie.hits[place]
-            destination = self.destinations.get(hit >> 8)
-            if destination is not None:
-                destination = destination.pick(message, hit & 0xFF, origin)
-            if destination is not None:
-                qos = message.qos if message.qos < hit & 3 else hit & 3
-                plan = destination.plan(message, qos)
-                if plan == NOW:
-                    now.append((destination, hit & 0xFC | qos))
-                elif plan == KEEP and self.admits(destination, message, qos, origin):
-                    # It may be there already, by way of a shared subscription.
-                    if stored and (before := stored.get(destination.backlog)):
-                        hit, qos = hit | before, max(qos, before & 3)
-                    stored[destination.backlog] = hit & 0xFC | qos
-        retain = message.retain
-        if retain and not message.size:
-            for neighbour in self.neighbours:  # any may hold a copy, even if we have none
-                options = neighbour is not origin and neighbour.tombstone(message)
-                if options and self.admits(neighbour, message, message.qos):
-                    stored[neighbour.backlog] = options
-        if retain and not (self.retainer.has_room(message) and self.allows(message, None)):
-            retain = False
-            self.refuse(message.qos, "retained_limit", "there are too many retained topics")
-        if (stored or retain or receipt) and not (whole and self.refusal):
-            self._store(message, stored, retain, None if self.refusal else receipt)
+        self._plan(message, origin, count, now, stored)
+        try:
+            retain = message.retain and self._plan_retaining(message, origin, stored)
+            if stored:
+                self.admission.fit(message, stored)
+            reason = ACCEPTED if now or stored or retain else NOBODY
+            if missed:
+                reason = self._account_for_missed(message, origin, reason, receipt)
+            if (stored or retain or receipt) and not (whole and self.refusal):
+                self._store(message, stored, retain, None if self.refusal else receipt)
+        except StoreError as error:
+            retain, reason = False, ACCEPTED
+            self._fail(message, origin, stored, error)
         if whole and self.refusal:
             return FULL
         for destination, options in now:
             destination.deliver(message, options)
         if retain:
             self.on_retain(message, origin)
-        if self.refusal:
-            return FULL
-        return ACCEPTED if now or stored or retain else NOBODY
+        return FULL if self.refusal else reason
+
+    def refuse(self, qos: int, cause: str, text: str) -> None:
+        self.monitor.count("refused/" + cause)
+        self.refusal = text
 
     def trim(self, backlog: "Backlog") -> None:
         """Bring a backlog within its quota, as far as it has messages that may be dropped."""
         while backlog.count > 1 and (
             backlog.size > backlog.quota or backlog.count > backlog.count_max > 0
         ):
-            if not backlog.shed():
+            if not self.store.shed(backlog):
                 break
-            self.monitor.count("dropped/oldest" if backlog.drop_oldest else "dropped/gave_way")
 
-    def admits(
-        self, destination: "Destination", message: "Message", qos: int, origin: object = None
+    def _plan(
+        self,
+        message: "Message",
+        origin: object,
+        count: int,
+        now: "list[tuple[Destination, int]]",
+        stored: "dict[Backlog, int]",
+    ) -> None:
+        """Sort the trie's hits into those who take the message now, later, or not at all."""
+        for place in range(count):
+            hit = self.trie.hits[place]
+            destination = self.destinations.get(hit >> 8)
+            if destination is not None:
+                destination = destination.pick(message, hit & 0xFF, origin)
+            if destination is None:
+                continue
+            qos = message.qos if message.qos < hit & 3 else hit & 3
+            plan = destination.plan(message, qos)
+            if plan and message.upload < 0:
+                self.admission.miss(destination.backlog, qos, "store_full")
+            elif plan == NOW:
+                now.append((destination, hit & 0xFC | qos))
+            elif plan == KEEP and self.admission.admits(destination, message, qos, origin):
+                # It may be there already, by way of a shared subscription.
+                if stored and (before := stored.get(destination.backlog)):
+                    hit, qos = hit | before, max(qos, before & 3)
+                stored[destination.backlog] = hit & 0xFC | qos
+            elif plan == KEEP:
+                self.admission.miss(destination.backlog, qos, "backlog_full")
+
+    def _plan_retaining(
+        self, message: "Message", origin: object, stored: "dict[Backlog, int]"
     ) -> bool:
-        """Tell whether a backlog has room for a message; count it as refused if not."""
-        backlog = destination.backlog
-        if backlog.drop_oldest:
+        """Tell whether a message becomes its topic's value. A deletion goes to every neighbour."""
+        for neighbour in () if message.size else self.neighbours:  # Any may hold a copy.
+            options = neighbour is not origin and neighbour.tombstone(message)
+            if options and self.admission.admits(neighbour, message, message.qos):
+                stored[neighbour.backlog] = options
+            elif options:
+                self.admission.miss(neighbour.backlog, message.qos, "backlog_full")
+        if message.upload >= 0 and self.retainer.has_room(message) and self.allows(message, None):
             return True
-        size = backlog.size - backlog.direct_size + MESSAGE_BYTES + message.size
-        size += len(message.topic) + len(message.properties)
-        if size > backlog.quota or not self.allows(message, backlog):
-            if qos and backlog.size == backlog.direct_size and origin in self.neighbours:
-                return True  # it was acknowledged elsewhere, and would block its link for ever
-            self.refuse(qos, "backlog_full", "backlog %r is full" % backlog.name)
-            return False
-        if size * 2 < backlog.quota:
-            destination.warned = False
-        elif size * 5 > backlog.quota * 4 and not destination.warned:
-            destination.warned = True
-            text = "backlog %r is 80%% full; once full, its publishers are refused" % backlog.name
-            self.monitor.event("backlog/filling", text, True)
-        return True
+        if not message.stamp:  # A copy of another node's value is only a cache.
+            self.admission.miss(None, message.qos, "retained_limit")
+        return False
 
-    def refuse(self, qos: int, cause: str, text: str) -> None:
-        self.monitor.count(("refused/" if qos else "dropped/") + cause)
-        if qos:
-            self.refusal = text
+    def _account_for_missed(
+        self, message: "Message", origin: object, reason: int, receipt: "Receipt | None"
+    ) -> int:
+        self.refusal = self.refusal or self.admission.refusal(message, origin, reason == ACCEPTED)
+        if self.refusal or not self.admission.record(message, origin):
+            return reason
+        if receipt:  # It must not outlive the record of the gap, or nobody would try again.
+            self.store.commit()
+        return SKIPPED
 
     def _store(
         self,
@@ -183,19 +208,28 @@ class Router:
     ) -> None:
         kept = retain and self.retainer.is_news(message)
         if stored or (kept and (message.qos or message.upload)):
-            durable = receipt if receipt and receipt[0].kind else None
-            try:
-                self.store.add(message, stored, kept, durable)
-                kept = False
-            except StoreError as error:
-                promised = (kept and message.qos) or any(options & 3 for options in stored.values())
-                self.refuse(promised, "store_full", str(error))
-                if promised or message.upload:
-                    return
+            self.store.add(message, stored, kept, receipt if receipt and receipt[0].kind else None)
+            kept = False
             for backlog in stored:
-                self.trim(backlog)
                 self.destinations[backlog.id].wake()
+                self.trim(backlog)
         if retain:
             self.retainer.settle(message, kept)
         if receipt and receipt[0].marks is not receipt[1]:
             receipt[0].set_marks(receipt[1])
+
+    def _fail(
+        self, message: "Message", origin: object, stored: "dict[Backlog, int]", error: StoreError
+    ) -> None:
+        """The flash is failing, so not even a gap could be recorded."""
+        if message.qos:
+            self.refusal = str(error)
+        else:
+            for backlog in stored:
+                self.losses.note(backlog.kind, backlog.name, 1, False)
+        outcome = "refused" if message.qos else "dropped"
+        self.monitor.blame(outcome + "/store_full", name_of(origin), message.topic)
+
+    def _on_shed(self, backlog: "Backlog", was_guaranteed: bool) -> None:
+        if not (backlog.expendable or backlog.count_max):  # These keep only the newest by design.
+            self.losses.note(backlog.kind, backlog.name, 1, was_guaranteed)

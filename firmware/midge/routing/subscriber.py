@@ -68,6 +68,7 @@ class Subscriber(Destination):
             self._spilled += 1
             return KEEP
         self.router.monitor.count("dropped/slow_subscriber")
+        self.router.losses.note(b"", self.backlog.name, 1, False)
         return DROP
 
     def deliver(self, message: Message, options: int) -> None:

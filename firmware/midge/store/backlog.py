@@ -8,7 +8,7 @@ messages give way first, so they have a second position of their own.
 
 from struct import pack
 
-from midge.compat import TYPE_CHECKING
+from midge.compat import TYPE_CHECKING, const
 from midge.store.log import Cursor
 from midge.store.records import MESSAGE, TARGETS_AT, pack_number, topic_at, weight_of
 
@@ -16,6 +16,11 @@ if TYPE_CHECKING:
     from collections.abc import Sequence
 
     from midge.store.log import Log
+
+# What a full backlog does with a new message, in the words of the settings.
+SKIP = const("skip")
+REFUSE = const("refuse")
+DROP_OLDEST = const("drop_oldest")
 
 
 class Backlog:
@@ -27,9 +32,10 @@ class Backlog:
 
     # The claimant sets these at every start.
     quota = 0  # bytes
-    count_max = 0  # messages, with drop_oldest; 0 for any number
+    count_max = 0  # messages, with DROP_OLDEST; 0 for any number
+    when_full = SKIP
     drop_oldest = False
-    expendable = False  # with drop_oldest: it is emptied before any other backlog gives way
+    expendable = False  # with DROP_OLDEST: it is emptied before any other backlog gives way
 
     count = 0
     size = 0  # bytes of store held
@@ -145,7 +151,7 @@ class Backlog:
 
     def shed(self) -> bool:
         """Drop the oldest message that may be dropped. Return False if there is none."""
-        if self.drop_oldest:
+        if self.when_full == DROP_OLDEST:
             if not (self.flight or self.next(self._log.seq, 0, False)):
                 return False
             self.release(min(self.flight))

@@ -30,7 +30,7 @@ MESSAGE = const(0x80)  # with its QoS in the low two bits, and these flags:
 _RETAIN = const(0x04)
 KEPT = const(0x08)  # it sets, or if empty clears, its topic's retained value
 _EXPIRES = const(0x10)
-_STAMPED = const(0x20)
+STAMPED = const(0x20)
 LARGE = const(0x40)
 
 FRAME_BYTES = const(7)
@@ -111,7 +111,7 @@ def write_message(
     at = copy(buffer, at, message.topic, 0, len(message.topic))
     if extras:
         kind |= LARGE * (message.upload > 0) | _EXPIRES * (message.expiry >= 0)
-        kind |= _STAMPED * bool(message.stamp)
+        kind |= STAMPED * bool(message.stamp)
         property_bytes = len(message.properties)
         at = copy(buffer, at, extras, 0, len(extras))
     at = copy(buffer, at, message.payload, 0, len(message.payload))
@@ -135,7 +135,7 @@ def topic_of(record: memoryview) -> bytes:
 
 
 def has_payload(record: memoryview) -> bool:
-    if record[2] & (LARGE | _EXPIRES | _STAMPED):
+    if record[2] & (LARGE | _EXPIRES | STAMPED):
         return read_message(record).size > 0
     return topic_at(record) + sum(unpack_from("<HH", record, 23)) + 4 < len(record)
 
@@ -161,7 +161,7 @@ def read_message(record: memoryview, clock: "Clock | None" = None) -> Message:
     if kind & _EXPIRES:
         message.expiry = unpack_from("<I", record, at)[0]
         at += 4
-    if kind & _STAMPED:
+    if kind & STAMPED:
         message.stamp = bytes(record[at + 1 : at + 1 + record[at]])
         at += 1 + record[at]
     message.payload = record[at:-4]

@@ -8,7 +8,7 @@ slot for life, which lets a scan pause and resume.
 from binascii import crc32
 
 from midge.compat import TYPE_CHECKING, const
-from midge.store.records import KEPT, MESSAGE, topic_of, weight_of
+from midge.store.records import KEPT, MESSAGE, STAMPED, topic_of, weight_of
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
@@ -29,6 +29,8 @@ class RetainedIndex:
         self.count = 0
         self.size = 0  # bytes of store that the values take
         self._buckets: list[list[int]] = [[]] * (topics_max // _BUCKET_ENTRIES + 1)
+        self.has_new_copies = True  # since the search for copies last started
+        self._search: Iterator[memoryview] = iter(())
 
     def find(self, topic: bytes) -> "tuple[int, memoryview | None]":
         """Return the topic's slot and record, or -1 and None."""
@@ -77,6 +79,16 @@ class RetainedIndex:
             slot = entries.index(0)
             self.count += 1
         entries[slot] = self._entry(index, offset, tag)
+
+    def next_copy(self) -> bytes:
+        """Return a topic whose value came from another node, or nothing. The caller clears it."""
+        while True:
+            for record in self._search:
+                if record[2] & STAMPED:
+                    return topic_of(record)
+            if not self.has_new_copies:
+                return b""
+            self._search, self.has_new_copies = self.scan(), False
 
     def sieve(self) -> "Sieve | None":
         return None

@@ -10,6 +10,9 @@ checkpoint and one segment to copy into, and a commit's states need at most one
 copy: that is the floor, and the store compacts at once when it is below it.
 Two more copies are for the checkpoint that stays behind, so a finished sweep
 always reaches the floor, however often the power fails on the way.
+
+Above the reserve lies the headroom, which long backlogs leave alone. Half of it is
+for retained values, a quarter for sessions, and the rest for consumers that keep up.
 """
 
 import sys
@@ -17,7 +20,9 @@ from struct import pack
 
 from midge.compat import TYPE_CHECKING, const
 from midge.errors import StoreError, StoreFull
+from midge.message import Message
 from midge.store import records
+from midge.store.backlog import DROP_OLDEST
 from midge.store.catalog import DEFINE_BYTES, Catalog, pack_definition, pack_filter
 from midge.store.chunks import CHUNK_OVERHEAD
 from midge.store.compaction import Compactor
@@ -32,7 +37,6 @@ if TYPE_CHECKING:
     from midge.clock import Clock
     from midge.compat import Buffer
     from midge.limits import Limits
-    from midge.message import Message
     from midge.monitor import Monitor
     from midge.store.backlog import Backlog
     from midge.store.medium import Medium
@@ -43,10 +47,18 @@ if TYPE_CHECKING:
 
 _RECORD_OVERHEAD = const(256)  # beyond the packet: header, destinations and a receipt
 _CHUNK_BYTES_MIN = const(64)
+_RESERVE = const(-1)  # in place of the headroom to spare: a write that may even use the reserve
 _FAILURES = OSError, MemoryError, RuntimeError  # the last is a full stack
 
 
+def _dearness(backlog: "Backlog") -> int:
+    """Order the backlogs by what it costs their owners if they give way."""
+    return (backlog.when_full == DROP_OLDEST) - 2 * backlog.expendable
+
+
 class Store:
+    is_short = False  # long backlogs are missing messages for want of it
+
     def __init__(
         self, medium: "Medium", trie: "Trie", clock: "Clock", limits: "Limits", monitor: "Monitor"
     ) -> None:
@@ -60,6 +72,9 @@ class Store:
         self.retained = index(log, limits.retained)
         self.compactor = Compactor(self.catalog, self.retained)
         self.size = medium.count * medium.segment_bytes
+        self.headroom = medium.count // 8  # segments
+        # Told of each message that has given way, and whether it was Guaranteed.
+        self.on_shed: Callable[[Backlog, bool], object] = lambda backlog, was_guaranteed: None
         # A state record lists the messages in flight and as many marks twice over.
         self.window = max(1, min(limits.window, log.record_bytes // 32))
         self.progress: Callable[[], object] = int  # called during long work, to feed a watchdog
@@ -68,9 +83,17 @@ class Store:
         self._failures = 0  # in a row
         self._catalog_bytes_per_segment = log.segment_bytes * 7 // 8
 
+    def has_room_for(self, message: Message, spared: int = 0) -> bool:
+        """Make room for a message if that can be done, leaving so many segments of headroom."""
+        size = _RECORD_OVERHEAD + len(message.topic) + len(message.payload)
+        has_room = self._find_room(size, message.qos > 0, spared)
+        if spared == self.headroom:
+            self.is_short = not has_room
+        return has_room
+
     def add(
         self,
-        message: "Message",
+        message: Message,
         targets: "dict[Backlog, int]",
         kept: bool = False,
         receipt: "Receipt | None" = None,
@@ -91,7 +114,9 @@ class Store:
                 message.payload, message.upload = payload, 0
             return
         if self._failures or not log.is_reserved(lead + size) or self._spare() < 0:
-            self._make_room(lead + size, message.qos > 0, not targets and not message.size)
+            self._make_room(
+                lead + size, message.qos > 0, 0 if targets or message.size else _RESERVE
+            )
         slot, old = self.retained.find(message.topic) if kept else (-1, None)
         at, offset, seq = log.unsynced, log.offset + lead, log.seq + 1
         if receipt:
@@ -112,15 +137,17 @@ class Store:
                 log.urgent = True
         if kept:
             log.urgent |= message.qos > 0
+            self.retained.has_new_copies |= bool(message.stamp)
             self.retained.replace(
                 message.topic, slot, old, log.order[-1], offset, message.size and weight
             )
 
-    def add_chunks(self, message: "Message", data: "Buffer") -> None:
+    def add_chunks(self, message: Message, data: "Buffer") -> None:
         """Append more of a large payload. Call end_upload() afterwards, whatever happens."""
         log, data = self.log, memoryview(data)
+        spared = self.headroom // 4 if message.size > log.segment_bytes else 0
         while data:
-            self._make_room(CHUNK_OVERHEAD + _CHUNK_BYTES_MIN, message.qos > 0)
+            self._make_room(CHUNK_OVERHEAD + _CHUNK_BYTES_MIN, message.qos > 0, spared)
             room = min(log.segment_bytes - log.offset, log.record_bytes - log.unsynced)
             piece, data = data[: room - CHUNK_OVERHEAD], data[room - CHUNK_OVERHEAD :]
             if not message.upload:
@@ -128,29 +155,34 @@ class Store:
                 self.compactor.pinned.append(message.upload)
             self._append_chunk(message.upload, piece)
 
-    def end_upload(self, message: "Message") -> None:
+    def end_upload(self, message: Message) -> None:
         if message.upload:
             self.compactor.pinned.remove(message.upload)
             if not message.seq:
                 self.log.garbage += message.size
                 try:
-                    self._make_room(CHUNK_OVERHEAD, False, True)
+                    self._make_room(CHUNK_OVERHEAD, False, _RESERVE)
                     self._append_chunk(message.upload, b"")
                 except StoreError:
                     pass  # the mark only shortens compaction's search for the message
 
-    def define(self, backlog: "Backlog", kind: bytes, name: bytes, settings: bytes) -> None:
+    def define(
+        self, backlog: "Backlog", kind: bytes, name: bytes, settings: bytes, is_vital: bool = False
+    ) -> None:
         """Make a backlog durable under a one-byte kind, or change its settings.
 
         It must not have filters in the trie yet, unless it is durable already.
+        A vital one may use all of the headroom.
         """
         if (backlog.kind, backlog.name, backlog.settings) != (kind, name, settings):
             growth = len(name + settings)
             size = record_size(pack_definition(backlog)) + growth + 1
             growth += -len(backlog.name + backlog.settings) if backlog.kind else DEFINE_BYTES
             # A full store must let in the consumer that can drain it, whatever it now asks for.
-            is_affordable = bool(backlog.kind) and self.reserve(growth) <= self.reserve()
-            self._make_room(size, True, is_affordable, growth)
+            if (backlog.kind or is_vital) and self.reserve(growth) <= self.reserve():
+                self._make_room(size, True, _RESERVE)
+            else:
+                self._make_room(size, True, 0 if is_vital else self.headroom // 4, growth)
             backlog.kind, backlog.name, backlog.settings = kind, name, settings
             self._change(backlog, records.DEFINE, pack_definition(backlog))
             self.catalog.size += growth
@@ -159,13 +191,15 @@ class Store:
         """Record a durable backlog's filter. The caller then adds it to the trie."""
         parts = pack_filter(backlog, compiled, options, tag)
         growth = 0 if self.catalog.trie.get(compiled, backlog.id) else record_size(parts)
-        self._make_room(record_size(parts), True, not growth, growth)
+        self._make_room(
+            record_size(parts), True, self.headroom // 4 if growth else _RESERVE, growth
+        )
         self._change(backlog, records.SUBSCRIBE, parts)
         self.catalog.size += growth
 
     def unsubscribe(self, backlog: "Backlog", compiled: bytes) -> None:
         parts = pack_filter(backlog, compiled, 0, 0)
-        self._make_room(record_size(parts), False, True)
+        self._make_room(record_size(parts), False, _RESERVE)
         self._change(backlog, records.UNSUBSCRIBE, parts)
         self.catalog.size -= record_size(parts)
 
@@ -173,11 +207,29 @@ class Store:
         """Drop a backlog and its messages. The caller then removes its filters from the trie."""
         if backlog.kind:
             parts = (pack("<H", backlog.id),)
-            self._make_room(record_size(parts), False, True)
+            self._make_room(record_size(parts), False, _RESERVE)
             self._change(backlog, records.DELETE, parts)
             self.catalog.size = max(0, self.catalog.size - self.catalog.size_of(backlog))
             backlog.kind = b""
         self.catalog.forget(backlog)
+        self.is_short &= not backlog.size
+
+    def shed(self, backlog: "Backlog") -> bool:
+        """Drop a backlog's oldest message that may be dropped. Return False if there is none."""
+        guaranteed = backlog.size - backlog.direct_size
+        if not backlog.shed():
+            return False
+        is_ring = backlog.when_full == DROP_OLDEST
+        self._monitor.count("dropped/oldest" if is_ring else "dropped/gave_way")
+        self.on_shed(backlog, backlog.size - backlog.direct_size < guaranteed)
+        return True
+
+    def drop_copy(self) -> bool:
+        """Forget a retained value that another node has too. Return False if there is none."""
+        topic = self.retained.next_copy()
+        if topic:
+            self.add(Message(topic, b"", 0, True), {}, True)
+        return bool(topic)
 
     def commit(self) -> None:
         """Make every change so far durable, or raise StoreError and keep them for next time."""
@@ -204,7 +256,10 @@ class Store:
             ripe = half or log.garbage >= max(self.size // 16, log.segment_bytes)
             # Two segments go to the checkpoint. Any later, and _make_room() would do it at once.
             margin = log.medium.count // 16 if ripe else 2
-            late = log.garbage >= self._worthwhile() and self._spare() <= margin
+            spare = self._spare()
+            # Once long backlogs have stopped, only the room for retained values is at stake.
+            spare -= self.headroom if ripe or spare > self.headroom else self.headroom // 2
+            late = log.garbage >= self._worthwhile() and spare <= margin
             if not (late or (half and not log.medium.wears)):
                 return False
         self._step()
@@ -273,27 +328,37 @@ class Store:
                 self.progress()
                 compactor.step()
 
-    def _make_room(
-        self, size: int, guaranteed: bool, from_reserve: bool = False, growth: int = 0
-    ) -> None:
+    def _make_room(self, size: int, guaranteed: bool, spared: int, growth: int = 0) -> None:
         log = self.log
         if size > log.record_bytes:
             raise StoreFull(
                 "a record of %d bytes is over the limit of %d" % (size, log.record_bytes)
             )
-        if self._failures or (from_reserve and not log.fits(size)):
+        if self._failures or (spared == _RESERVE and not log.fits(size)):
             self.commit()
-        # A head that was opened from the reserve takes no messages, or the reserve would erode.
-        while not from_reserve and self._spare(growth) < (0 if log.fits(size) else 1):
-            worthwhile = self._worthwhile()
-            if self.compactor.sweeping or log.garbage >= worthwhile:
-                self._step()
-            elif not (guaranteed and self._give_way(worthwhile)):
-                raise StoreFull("the store is full; drain a backlog or raise store.size")
+        if spared != _RESERVE and not self._find_room(size, guaranteed, spared, growth):
+            raise StoreFull("the store is full; drain a backlog or raise store.size")
         try:
             log.reserve(size)
         except _FAILURES as error:
             raise self._failure(error)
+
+    def _find_room(self, size: int, guaranteed: bool, spared: int, growth: int = 0) -> bool:
+        log = self.log
+        # While backlogs go without anyway, a sweep is left to the loop and pauses nobody.
+        may_pause = not (self.is_short and spared == self.headroom)
+        spared += size // log.segment_bytes
+        # A head that was opened from the reserve takes no messages, or the reserve would erode.
+        while (lack := spared + (not log.fits(size)) - self._spare(growth)) > 0:
+            wanted = max(self._worthwhile(), (lack - 1) * log.segment_bytes if spared else 0)
+            if self.compactor.sweeping and not may_pause:
+                return False
+            if self.compactor.sweeping or log.garbage >= wanted:
+                may_pause = True
+                self._step()
+            elif not (guaranteed and self._give_way(wanted)):
+                return False
+        return True
 
     def _worthwhile(self) -> int:
         """Return the least garbage that repays a sweep, which reads the whole log."""
@@ -303,11 +368,18 @@ class Store:
         """Drop messages that were kept only as far as there is room, until so much is garbage."""
         log, before = self.log, self.log.garbage
         backlogs = self.catalog.backlogs.values()
-        for backlog in sorted(backlogs, key=lambda b: b.drop_oldest - 2 * b.expendable):
+        for backlog in sorted(backlogs, key=_dearness):
+            if backlog.when_full == DROP_OLDEST and not backlog.expendable:
+                self._drop_copies(wanted)
             keep = backlog.count_max  # a last-value queue has asked for so little that it keeps it
-            while log.garbage < wanted and backlog.count > keep and backlog.shed():
-                self._monitor.count("dropped/gave_way")
+            while log.garbage < wanted and backlog.count > keep and self.shed(backlog):
+                pass
+        self._drop_copies(wanted)
         return log.garbage > before
+
+    def _drop_copies(self, wanted: int) -> None:
+        while self.log.garbage < wanted and self.drop_copy():
+            pass
 
     def _step(self) -> None:
         self.commit()  # what compaction takes for dead must be dead after a cut too

@@ -40,7 +40,7 @@ class Queue(Section):
         None
     )
     quota: Size | None = None
-    when_full: Literal["refuse", "drop_oldest"] | None = None
+    when_full: Literal["skip", "refuse", "drop_oldest"] | None = None
     last_value: bool | None = None
 
 
