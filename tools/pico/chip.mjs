@@ -10,6 +10,16 @@ const RING_OSCILLATOR = 0x40060;
 const RANDOM_BIT = 0x1c;
 const IDLE_STEP_NS = 100_000;
 
+/** The boot ROM starts a program only if its first 256 bytes end in their CRC-32/MPEG-2. */
+function isBootable({ flash, flashView }) {
+  let crc = -1;
+  for (const byte of flash.subarray(0, 252)) {
+    crc ^= byte << 24;
+    for (let bit = 0; bit < 8; bit++) crc = (crc << 1) ^ (crc < 0 ? 0x04c11db7 : 0);
+  }
+  return crc === flashView.getInt32(252, true);
+}
+
 export class Chip {
   /** `previous` is the chip before a warm reset, whose watchdog registers live on. */
   constructor({ Simulator, USBCDC, ConsoleLogger, LogLevel }, rom, flash, previous) {
@@ -20,6 +30,7 @@ export class Chip {
     share(rp2040);
     flash.moveInto(rp2040.flash);
     rp2040.core.PC = FLASH_START;
+    if (!isBootable(rp2040)) this.halted = 'bootsel';
     rp2040.onBreak = () => (this.halted = 'fault');
 
     this.watchdog = rp2040.peripherals[WATCHDOG];
@@ -48,6 +59,7 @@ export class Chip {
       EX: nothing, // flash_exit_xip
       FC: nothing, // flash_flush_cache
       CX: nothing, // flash_enter_cmd_xip
+      UB: () => ((this.halted = 'bootsel'), 0), // reset_usb_boot
       RE: ([offset, count]) => this.flash.erase(offset, count),
       RP: ([offset, source, count]) => {
         const data = Uint8Array.from({ length: count }, (_, i) => this.rp2040.readUint8(source + i));

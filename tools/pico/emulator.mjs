@@ -85,6 +85,10 @@ const commands = {
   power_off: () => (chip.halted = 'off'),
   cut_after: (...plan) => flash.cutAfter(...plan),
   in_range: (inRange) => radio.setInRange(inRange),
+  load(file) {
+    flash.bytes = fs.readFileSync(file);
+    start();
+  },
   save: (file) => fs.writeFileSync(file, flash.bytes),
 };
 

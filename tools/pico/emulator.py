@@ -35,7 +35,7 @@ _UF2_BLOCK_BYTES = 512
 class State:
     port: int
     boots: int
-    halted: str | None  # "off", "cut" or "fault"; None while it runs
+    halted: str | None  # "off", "cut", "fault" or "bootsel"; None while it runs
     cycles: int  # executed since this boot; sleep and flash delays add none
     seconds: float  # of the board's time since this boot
     erases: int  # sectors, over all boots
@@ -153,6 +153,12 @@ class Pico:
         with tempfile.TemporaryDirectory() as scratch:
             self._ask("save", f"{scratch}/flash")
             return Path(scratch, "flash").read_bytes()
+
+    def load(self, image: bytes) -> None:
+        """Replace the flash and start afresh, as the boot ROM does once it has taken a UF2 file."""
+        with tempfile.NamedTemporaryFile() as file:
+            Path(file.name).write_bytes(image)
+            self._ask("load", file.name)
 
     def _ask(self, *command: object) -> State:
         assert self._node.stdin and self._node.stdout
