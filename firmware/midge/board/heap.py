@@ -27,11 +27,10 @@ _INTERNAL = const(_ANY | 1 << 11)
 _PSRAM = const(_ANY | 1 << 10)
 _FREE = const(1)
 _LARGEST = const(2)
-_LOWEST = const(3)
 
 _gc: "Any" = gc  # CPython's stubs lack mem_free() and mem_alloc().
 _anchors: "list[object]" = []  # one in each added area, since an empty area is given back
-_claimed = 0  # bytes
+_claimed = _lowest = 0  # bytes
 
 
 def claim(more_for_system: int = 0) -> None:
@@ -78,16 +77,15 @@ def free() -> int:
 def system() -> "dict[str, int] | None":
     """Return the bytes of an ESP32's internal system heap, or None on other boards.
 
-    "largest" is its largest free block. "lowest" adds up the least that each of its regions has
-    had free since the reset, so it may be less than was ever true of the whole.
+    "largest" is its largest free block, and "lowest" the least free that this function has seen.
+    ESP-IDF's own low mark is of no use, because claim() holds nearly everything for a moment.
     """
+    global _lowest
     if sys.platform != "esp32":
         return None
-    return {
-        "free": sum(_column(_INTERNAL, _FREE)),
-        "largest": max(_column(_INTERNAL, _LARGEST)),
-        "lowest": sum(_column(_INTERNAL, _LOWEST)),
-    }
+    now = sum(_column(_INTERNAL, _FREE))
+    _lowest = min(_lowest or now, now)
+    return {"free": now, "largest": max(_column(_INTERNAL, _LARGEST)), "lowest": _lowest}
 
 
 def _column(kind: int, column: int) -> "list[int]":
