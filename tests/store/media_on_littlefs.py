@@ -155,6 +155,29 @@ def default_size_takes_most_of_the_flash_and_stays(port):
         assert start(None).count == count
 
 
+def default_size_is_what_the_heap_can_index_and_never_shrinks(port):
+    with Board(port, BLOCKS):
+        medium = open_medium("store", None, lambda: None, 20 * 168)
+        medium.provide(medium.count)
+        assert medium.count == 20
+        assert open_medium("store", None, lambda: None, 16 * 168).count == 20
+
+
+def default_size_on_a_large_flash_is_what_two_minutes_create(port):
+    with Board(port, 3584):
+        assert open_medium("store", None, lambda: None, 8 << 20).count == 640
+        assert open_medium("store", 3000 * 4096, lambda: None, 85 << 10).count == 3000
+
+
+def segment_that_does_not_fit_leaves_no_file(port):
+    with Board(port, BLOCKS):
+        medium = start()
+        assert refusal(lambda: medium.provide(BLOCKS))
+        sizes = [entry[3] for entry in os.ilistdir("/store")]
+        assert sizes == [4096] * medium.extent
+        assert not medium.absent
+
+
 def oversized_store_is_refused(port):
     with Board(port, BLOCKS):
         assert "has room for" in refusal(lambda: start(BLOCKS * 4096))

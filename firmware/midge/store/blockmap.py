@@ -14,7 +14,7 @@ import vfs
 
 from midge.compat import TYPE_CHECKING, const
 from midge.errors import StoreError
-from midge.store.folder import create_segment, segment_path
+from midge.store.folder import remove, segment_path, write_erased
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -28,7 +28,21 @@ _BLOCK_SIZE = const(5)
 _ERASE = const(6)
 _READ_ONLY = const(-30)  # EROFS, as littlefs takes it.
 _FIRST_DATA_BLOCK = const(2)
+_UNTRACED = const(1)  # stands for a file's block until that is known
 _TOKEN_BYTES = const(8)
+
+
+class _Bits:
+    """A set of numbers below a limit, at one bit each."""
+
+    def __init__(self, limit: int) -> None:
+        self._bytes = bytearray(limit // 8 + 1)
+
+    def add(self, number: int) -> None:
+        self._bytes[number >> 3] |= 1 << (number & 7)
+
+    def __contains__(self, number: int) -> bool:
+        return bool(self._bytes[number >> 3] & 1 << (number & 7))
 
 
 class _Tracer:
@@ -74,6 +88,7 @@ class BlockMapper:
             figures = view.statvfs("/")
             # littlefs counts some blocks twice, so on a full flash the figure wraps around.
             self.free_blocks = figures[4] if 0 <= figures[4] <= figures[2] else 0
+            self._progress()
             # A card mounted over the folder would differ in size or in use.
             return bool(figures == os.statvfs(self._folder))
         except OSError:
@@ -81,47 +96,67 @@ class BlockMapper:
 
     def map(self, extent: int, absent: "list[int]") -> "array[int]":
         """Return the block of each segment, with 0 for the absent ones."""
-        blocks = array("H", [0] * extent)
-        self._trace(blocks, [index for index in range(extent) if index not in absent])
+        blocks = array("H", range(extent))  # A range gives the length without a list of it.
+        for index in range(extent):
+            blocks[index] = _UNTRACED
+        for index in absent:
+            blocks[index] = 0
+        self._trace(blocks)
         return blocks
 
     def resize(self, blocks: "array[int]", extent: int) -> None:
         """Create the segments below extent that have no block, and delete those above."""
         while len(blocks) > extent:
+            self._progress()
             blocks[len(blocks) - 1 :] = array("H")
             os.remove(segment_path(self._folder, len(blocks)))
-        created = []
         try:
             for index in range(extent):
                 if index >= len(blocks) or not blocks[index]:
                     self._progress()
-                    create_segment(self._folder, index, _BLOCK_BYTES)
-                    created.append(index)
-                    if index == len(blocks):
-                        blocks.append(0)
+                    self._create(index)
+                    blocks[index : index + 1] = array("H", [_UNTRACED])
         finally:
-            self._trace(blocks, created)
+            self._trace(blocks)
+
+    def _create(self, index: int) -> None:
+        # No draft: littlefs commits the contents at once, so a cut leaves at worst an empty
+        # file, which counts as absent. Each further name would be searched for in the folder.
+        path = segment_path(self._folder, index)
+        try:
+            with open(path, "wb") as file:
+                write_erased(file, _BLOCK_BYTES)
+        except OSError:
+            remove(path)
+            raise
 
     def _mount(self) -> "vfs.VfsLfs2":
         # Large reads, because each one is a call into Python.
         device: Any = self._tracer
         return vfs.VfsLfs2(device, readsize=256, progsize=256)
 
-    def _trace(self, blocks: "array[int]", indexes: "list[int]") -> None:
-        if not indexes:
-            return
-        view = self._mount()
-        taken = bytearray(self._flash.ioctl(_BLOCK_COUNT, 0) or 0)
-        for block in blocks:
-            taken[block] = 1
-        for index in indexes:
-            self._progress()
-            path = segment_path(self._folder, index)
-            block = self._block_of(view, path)
-            if not _FIRST_DATA_BLOCK <= block < len(taken) or taken[block]:
-                raise StoreError("cannot prove which flash block holds %s; delete that file" % path)
-            taken[block] = 1
-            blocks[index] = block
+    def _trace(self, blocks: "array[int]") -> None:
+        """Find the block of each untraced segment. One that is not proved is left absent."""
+        untraced = _Bits(len(blocks))
+        block_count = self._flash.ioctl(_BLOCK_COUNT, 0) or 0
+        taken = _Bits(block_count)
+        for index, block in enumerate(blocks):
+            taken.add(block)
+            if block == _UNTRACED:
+                untraced.add(index)
+                blocks[index] = 0
+        view = None
+        for index in range(len(blocks)):
+            if index in untraced:
+                self._progress()
+                view = view or self._mount()
+                path = segment_path(self._folder, index)
+                block = self._block_of(view, path)
+                if not _FIRST_DATA_BLOCK <= block < block_count or block in taken:
+                    text = "cannot prove which flash block holds %s; delete that file"
+                    raise StoreError(text % path)
+                taken.add(block)
+                blocks[index] = block
 
     def _block_of(self, view: "vfs.VfsLfs2", path: str) -> int:
         """Return the one block that is all of the file's data, or 0."""

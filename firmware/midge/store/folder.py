@@ -1,6 +1,6 @@
 """Segment files in a folder: their names, and how one comes into being.
 
-A segment file appears whole and erased, or not at all.
+create_segment() makes one appear whole and erased, or not at all.
 """
 
 import os
@@ -65,7 +65,12 @@ def create_segment(folder: str, index: int, segment_bytes: int) -> None:
 
 
 def remove_draft(folder: str) -> None:
+    remove(folder + _DRAFT)
+
+
+def remove(path: str) -> None:
+    """Delete a file if that can be done."""
     try:
-        os.remove(folder + _DRAFT)
+        os.remove(path)
     except OSError:
         pass

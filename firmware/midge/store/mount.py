@@ -23,17 +23,25 @@ _SEGMENTS_USUAL = const(128)
 _SEGMENTS_MAX = const(32768)
 _DEFAULT_BYTES_MICROPYTHON = const(8 << 20)
 _DEFAULT_MEBIBYTES_CPYTHON = const(1024)
+# Creating one costs an erase and some 3,000 small reads, so this many take about two minutes.
+_DEFAULT_BLOCKS_MAX = const(640)
+_HEAP_FOR_A_BLOCK = const(168)  # A segment takes 14 bytes, and all of them may take a twelfth.
 _SPARE_BLOCKS = const(8)  # littlefs needs free blocks for the folder's own metadata.
 _FOLDER_MODE = const(0x4000)
 _LOCK_AT_ONCE = const(2 | 4)  # LOCK_EX | LOCK_NB, on Linux and macOS alike.
 
 
-def open_medium(path: str, size: "int | None", progress: "Callable[[], None]") -> "Medium":
-    """Open the folder, creating it if need be. progress() is called often, for a watchdog."""
+def open_medium(
+    path: str, size: "int | None", progress: "Callable[[], None]", heap_bytes: int = 0
+) -> "Medium":
+    """Open the folder, creating it if need be. progress() is called often, for a watchdog.
+
+    With no size, a store on a board's flash is kept to what a heap of heap_bytes can index.
+    """
     try:
         folder = _make_folder(path)
         flash = _board_flash()
-        medium = _open_in_place(flash, folder, size, progress) if flash else None
+        medium = _open_in_place(flash, folder, size, progress, heap_bytes) if flash else None
         return medium or _open_files(folder, size)
     except OSError as error:
         raise StoreError("cannot open the store %s: %s" % (path, error)) from None
@@ -98,7 +106,7 @@ def _open_files(folder: str, size: "int | None") -> "Medium":
 
 
 def _open_in_place(
-    flash: "Flash", folder: str, size: "int | None", progress: "Callable[[], None]"
+    flash: "Flash", folder: str, size: "int | None", progress: "Callable[[], None]", heap_bytes: int
 ) -> "Medium | None":
     from midge.store.blockmap import BlockMapper
     from midge.store.inplace import InPlaceMedium
@@ -107,6 +115,7 @@ def _open_in_place(
     mapper = BlockMapper(flash, folder, progress)
     if not mapper.holds_folder():
         return None
+    progress()
     segment_bytes, extent, absent = survey(folder)
     block_bytes = InPlaceMedium.segment_bytes
     if segment_bytes > block_bytes:
@@ -115,7 +124,7 @@ def _open_in_place(
             "drain it on a computer and delete it here" % (folder, segment_bytes)
         )
     room = mapper.free_blocks + extent - len(absent)
-    count = max(extent, _most_of(room)) if size is None else size // block_bytes
+    count = max(extent, default_blocks(room, heap_bytes)) if size is None else size // block_bytes
     # Less is asked of a store that was accepted once, whose folder has grown since.
     most = max(extent, room - (_SPARE_BLOCKS // 2 if extent else _SPARE_BLOCKS))
     if count > most:
@@ -124,6 +133,12 @@ def _open_in_place(
             % (most * block_bytes, count * block_bytes)
         )
     return InPlaceMedium(flash, mapper.map(extent, absent), count, mapper.resize)
+
+
+def default_blocks(room: int, heap_bytes: int) -> int:
+    """Return how many of a flash's free blocks the store takes, unless it is given a size."""
+    indexed = heap_bytes // _HEAP_FOR_A_BLOCK or _DEFAULT_BLOCKS_MAX
+    return min(_most_of(room), indexed, _DEFAULT_BLOCKS_MAX)
 
 
 def _board_flash() -> "Flash | None":

@@ -42,7 +42,7 @@ def shrink(store: "Store") -> None:
                 "what the store holds needs a size of %d bytes; raise store.size, or drain it first"
                 % (least * log.segment_bytes)
             )
-    log.free = [index for index in log.free if index < medium.count]
+    log.free[:] = [index for index in log.free if index < medium.count]
     log.close_head()
     log.reserve(0)  # Its header tells the next start that the surplus files are not missing.
     for place, index in enumerate(log.order):
