@@ -22,10 +22,20 @@ class Client:
     """Connects at once. version is the protocol level: 3 (3.1), 4 (3.1.1) or 5.
 
     prepare(paho_client) runs before connecting, to set a will, a password or TLS.
+    source is the address to connect from.
     """
 
     def __init__(
-        self, port, client_id="", *, version=5, persistent=False, reconnect=False, prepare=None
+        self,
+        port,
+        client_id="",
+        *,
+        version=5,
+        persistent=False,
+        reconnect=False,
+        prepare=None,
+        host="127.0.0.1",
+        source="",
     ):
         self.messages = []
         self.connack = None
@@ -51,7 +61,7 @@ class Client:
             expiry = 0xFFFFFFFF if persistent else 0
             options["clean_start"] = not persistent
             options["properties"] = properties(PacketTypes.CONNECT, SessionExpiryInterval=expiry)
-        self.paho.connect("127.0.0.1", port, **options)
+        self.paho.connect(host, port, bind_address=source, **options)
         self.paho.loop_start()
         wait_until(lambda: self.connack is not None or self.closed, "CONNACK")
 
