@@ -171,7 +171,7 @@ def default_size_on_a_large_flash_is_what_two_minutes_create(port):
 
 def segment_that_does_not_fit_leaves_no_file(port):
     with Board(port, BLOCKS):
-        medium = start()
+        medium = open_medium("store", None, lambda: None)
         assert refusal(lambda: medium.provide(BLOCKS))
         sizes = [entry[3] for entry in os.ilistdir("/store")]
         assert sizes == [4096] * medium.extent
