@@ -9,6 +9,7 @@ from midge.clock import Clock
 from midge.limits import Limits
 from midge.message import Message
 from midge.node import Node
+from midge.routing import losses
 from midge.store.backlog import Backlog
 from midge.store.chunks import is_intact, pieces
 from midge.store.files import FileMedium
@@ -22,6 +23,8 @@ from midge_host.health.report import BACKLOG_KINDS
 
 RATED_ERASES = 100_000  # Of the usual W25Q flash.
 _FLASH_BLOCK_BYTES = 4096
+_WILL = b"W"
+_RECORDS = (losses.KIND, _WILL, b"A")  # Kinds that hold no messages; the last times absences.
 _SOURCE_AT = 24  # In a segment's header.
 
 
@@ -56,7 +59,9 @@ class StoreFolder:
         self._store = self.node.store
         self._log = self._store.log
         Recovery(self._store, self.node.monitor).read()
-        self.backlogs = list(self._store.catalog.backlogs.values())
+        self.node.router.losses.recover(self.node.backlogs(losses.KIND))
+        everything = self._store.catalog.backlogs.values()
+        self.backlogs = [backlog for backlog in everything if backlog.kind not in _RECORDS]
 
     def messages(self, backlogs: list[Backlog], retained: bool) -> Iterator[Message]:
         """Yield, oldest first and once each, what backlogs hold and perhaps what is retained."""
@@ -83,6 +88,8 @@ class StoreFolder:
             "erases_per_day": rate and rate * 86400,
             "life_seconds": rate and max(0, RATED_ERASES - max(erases)) * len(erases) / rate,
             "backlogs": [self._describe_backlog(backlog) for backlog in self.backlogs],
+            "wills": len(self.node.backlogs(_WILL)),
+            "losses": self.node.router.losses.unseen(),
             "problems": [{"kind": kind, "text": text} for kind, text in self.problems],
         }
 

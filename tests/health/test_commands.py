@@ -83,7 +83,7 @@ def test_pub_and_sub(start, midge, connect):
 
 
 @pytest.mark.parametrize("size", [400, 700])  # the second leaves it under 95% full
-def test_a_full_backlog_is_refused_and_explained(start, midge, connect, size):
+def test_a_full_backlog_is_explained(start, midge, connect, size):
     at = ("--port", start("sim", settings="limits.backlog_percent = 1\nstore.size = '256k'").port)
     with connect(at[1], "[red]gone", persistent=True) as absent:
         absent.subscribe("a")
@@ -97,8 +97,19 @@ def test_a_full_backlog_is_refused_and_explained(start, midge, connect, size):
         assert "session '[red]gone' is" in result.stdout
         assert "Reconnect that client" in result.stdout
     [node] = json.loads(midge("status", "--json", *at).stdout)["nodes"]
-    assert node["counters"]["refused/backlog_full"] == 1
+    assert node["counters"]["dropped/backlog_full"] == node["lost"] == 1
     assert node["backlogs"][0]["count"] == node["queued"] == node["received"] - 1
+
+
+def test_a_full_backlog_does_not_end_a_stream_of_lines(start, connect):
+    port = start("sim", settings="limits.backlog_percent = 1\nstore.size = '256k'").port
+    with connect(port, "gone", persistent=True) as absent:
+        absent.subscribe("a")
+    lamp = connect(port)
+    lamp.subscribe("a")
+    result = run_midge("pub", "a", "--lines", "--port", port, input=("x" * 400 + "\n") * 10)
+    assert result.returncode == Exit.FULL and "message 10: " in result.stderr
+    assert len(lamp.wait_for(10)) == 10
 
 
 def test_logins_and_who_may_see_health(start, midge, monkeypatch):

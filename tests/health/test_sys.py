@@ -5,7 +5,7 @@ import asyncio
 import cbor2
 import pytest
 
-from midge import Broker, MidgeError
+from midge import Broker
 from midge.clock import Clock
 from midge.mesh import stamp
 from midge.message import Message
@@ -13,6 +13,7 @@ from midge_host.client.options import Target
 from midge_host.errors import CommandError
 from midge_host.health.collector import Collector
 from midge_host.health.findings import examine
+from midge_host.health.ledger import Ledger
 from midge_host.health.roster import Roster
 from midge_host.local_admin import USER, add_local_admin, password_for
 from midge_host.paths import DATA
@@ -90,12 +91,13 @@ def node(tmp_path):
             broker.poll()
 
     broker.advance = advance
+    broker.collect = lambda: Collector(broker, list, Ledger(tmp_path / "losses"))
     yield broker
     broker.close()
 
 
-def test_the_hours_of_outage_are_those_until_a_refusal(node):
-    collector = Collector(node, list)
+def test_the_hours_of_outage_are_those_until_a_loss(node):
+    collector = node.collect()
     for _ in range(100):
         node.publish("tank/level", b"x" * 1000)
         node.advance(60)
@@ -104,10 +106,8 @@ def test_the_hours_of_outage_are_those_until_a_refusal(node):
     assert [finding.text for finding in examine([report])] == ["uplink 'uplink' is down"]
 
     minutes = 0
-    with pytest.raises(MidgeError, match="full"):
-        while True:
-            node.publish("tank/level", b"x" * 1000)
-            minutes += 1
+    while node.publish("tank/level", b"x" * 1000):
+        minutes += 1
     assert report["outage_hours"] * 60 == pytest.approx(minutes, rel=0.03)
 
 
@@ -117,11 +117,11 @@ def test_a_retained_message_counts_as_used_after_its_backlog_lets_go(node):
     spool = node.node.backlogs(b"U")[0]
     while spool.next(64):
         spool.release(spool.cursor.seq)
-    assert 20_000 < Collector(node, list).reports()[0]["store"]["used"] < 22_000
+    assert 20_000 < node.collect().reports()[0]["store"]["used"] < 22_000
 
 
 def test_the_collector_takes_only_whole_reports_under_their_own_name(node):
-    collector = Collector(node, list)
+    collector = node.collect()
     good = {**collector.reports()[0], "name": "shed"}
     for name, report in [("shed", good), ("barn", good), ("coop", {"name": "coop"}), ("pen", 1)]:
         node.publish(f"$SYS/node/{name}", cbor2.dumps(report), qos=0)
@@ -270,7 +270,7 @@ def test_a_figure_is_published_when_it_comes_to_exist(node):
     assert [publication.payload for publication in heard] == [b"1"]
 
 
-def test_a_node_reports_only_as_itself():
+def test_a_node_reports_only_as_itself(tmp_path):
     mesh = Mesh()
     names = ("root", "shed", "barn", "coop")
     root, shed, barn, coop = (mesh.add(name, 256, health=True) for name in names)
@@ -278,7 +278,7 @@ def test_a_node_reports_only_as_itself():
         mesh.join(child, parent)
     mesh.start()
     Roster(root.broker.node)
-    collector = Collector(root.broker, list)
+    collector = Collector(root.broker, list, Ledger(tmp_path / "losses"))
     mesh.run(5000)
     assert [report["name"] for report in collector.reports()] == ["root", "barn", "coop", "shed"]
 

@@ -87,3 +87,13 @@ def test_a_folder_that_cannot_be_read_gets_one_line(folder, tmp_path):
     broker = Broker({"store": {"path": str(folder)}})
     assert "is in use" in store("list", folder).stderr
     broker.close()
+
+
+def test_a_loss_is_listed_and_its_record_is_no_backlog(folder):
+    broker = Broker({"store": {"path": str(folder)}})
+    broker.node.router.losses.note(b"S", b"lamp", 3, True)
+    broker.node.router.losses.save()
+    broker.close()
+    assert "lost      session 'lamp' missed 3 messages, 20" in store("list", folder).stdout
+    assert len(json.loads(store("list", folder, "--json").stdout)["backlogs"]) == 1
+    assert store("check", folder).stdout == "102 messages are intact\n"

@@ -13,7 +13,8 @@ def as_text(value: object) -> bytes:
 
 
 class Figures:
-    def __init__(self) -> None:
+    def __init__(self, counters: "dict[str, int]") -> None:
+        self._counters = counters  # the node's own, as one page may not have them all
         self._counted = (0, 0, 0)  # uptime, received and sent, as of the last report
         self._loads = [0.0, 0.0]  # messages a minute, in and out
 
@@ -27,9 +28,24 @@ class Figures:
                 self._loads[index] += weight * (rate - self._loads[index])
             self._counted = counted[0], counted[1], counted[2]
 
-    def flatten(self, report: "dict[str, Any]") -> "Iterator[tuple[str, object]]":
+    def flatten(self, page: "dict[str, Any]") -> "Iterator[tuple[str, object]]":
+        """Yield the topics and values of one page of a report."""
+        tables = [(key, page.get(key) or {}) for key in ("heap", "store", "limits")]
+        tables.append(("count", page.get("counters", {})))
+        for group, key in (("backlog/", "backlogs"), ("link/", "links")):
+            tables += [(group + _level(row["name"]), row) for row in page.get(key, ())]
+        if "name" in page:
+            yield from self._totals(page)
+        for loss in page.get("losses", ()):
+            yield "midge/loss/%s/%s" % (loss["kind"], _level(loss["name"])), loss["count"]
+        for path, table in tables:
+            for key in table:
+                if key != "name":
+                    yield "midge/%s/%s" % (path, key), table[key]
+
+    def _totals(self, report: "dict[str, Any]") -> "Iterator[tuple[str, object]]":
         self._average(report["uptime"], report["received"], report["sent"])
-        heap, counters = report["heap"], report["counters"]
+        heap, counters = report["heap"], self._counters
         dropped = sum(counters[name] for name in counters if name.startswith("dropped/"))
         yield "broker/version", "midge version " + report["version"]
         yield "broker/uptime", "%d seconds" % report["uptime"]
@@ -49,15 +65,8 @@ class Figures:
         if heap:
             yield "broker/heap/current", heap["size"] - heap["free"]
             yield "broker/heap/maximum", heap["size"] - heap["lowest"]
-        for key in ("reset", "delay_ms", "outage_hours"):
+        for key in ("reset", "delay_ms", "outage_hours", "lost"):
             yield "midge/" + key, report[key]
-        tables = [("heap", heap or {}), ("store", report["store"]), ("count", counters)]
-        for group in ("backlog", "link"):
-            tables += [(group + "/" + _level(row["name"]), row) for row in report[group + "s"]]
-        for path, table in tables:
-            for key in table:
-                if key != "name":
-                    yield "midge/%s/%s" % (path, key), table[key]
 
 
 def _level(name: str) -> str:

@@ -1,6 +1,8 @@
-"""Everything about the node in one CBOR message, small enough to cross a link in RAM.
+"""Everything about the node in CBOR, in pages that each cross a link in a 1 KiB buffer.
 
-It goes to $SYS/node/NAME, which travels up the mesh, and in a list to $SYS/status, which does not.
+The first page has the node's figures and as many rows as fit, losses first. It goes to
+$SYS/node/NAME, which travels up the mesh, and in a list to $SYS/status, which does not. Further
+pages go to the level "more" below each. So the heap holds one page, however much there is to say.
 """
 
 import sys
@@ -10,26 +12,33 @@ from midge.cbor import dumps
 from midge.compat import TYPE_CHECKING, const, ticks_diff
 from midge.message import Message
 from midge.routing.subscriber import Subscriber
+from midge.store.backlog import DROP_OLDEST, REFUSE
 from midge.store.log import Cursor
 from midge.store.records import MESSAGE_BYTES, read_message
+from midge.topics.filters import filter_text
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
     from typing import Any
 
+    from midge.admin import Request
     from midge.health.reporter import Reporter
     from midge.node import Node
+    from midge.routing.destination import Destination
     from midge.routing.router import Router
     from midge.store.backlog import Backlog
     from midge.store.store import Store
 
 _SPOOLS = (b"U", b"B")  # kinds of backlog that an outage fills
-_BACKLOG_BYTES = const(320)  # of limits.buffer_bytes for each backlog that is listed
+_LIMITS = ("clients", "sessions", "subscriptions", "retained", "packet_bytes")
+_RESET_CAUSES = ("PWRON_RESET", "HARD_RESET", "WDT_RESET", "DEEPSLEEP_RESET", "SOFT_RESET")
+_PAGE_BYTES = const(880)  # which leaves room for the topic and a stamp
 _AGE_RECORDS = const(32)  # read in search of a backlog's oldest message
-_NAME_CHARACTERS = const(40)
+_NAME_CHARACTERS = const(64)
 _RATE_SECONDS = const(10)  # of uptime before an average means anything
 _PATIENCE_MS = const(3000)  # in all, for slow subscribers to take one round
 _PAUSE_MS = const(10)
+_PAGE_MS = const(120)  # for a link at 115200 baud to carry a page
 
 
 def publish(reporter: "Reporter") -> "Iterator[int]":
@@ -42,7 +51,7 @@ def publish(reporter: "Reporter") -> "Iterator[int]":
     for topic, value, encode in _contents(reporter):
         if router.match(topic) > 0:
             if has_sent:  # and not after the last, as the report takes kilobytes of heap until then
-                yield 0
+                yield _PAGE_MS if topic.startswith(b"$SYS/node/") else 0
             while _is_any_busy(router, topic) and ticks_diff(clock.now, started) < _PATIENCE_MS:
                 yield _PAUSE_MS
             router.route(Message(topic, encode(value)))
@@ -55,18 +64,20 @@ def _contents(reporter: "Reporter") -> "Iterator[tuple[bytes, Any, Any]]":
     reporter.listeners = {one for one in reporter.listeners if node.router.trie.get(one[1], one[0])}
     if not reporter.listeners:
         return
-    groups = [compiled.split(b"/")[1] for _, compiled in reporter.listeners]
-    report = describe(reporter)
-    reports = reporter.survey(report) if reporter.survey else [report]
-    yield b"$SYS/node/" + node.name.encode(), report, dumps
-    yield b"$SYS/status", reports, dumps
-    if any(group not in (b"node", b"status") for group in groups):
-        from midge.health.figures import Figures, as_text
+    wants_figures = any(f.split(b"/")[1] not in (b"node", b"status") for _, f in reporter.listeners)
+    level = b""
+    for page in pages(reporter):
+        status = page if level else reporter.survey(page) if reporter.survey else [page]
+        yield b"$SYS/node/" + node.name.encode() + level, page, dumps
+        yield b"$SYS/status" + level, status, dumps
+        level = b"/more"
+        if wants_figures:
+            from midge.health.figures import Figures, as_text
 
-        reporter.figures = reporter.figures or Figures()
-        for name, value in reporter.figures.flatten(report):
-            if value is not None:
-                yield b"$SYS/" + name.encode(), value, as_text
+            reporter.figures = reporter.figures or Figures(node.monitor.counters)
+            for name, value in reporter.figures.flatten(page):
+                if value is not None:
+                    yield b"$SYS/" + name.encode(), value, as_text
 
 
 def _is_any_busy(router: "Router", topic: bytes) -> bool:
@@ -79,16 +90,44 @@ def _is_any_busy(router: "Router", topic: bytes) -> bool:
     return False
 
 
-def describe(reporter: "Reporter") -> "dict[str, Any]":
+def pages(reporter: "Reporter") -> "Iterator[dict[str, Any]]":
+    """Yield the report. Each page has its uptime, and each but the last has "more"."""
+    node = reporter.server.node
+    losses = node.router.losses.unseen()
+    page = _describe_node(reporter, sum(loss["count"] for loss in losses))
+    size = len(dumps(page))
+    for table, key, row in _rows(node, losses):
+        growth = len(dumps((key, row)))
+        # A bridge's report crosses no link, and a bridge has the RAM.
+        if size + growth + len(table) > _PAGE_BYTES and not reporter.survey:
+            page["more"] = True
+            yield page
+            page, size = {"uptime": page["uptime"]}, 0
+        size += growth + (0 if table in page else len(table) + 2)
+        if key:
+            page.setdefault(table, {})[key] = row
+        else:
+            page.setdefault(table, []).append(row)
+    yield page
+
+
+def mark_seen(node: "Node", request: "Request") -> None:
+    """Take a row of a report off the record. What was lost since that report stays."""
+    kind, name = request.get("kind", str), request.get("name", str)
+    count = request.get("count", int)
+    for loss in node.router.losses.unseen():
+        if count > 0 and loss["kind"] == kind and loss["name"][:_NAME_CHARACTERS] == name:
+            return node.router.losses.mark_seen(kind.encode(), loss["name"].encode(), count)
+
+
+def _describe_node(reporter: "Reporter", lost: int) -> "dict[str, Any]":
     server = reporter.server
     node = server.node
     store, monitor, log = node.store, node.monitor, node.store.log
     used = _bytes_used(store)
-    backlogs = [b for b in store.catalog.backlogs.values() if b.kind or b.count]
-    backlogs.sort(key=lambda b: (b.kind not in _SPOOLS, -b.size / (b.quota or 1)))
     neighbours: list[Any] = node.router.neighbours
     spools = [neighbour.backlog for neighbour in neighbours if neighbour.export]
-    room = min([store.size - used] + [b.quota - b.size + b.direct_size for b in spools])
+    room = min([store.size - used] + [b.quota - b.size for b in spools])
     return {
         "name": node.name,
         "version": __version__,
@@ -100,8 +139,10 @@ def describe(reporter: "Reporter") -> "dict[str, Any]":
         "delay_ms": reporter.delay_ms,
         "clients": server.online,
         "sessions": len(server.sessions),
+        "persistent": len(node.backlogs(b"S")),
         "subscriptions": node.router.trie.count,
         "retained": store.retained.count,
+        "limits": {name: getattr(node.limits, name) for name in _LIMITS},
         "received": monitor.received,
         "received_bytes": monitor.received_bytes,
         "sent": monitor.sent,
@@ -109,17 +150,46 @@ def describe(reporter: "Reporter") -> "dict[str, Any]":
             "size": store.size,
             "used": used,
             "wear": log.erases // log.medium.count if log.medium.wears else None,
+            "short": store.is_short,
         },
         "outage_hours": _hours_to_fill(node, room) if spools else None,
-        "queued": sum(backlog.count for backlog in backlogs),
-        "backlogs": [
-            _describe_backlog(node, backlog)
-            for backlog in backlogs[: node.limits.buffer_bytes // _BACKLOG_BYTES]
-        ],
-        "links": [_describe_link(neighbour) for neighbour in neighbours if _is_link(neighbour)],
-        "counters": monitor.counters.copy(),  # a round outlasts the turn
-        "events": monitor.recent,
+        "queued": sum(one.backlog.count for one in node.router.destinations.values()),
+        "lost": lost,  # so that a page that goes missing hides none
+        "backlogs": [],
+        "links": [],
+        "counters": {},
+        "events": [],
     }
+
+
+def _rows(node: "Node", losses: "list[dict[str, Any]]") -> "Iterator[tuple[str, str, object]]":
+    """Yield each row's table, its key if that is a map, and itself. Turns pass in between."""
+    router, monitor = node.router, node.monitor
+    while losses:
+        loss = losses.pop(0)
+        loss["name"] = loss["name"][:_NAME_CHARACTERS]
+        yield "losses", "", loss
+    for neighbour in list(router.neighbours):
+        if _is_link(neighbour):
+            yield "links", "", _describe_link(neighbour)
+    for name in list(monitor.counters):
+        yield "counters", name, monitor.counters[name]
+    holders = [one for one in router.destinations.values() if one.backlog.kind or one.backlog.count]
+    holders.sort(key=lambda one: (one.backlog.kind not in _SPOOLS, -one.backlog.size))
+    for holder in holders:
+        yield "backlogs", "", _describe_backlog(node, holder)
+    for name in list(monitor.blamed):
+        uptime, who, what = monitor.blamed[name]
+        yield "blamed", name, (uptime, _text(who), _text(filter_text(what)))
+    for event in monitor.recent:
+        yield "events", "", event
+
+
+def _text(name: bytes) -> str:
+    try:
+        return name.decode()[:_NAME_CHARACTERS]
+    except ValueError:  # a refused packet may hold anything
+        return repr(name)[:_NAME_CHARACTERS]
 
 
 def _bytes_used(store: "Store") -> int:
@@ -137,8 +207,8 @@ def _reset_cause() -> "str | None":
         cause = machine.reset_cause()
     except (ImportError, AttributeError):
         return None
-    for name in dir(machine):
-        if name.endswith("_RESET") and getattr(machine, name) == cause:
+    for name in _RESET_CAUSES:
+        if getattr(machine, name, None) == cause:
             return name
     return None
 
@@ -152,16 +222,22 @@ def _hours_to_fill(node: "Node", room: int) -> "float | None":
     return max(0, room) / per_second / 3600
 
 
-def _describe_backlog(node: "Node", backlog: "Backlog") -> "dict[str, Any]":
-    return {
-        "name": backlog.name.decode()[:_NAME_CHARACTERS],
+def _describe_backlog(node: "Node", holder: "Destination") -> "dict[str, Any]":
+    backlog = holder.backlog
+    described = {
+        "name": _text(backlog.name),
         "kind": backlog.kind.decode(),
         "count": backlog.count,
-        "size": backlog.size - backlog.direct_size,  # Direct messages give way
+        "size": backlog.size,
+        "direct": backlog.direct_size,
         "quota": backlog.quota,
-        "drops": backlog.drop_oldest,
+        "drops": backlog.when_full == DROP_OLDEST,
+        "refuses": backlog.when_full == REFUSE,
         "age": _age(node, backlog) if backlog.count else None,
     }
+    if not holder.is_claimed:
+        described["unclaimed"] = True
+    return described
 
 
 def _age(node: "Node", backlog: "Backlog") -> "int | None":

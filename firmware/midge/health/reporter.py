@@ -6,12 +6,13 @@ turn, and one garbage collection a minute.
 
 import gc
 
-from midge.compat import TYPE_CHECKING, const, ticks_diff
+from midge.compat import ON_MICROPYTHON, TYPE_CHECKING, const, ticks_diff
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
     from typing import Any
 
+    from midge.admin import Request
     from midge.health.figures import Figures
     from midge.mqtt.server import Server
     from midge.mqtt.session import Session
@@ -39,6 +40,7 @@ class Reporter:
         router = server.node.router
         self._pass_on, router.on_interest = router.on_interest, self._on_interest
         server.on_presence.append(self._on_presence)
+        server.commands["loss/seen"] = self._mark_seen
 
     def notice(self, destination: "Destination", compiled: bytes) -> None:
         """Note a filter that has been subscribed to."""
@@ -73,6 +75,12 @@ class Reporter:
         self._round = None
         return max(0, self._period_ms - ticks_diff(now, self._reported_at))
 
+    def _mark_seen(self, request: "Request") -> None:
+        from midge.health.report import mark_seen
+
+        mark_seen(self.server.node, request)
+        self._period_ms = _SOONEST_MS  # so that a bridge hears of it
+
     def _on_interest(self, destination: "Destination", compiled: bytes) -> None:
         self._pass_on(destination, compiled)
         self.notice(destination, compiled)
@@ -83,9 +91,12 @@ class Reporter:
             self.server.node.monitor.event("client/" + state, "%r %s" % (session.client_id, state))
 
     def _weigh_heap(self) -> None:
-        heap: Any = gc
-        if hasattr(heap, "mem_free"):
-            heap.collect()
-            free = heap.mem_free()
+        if ON_MICROPYTHON:
+            from midge.board import heap
+
+            gc.collect()
+            free = heap.free()
             lowest = min(free, self.heap["lowest"] if self.heap else free)
-            self.heap = {"size": free + heap.mem_alloc(), "free": free, "lowest": lowest}
+            self.heap = weights = {"size": heap.size(), "free": free, "lowest": lowest}
+            for name, size in (heap.system() or {}).items():
+                weights["system_" + name] = size

@@ -27,6 +27,12 @@ _NOT_AUTHORIZED = 0x87
 _QUOTA_EXCEEDED = 0x97
 _INVALID_NAMES = (0x8F, 0x90)  # of a filter, and of a topic
 _OUR_FAULTS = (0x90, 0x95)  # the topic is invalid; the packet is too large
+# Not `midge status`, which would be refused in the same way.
+_KEPT_ROOM = (
+    "; a full node keeps room for one administrator, so use the serial cable or an admin's --user,"
+    " and end any other midge command"
+)
+_SKIPPED = "; subscribers with room may have it, and `midge status` shows what is full"
 _EXITS = {_WRONG_LOGIN: Exit.DENIED, _NOT_AUTHORIZED: Exit.DENIED, _QUOTA_EXCEEDED: Exit.FULL}
 
 
@@ -87,7 +93,7 @@ class Connection:
             raise CommandError(f"{topic!r} is no topic to publish to", Exit.USAGE) from None
         is_admin = topic.startswith("$admin/")
         remedy = "; administration needs the serial cable or an admin user" * is_admin
-        return int(self._answer(sent.mid, f"the message for {topic}", remedy).value)
+        return int(self._answer(sent.mid, f"the message for {topic}", remedy, _SKIPPED).value)
 
     def subscribe(self, *filters: str, qos: int = 1, **options: Any) -> None:
         """Options are those of paho's SubscribeOptions, such as retainHandling."""
@@ -124,14 +130,16 @@ class Connection:
                 return bool(condition())
         return True
 
-    def _answer(self, mid: int, request: str, if_denied: str = "") -> ReasonCode:
+    def _answer(
+        self, mid: int, request: str, if_denied: str = "", if_full: str = _KEPT_ROOM
+    ) -> ReasonCode:
         if not self.wait(lambda: mid in self._answers, self.timeout):
             text = f"{self.name} did not answer {request} within {self.timeout:g} s"
             raise CommandError(text, Exit.NOTHING if mid else Exit.UNREACHABLE)
         reason = max(self._answers.pop(mid))
         if reason.is_failure:
             code = _EXITS.get(reason.value, Exit.FAILED)
-            remedy = {Exit.DENIED: if_denied, Exit.FULL: "; `midge status` shows what is full"}
+            remedy = {Exit.DENIED: if_denied, Exit.FULL: if_full}
             text = f"{self.name} refused {request}: {str(reason).lower()}{remedy.get(code, '')}"
             if reason.value in _INVALID_NAMES and " $queue/" in request:
                 text += "; is there such a queue? See `midge queue list`"

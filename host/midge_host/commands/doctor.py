@@ -17,8 +17,8 @@ def command(as_json: bool, target: Target) -> None:
     """Find out why something does not work, and what to do.
 
     It knows about port permissions, a busy port, missing firmware, a wrong key, an unreachable
-    upstream broker and a full backlog. Given no node, it tries the one on this computer, and
-    looks at the USB ports. The exit code is 7 if it finds a problem.
+    upstream broker, a full backlog and lost messages. Given no node, it tries the one on this
+    computer, and looks at the USB ports. The exit code is 7 if it finds a problem.
 
     \b
     Examples:

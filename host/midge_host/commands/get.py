@@ -32,7 +32,7 @@ def command(topic_filter: str, style: str, as_json: bool, target: Target) -> Non
     """
     wanted, count = "$get/" + wire_filter(topic_filter), 0
     with target.connect(manual_ack=True) as connection:
-        subscribe(connection, wanted, "does it have messaging = true?")
+        subscribe(connection, wanted, "with Midge 0.1.0 it needs messaging = true")
         for message in until_end(connection):
             count += 1
             show_message(message.topic, bytes(message.payload), style, as_json)

@@ -11,7 +11,7 @@ import click
 from midge_host.client import Exit, payloads
 from midge_host.client.display import show_json
 from midge_host.client.options import Target, connection_options, json_option
-from midge_host.errors import CommandError
+from midge_host.errors import CommandError, printable
 
 if TYPE_CHECKING:
     from midge_host.client.connection import Connection
@@ -82,8 +82,19 @@ def command(
     properties = {"MessageExpiryInterval": ttl} if ttl else {}
     with target.connect() as connection:
         source = _each_line(connection, file or sys.stdin.buffer)
-        for payload in single or (payloads.encode(line, encoding) for line in source):
-            reason = connection.publish(topic, payload, qos, retain, **properties)
+        encoded = single or (payloads.encode(line, encoding) for line in source)
+        was_full = False
+        for number, payload in enumerate(encoded, 1):
+            try:
+                reason = connection.publish(topic, payload, qos, retain, **properties)
+            except CommandError as error:
+                # One full backlog must not cut the other subscribers off from the stream.
+                if single or error.exit_code != Exit.FULL or topic.startswith("$queue/"):
+                    raise
+                click.echo(printable(f"midge: message {number}: {error.message}"), err=True)
+                was_full = True
+                continue
             if as_json:
                 wanted = reason != _NO_SUBSCRIBERS if qos == 1 else None
                 show_json({"topic": topic, "bytes": len(payload), "qos": qos, "wanted": wanted})
+    sys.exit(Exit.FULL if was_full else 0)

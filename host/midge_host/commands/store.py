@@ -57,7 +57,8 @@ def _fail_if_damaged(store: "StoreFolder") -> None:
 @_folder_argument
 @json_option
 def list_store(folder: Path, as_json: bool) -> None:
-    """Show the fill, the wear, the life left, and each backlog."""
+    """Show the fill, the wear, the life left, each unseen loss and each backlog."""
+    from midge_host.health.losses import describe_loss
     from midge_host.store_folder import open_folder
 
     with open_folder(folder) as store:
@@ -69,6 +70,9 @@ def list_store(folder: Path, as_json: bool) -> None:
     click.echo(f"segments  {facts['segments']} of {words.size(facts['segment_bytes'])}")
     click.echo(f"wear      {_wear(facts)}")
     click.echo(f"retained  {facts['retained']} topics")
+    click.echo(f"wills     {facts['wills']}")
+    for loss in facts["losses"]:
+        click.echo(f"lost      {printable(describe_loss(loss))}")
     if rows := facts["backlogs"]:
         click.echo()
         headings = ["name", "kind", "messages", "bytes", "filters"]

@@ -3,25 +3,24 @@
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import cast
-
-from pydantic import TypeAdapter
+from typing import Any, cast
 
 from midge.broker import Broker
-from midge.cbor import loads
-from midge.health.report import describe
+from midge.cbor import dumps, loads
+from midge.health.report import pages
 from midge.health.reporter import Reporter
 from midge.message import Message
 from midge.routing.destination import NOW, Destination
 from midge.routing.router import Router
 from midge.topics.filters import MQTT, compile_filter
-from midge_host.health.report import Link, Report, rates
+from midge_host.health.ledger import REPORT, Ledger
+from midge_host.health.report import MORE, Link, Report, add_page, rates
 from midge_host.health.roster import REPORTS
 
 _NODES_MAX = 2000
 _HISTORY_POINTS = 360
 _POINT_SECONDS = 5  # at least, between two points
-_REPORT = TypeAdapter(Report)
+_REPORT_BYTES_MAX = 64 << 10  # over all its pages
 
 
 class Heard:
@@ -55,7 +54,7 @@ class _Inbox(Destination):
     def __init__(self, router: Router, hear: Callable[[Message], None]) -> None:
         super().__init__(router)
         self._hear = hear
-        self.subscribe(compile_filter(REPORTS + b"+", MQTT), 0)
+        self.subscribe(compile_filter(REPORTS + b"+/#", MQTT), 0)
 
     def plan(self, message: Message, qos: int) -> int:
         return NOW
@@ -65,43 +64,72 @@ class _Inbox(Destination):
 
 
 class Collector:
-    def __init__(self, broker: Broker, complete_links: Callable[[list[Link]], object]) -> None:
+    def __init__(
+        self, broker: Broker, complete_links: Callable[[list[Link]], object], ledger: Ledger
+    ) -> None:
         """complete_links adds to the bridge's own links what the core does not know."""
         self._node = node = broker.node
         self._complete_links = complete_links
         self._reporter = next(s for s in node.services if isinstance(s, Reporter))
         self._reporter.survey = self._survey
         self.nodes: dict[str, Heard] = {}
+        self.ledger = ledger
+        for report, age in ledger.reports():
+            self.nodes[report["name"]] = heard = Heard(report)
+            heard.at -= age
+        self._unfinished: dict[str, Any] = {}  # reports whose last page is still to come
         _Inbox(node.router, self._hear)
         broker.wake()
 
     def reports(self) -> list[Report]:
         """Return the bridge's report as of now, then the latest of each other node."""
-        return self._survey(cast(Report, describe(self._reporter)))
+        return self._survey(cast(Report, next(pages(self._reporter))))
+
+    def forget(self, name: str) -> bool:
+        """Return whether anything was known of that node."""
+        self.ledger.forget(name)
+        self._unfinished.pop(name, None)
+        return self.nodes.pop(name, None) is not None
 
     def _survey(self, own: Report) -> list[Report]:
         self._complete_links(own["links"])
         now = time.monotonic()
         return [own] + [
-            {**heard.report, "age": int(now - heard.at)}
+            {**self.ledger.unseen(heard.report), "age": int(now - heard.at)}
             for name, heard in sorted(self.nodes.items())
             if name != own["name"]
         ]
 
     def _hear(self, message: Message) -> None:
-        name = message.topic.removeprefix(REPORTS).decode()
+        name, slash, level = message.topic.removeprefix(REPORTS).decode().partition("/")
         try:
             if message.upload:
                 raise ValueError("longer than limits.buffer_bytes")
-            report = _REPORT.validate_python(loads(bytes(message.payload)))
-            if report["name"] != name:
-                raise ValueError("under another node's name")
-        except ValueError:
+            page, report = loads(bytes(message.payload)), self._unfinished.pop(name, None)
+            if not slash:
+                if report:  # Its last page went missing, and most of it is better than none.
+                    self._accept(name, report)
+                report = page
+            elif report and slash + level == MORE:
+                add_page(report, page)
+            else:
+                return
+            if not report.get("more") or name not in self.nodes:
+                self._accept(name, report)
+            if report.get("more") and len(dumps(report)) < _REPORT_BYTES_MAX:
+                self._unfinished[name] = report
+        except (ValueError, TypeError, LookupError, AttributeError):
             self._node.monitor.count("dropped/unreadable_report")
-            return
+
+    def _accept(self, name: str, received: object) -> None:
+        report = REPORT.validate_python(received)
+        if report["name"] != name:
+            raise ValueError("under another node's name")
+        if name != self._node.name:
+            self.ledger.note(report)
         if name in self.nodes:
             self.nodes[name].update(report)
             return
         if len(self.nodes) >= _NODES_MAX:
-            del self.nodes[min(self.nodes, key=lambda other: self.nodes[other].at)]
+            self.forget(min(self.nodes, key=lambda other: self.nodes[other].at))
         self.nodes[name] = Heard(report)

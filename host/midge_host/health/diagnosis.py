@@ -14,7 +14,6 @@ from midge_host.health.report import ask, is_silent
 
 _REMEDIES: dict[int, str] = {
     Exit.DENIED: "The users and their rights are in the node's midge.toml.",
-    Exit.FULL: "The node has no room for another client. Disconnect one, or raise limits.clients.",
     Exit.UNREACHABLE: "A board listens on the network only if its settings have [[listeners]].",
 }
 

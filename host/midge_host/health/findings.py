@@ -1,66 +1,31 @@
 """Judges a report: what is wrong, and what to do about it.
 
 The command line, the status page and the health check all judge by these rules. A problem
-needs somebody now. A warning is something that Midge is built to ride out, or that is past.
+needs somebody now, as does a loss that nobody has seen. A warning is something that Midge is
+built to ride out, or that is past.
 """
 
+import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from midge_host.health import words
-from midge_host.health.report import BACKLOG_KINDS, LINK_KINDS, Report, is_silent
+from midge_host.health import advice, words
+from midge_host.health.losses import describe_loss
+from midge_host.health.report import BACKLOG_KINDS, LINK_KINDS, Backlog, Report, fill, is_silent
 
 _FILLING = 0.8
 _FULL = 0.95
 _HEAP_BYTES_LOW = 6 * 1024
+_SYSTEM_BYTES_LOW = 8 * 1024
 _SLOW_TURN_MS = 2000
 _WORN_ERASES = 80_000  # of the 100,000 that NOR flash is usually rated for
 _FRESH_SECONDS = 300  # for which an event counts as the present
-
-_DRAIN = {
-    "S": "Reconnect that client, or remove its session with `midge queue`.",
-    "Q": "Start its consumer, or empty it with `midge queue purge`.",
-    "U": "Connect the board to its bridge, or collect the messages with `midge pull`.",
-    "D": "Bring that board back.",
-    "B": 'Bring that broker back, raise its quota or store.size, or set when_full = "drop_oldest".',
-}
-_RECONNECT = {
-    "U": "Messages wait on flash. Check the cable, or network and key, and that the bridge runs.",
-    "D": "Check that board's power, and its cable or network.",
-    "B": "Messages wait in the store. Check the broker's address, login and certificate.",
-    "C": "The bridge keeps trying. `midge ports` lists what is plugged in.",
-}
-# By counter: what it counts, and the remedy.
-_COUNTED = {
-    "store/failed": ("failed writes to the store", "Free some disk space, or replace the flash."),
-    "store/worn": ("worn-out segments in the store", "Drain it, and replace the flash."),
-    "store/damaged": ("damage found in the store", "`midge store` checks a copy of it."),
-    "board/crashed": ("a crash before this start", "Read /midge-crash.txt on the board."),
-    "link/wrong_key": ("a link's key is wrong", "Give both ends the same key for that name."),
-    "link/refused": ("a link was refused", "Give each node its own name, and one parent."),
-    "link/stray_spool": ("messages wait for a removed link", "Restore it, or use `midge forget`."),
-    "link/dead": ("messages too large for a link", "See `midge queue browse dead`."),
-    "link/waiting": ("a link waits for room in `dead`", "Empty it with `midge queue purge dead`."),
-    "link/filter_refused": ("no room for a link's filter", "Raise limits.subscriptions."),
-    "dropped/misnamed_report": (
-        "two nodes report under one name",
-        "Give each its own name. If a board has moved, `midge forget NAME` frees its name.",
-    ),
-    "dropped/too_many_nodes": ("too many nodes behind one board", "`midge forget` retired ones."),
-    "wifi/failed": ("cannot join the Wi-Fi network", "Check wifi.ssid and wifi.password."),
-    "login/failed": ("failed logins", "Check the clients' user names and passwords."),
-    "application/error": ("the application raised", "Run it under `midge sim --app`."),
-    "refused/store_full": ("refusals by a full store", "Drain a backlog, or raise store.size."),
-    "refused/backlog_full": ("refusals by a full backlog", "Drain it, or raise its quota."),
-    "refused/clients": ("clients turned away", "Raise limits.clients, if the board allows."),
-    "refused/sessions": ("sessions refused", "Remove old ones with `midge queue`."),
-    "refused/subscriptions": ("subscriptions refused", "Raise limits.subscriptions."),
-    "refused/retained_limit": ("retained topics refused", "Clear some, or raise limits.retained."),
-    "refused/packet_size": ("packets too large", "Send less, or raise limits.packet_bytes."),
-    "refused/memory": ("the heap ran out", "Lower the limits, or turn a feature off."),
-}
 _URGENT = ("store/failed", "link/wrong_key", "link/refused", "wifi/failed")  # while they are fresh
+# What stands for a loss in the report of a node that keeps no record of them.
+_DISCARDS = ("dropped/gave_way", "dropped/oldest", "dropped/backlog_full", "dropped/store_full")
+
+_Verdict = tuple[bool, str, str]  # whether it is a problem, the text and the remedy
 
 
 @dataclass(frozen=True)
@@ -76,12 +41,17 @@ def examine(reports: list[Report]) -> list[Finding]:
     # A board whose link is known to be down is not reported a second time, as silent.
     links = [link for report in reports if not is_silent(report) for link in report["links"]]
     cut_off = {link["name"] for link in links if not link["up"]}
-    found = [
-        Finding("problem" if is_problem else "warning", report["name"], text, remedy)
-        for report in reports
-        if not (is_silent(report) and report["name"] in cut_off)
-        for is_problem, text, remedy in _judge(report)
-    ]
+    found = []
+    for report in reports:
+        verdicts = list(_judge_losses(report))
+        if not (is_silent(report) and report["name"] in cut_off):
+            verdicts += _judge(report)
+        way_there = _way_to(report, reports[0])
+        for is_problem, text, remedy in verdicts:
+            remedy = remedy.replace(advice.THERE, way_there)
+            found.append(
+                Finding("problem" if is_problem else "warning", report["name"], text, remedy)
+            )
     return sorted(found, key=lambda finding: finding.level != "problem")
 
 
@@ -89,9 +59,30 @@ def is_well(findings: list[Finding]) -> bool:
     return all(finding.level != "problem" for finding in findings)
 
 
-def _judge(report: Report) -> Iterator[tuple[bool, str, str]]:
+def _way_to(report: Report, asked: Report) -> str:
+    """Return the options that take a command from the node that was asked to another."""
+    if report is asked:
+        return ""
+    is_child = any(link["name"] == report["name"] for link in asked["links"])
+    return f" --node {shlex.quote(report['name'])}" if is_child else " --device PORT"
+
+
+def _judge_losses(report: Report) -> Iterator[_Verdict]:
+    losses = report.get("losses", [])
+    for loss in losses:
+        yield True, describe_loss(loss, report), f"{advice.after_loss(loss['kind'])} {advice.SEEN}"
+    if (unlisted := report.get("lost", 0) - sum(loss["count"] for loss in losses)) > 0:
+        text = f"it has lost {words.messages(unlisted)}, and the part that says whose did not come"
+        yield True, text, f"Ask the node itself, with `midge doctor{advice.THERE}`."
+    discarded = sum(report["counters"].get(name, 0) for name in _DISCARDS)
+    if discarded and "lost" not in report:
+        text = f"full backlogs have discarded {words.messages(discarded)} since its start"
+        yield False, text, "Its firmware keeps no record of whose. `midge flash` updates it."
+
+
+def _judge(report: Report) -> Iterator[_Verdict]:
     if is_silent(report):  # so the rest is history
-        yield False, f"last heard {words.duration(report['age'])} ago", _RECONNECT["D"]
+        yield False, f"last heard {words.duration(report['age'])} ago", advice.RECONNECT["D"]
         return
     yield from _judge_room(report)
     yield from _judge_links(report)
@@ -102,46 +93,78 @@ def _judge(report: Report) -> Iterator[tuple[bool, str, str]]:
         yield False, "the watchdog restarted it", "Look for a callback that blocks."
 
 
-def _judge_room(report: Report) -> Iterator[tuple[bool, str, str]]:
+def _judge_backlog(backlog: Backlog, report: Report) -> Iterator[_Verdict]:
+    kind = backlog["kind"]
+    name = f"{BACKLOG_KINDS.get(kind, 'backlog')} {backlog['name']!r}"
+    if backlog.get("unclaimed"):
+        text = f"{name} is not in the settings, and holds {words.messages(backlog['count'])}"
+        yield False, text, advice.UNCLAIMED
+    elif fill(backlog) >= _FILLING and kind != "R":  # A replay log is meant to turn over.
+        refuses = backlog.get("refuses", not backlog["drops"])
+        # Long messages are turned away well short of the quota.
+        has_missed = any(
+            (loss["kind"], loss["name"]) == (kind, backlog["name"])
+            for loss in report.get("losses", [])
+        )
+        has_refused = refuses and "refused/backlog_full" in report["counters"]
+        is_full = fill(backlog) >= _FULL or has_missed or has_refused
+        if backlog["drops"]:
+            effect = "it drops its oldest messages"
+        elif backlog.get("direct"):
+            effect = "it drops its oldest QoS 0 messages"
+        else:
+            effect = "it refuses its publishers" if refuses else "it misses new messages"
+        text = f"{name} is {fill(backlog):.0%} full; {'' if is_full else 'once full, '}{effect}"
+        yield is_full and not backlog["drops"], text, advice.drain(kind)
+
+
+def _judge_room(report: Report) -> Iterator[_Verdict]:
     for backlog in report["backlogs"]:
-        fill = backlog["size"] / max(1, backlog["quota"])
-        if fill >= _FILLING and not backlog["drops"]:
-            name = f"{BACKLOG_KINDS.get(backlog['kind'], 'backlog')} {backlog['name']!r}"
-            # Long messages are refused well short of the quota.
-            is_full = fill >= _FULL or "refused/backlog_full" in report["counters"]
-            when = "are being refused" if is_full else "will be refused once it is full"
-            if backlog["kind"] == "B" and sum(b["kind"] == "B" for b in report["backlogs"]) > 1:
-                when += ", which holds up the other upstreams too"
-            remedy = _DRAIN.get(backlog["kind"], "Its subscriber is not keeping up.")
-            yield is_full, f"{name} is {fill:.0%} full; its publishers {when}", remedy
+        yield from _judge_backlog(backlog, report)
     store, heap = report["store"], report["heap"]
-    fill = store["used"] / max(1, store["size"])
-    if fill >= _FILLING:
-        refusing = "refused/store_full" in report["counters"]
-        yield refusing, f"the store is {fill:.0%} full", "Drain a backlog, or raise store.size."
+    used = store["used"] / max(1, store["size"])
+    is_short = store.get("short", used >= _FILLING and "refused/store_full" in report["counters"])
+    if is_short:
+        yield True, f"the store has no room for new messages, at {used:.0%} full", advice.STORE
+    elif used >= _FILLING:
+        yield False, f"the store is {used:.0%} full", advice.STORE
     if (store["wear"] or 0) >= _WORN_ERASES:
         yield False, f"each flash block has had {store['wear']} erases", "Replace the board soon."
     if heap and heap["lowest"] < _HEAP_BYTES_LOW:
         text = f"free heap has been down to {words.size(heap['lowest'])}"
-        yield heap["free"] < _HEAP_BYTES_LOW // 2, text, _COUNTED["refused/memory"][1]
+        yield heap["free"] < _HEAP_BYTES_LOW // 2, text, advice.MEMORY
+    if heap and (lowest := heap.get("system_lowest", _SYSTEM_BYTES_LOW)) < _SYSTEM_BYTES_LOW:
+        text = f"the memory left to Wi-Fi has been down to {words.size(lowest)}"
+        yield False, text, "Connect fewer clients to this board, or use one with PSRAM."
 
 
-def _judge_links(report: Report) -> Iterator[tuple[bool, str, str]]:
+def _judge_links(report: Report) -> Iterator[_Verdict]:
     for link in report["links"]:
         name = f"{LINK_KINDS.get(link['kind'], 'link')} {link['name']!r}"
         if not link["up"]:
             cause = f": {link['problem']}" if link.get("problem") else ""
-            yield link["kind"] == "B", f"{name} is down{cause}", _RECONNECT.get(link["kind"], "")
+            remedy = advice.RECONNECT.get(link["kind"], "")
+            yield link["kind"] == "B", f"{name} is down{cause}", remedy
         elif link.get("resent", 0) > 20 + link.get("frames", 0) // 5:
             text = f"{name} had to resend {link['resent']} of {link.get('frames')} frames"
             yield False, text, "Try a shorter cable, a lower baud rate or a stronger signal."
 
 
-def _judge_counters(report: Report) -> Iterator[tuple[bool, str, str]]:
+def _judge_counters(report: Report) -> Iterator[_Verdict]:
     latest = {name: (report["uptime"] - at, text) for at, name, text in report["events"]}
+    blamed = report.get("blamed", {})
     for name, count in report["counters"].items():
-        if name in _COUNTED:
-            what, remedy = _COUNTED[name]
+        # Who sent what was skipped matters only until the loss has been seen.
+        has_blame = name in blamed and (report.get("lost") or not name.startswith("dropped/"))
+        if name in advice.COUNTED or has_blame:
+            what, remedy = advice.COUNTED.get(name, (name.replace("/", ": ").replace("_", " "), ""))
             ago, detail = latest.get(name, (_FRESH_SECONDS, ""))
             text = f"{detail or what} ({f'{count} times' if count > 1 else 'once'} since its start)"
+            if name in blamed:
+                text += _describe_blame(report["uptime"], *blamed[name])
             yield name in _URGENT and ago < _FRESH_SECONDS, text, remedy
+
+
+def _describe_blame(uptime: int, at: int, client: str, topic: str) -> str:
+    parties = [f"from {client!r}"] * bool(client) + [f"on {topic!r}"] * bool(topic)
+    return f"; the last {', '.join([f'{words.duration(uptime - at)} ago', *parties])}"

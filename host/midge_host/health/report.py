@@ -1,6 +1,6 @@
 """The shape of the report that midge.health.report makes, and how to ask a node for it."""
 
-from typing import TYPE_CHECKING, NotRequired, cast
+from typing import TYPE_CHECKING, Any, NotRequired, cast
 
 from typing_extensions import TypedDict  # pydantic refuses the one in Python 3.11
 
@@ -11,6 +11,7 @@ from midge_host.errors import CommandError
 if TYPE_CHECKING:
     from midge_host.client.connection import Connection
 
+MORE = "/more"  # follows a report's topic, for its further pages
 SILENT_SECONDS = 35  # three reports missed
 
 BACKLOG_KINDS = {
@@ -29,12 +30,16 @@ class Heap(TypedDict):
     size: int
     free: int
     lowest: int
+    system_free: NotRequired[int]  # of an ESP32's other heap, which Wi-Fi and the sockets use
+    system_largest: NotRequired[int]
+    system_lowest: NotRequired[int]
 
 
 class Store(TypedDict):
     size: int
     used: int
     wear: int | None  # erases of each block, on raw flash
+    short: NotRequired[bool]  # messages are being skipped for want of it
 
 
 class Backlog(TypedDict):
@@ -42,9 +47,29 @@ class Backlog(TypedDict):
     kind: str
     count: int
     size: int
+    direct: NotRequired[int]  # the part of its size that Direct messages take
     quota: int
-    drops: bool  # its oldest messages when full, rather than refusing new ones
+    drops: bool  # its oldest messages, when full
+    refuses: NotRequired[bool]  # its publishers, when full; with neither, it skips new messages
+    unclaimed: NotRequired[bool]
     age: int | None
+
+
+class Moment(TypedDict, total=False):
+    """A date if the node knew it, or else which start it was, and how long after that."""
+
+    date: int
+    boot: int
+    uptime: int
+
+
+class Loss(TypedDict):
+    kind: str  # of backlog; or "T" for the retained table, or "*" for clients that have no row
+    name: str
+    count: int
+    guaranteed: int
+    since: Moment
+    until: Moment
 
 
 class Link(TypedDict):
@@ -59,6 +84,8 @@ class Link(TypedDict):
 
 
 class Report(TypedDict):
+    """Boards with Midge 0.1.0 send only the required keys."""
+
     name: str
     version: str
     platform: str
@@ -69,23 +96,44 @@ class Report(TypedDict):
     delay_ms: int
     clients: int
     sessions: int
+    persistent: NotRequired[int]  # of the sessions
     subscriptions: int
     retained: int
+    limits: NotRequired[dict[str, int]]
     received: int
     received_bytes: int
     sent: int
     store: Store
     outage_hours: float | None
     queued: int
+    lost: NotRequired[int]  # messages, over all losses that have not been seen
+    losses: NotRequired[list[Loss]]
     backlogs: list[Backlog]
     links: list[Link]
     counters: dict[str, int]
+    blamed: NotRequired[dict[str, tuple[int, str, str]]]  # by counter: uptime, client and topic
     events: list[tuple[int, str, str]]  # uptime, name and text
     age: NotRequired[int]  # seconds since a bridge heard it
 
 
 def is_silent(report: Report) -> bool:
     return report.get("age", 0) > SILENT_SECONDS
+
+
+def fill(backlog: Backlog) -> float:
+    return backlog["size"] / max(1, backlog["quota"])
+
+
+def add_page(report: Any, page: Any) -> None:
+    """Add a further page to a report, which has "more" until its last. Raises if either is bad."""
+    if page.pop("uptime") == report["uptime"]:  # or else the pages before this one went missing
+        report["more"] = page.pop("more", False)
+        for table, rows in page.items():
+            report[table] = report.get(table, type(rows)())
+            if isinstance(rows, dict):
+                report[table] |= rows
+            else:
+                report[table] += rows
 
 
 def rates(report: Report, earlier: Report | None) -> tuple[float, float]:
@@ -102,16 +150,29 @@ def ask(connection: "Connection") -> list[Report]:
     """Return the node's report, followed by all the others that it has if it is a bridge."""
     while connection.receive(0):
         pass  # older ones
-    connection.subscribe("$SYS/status", qos=0)
-    message = connection.receive(connection.timeout)
-    connection.mqtt.unsubscribe("$SYS/status")
-    if not message:
-        causes = "it is not Midge, it has health = false, or this user may not read $SYS/status"
-        raise CommandError(f"{connection.name} sends no report: {causes}", Exit.NOTHING)
+    connection.subscribe("$SYS/status/#", qos=0)
     try:
-        reports = cbor.loads(message.payload)
+        reports = _gather(connection)
         if reports and all(Report.__required_keys__ <= set(report) for report in reports):
             return cast(list[Report], reports)
-    except (ValueError, TypeError):
+    except (ValueError, TypeError, LookupError, AttributeError):
         pass
+    finally:
+        connection.mqtt.unsubscribe("$SYS/status/#")
     raise CommandError(f"cannot read the report of {connection.name}; is its version the same?")
+
+
+def _gather(connection: "Connection") -> Any:
+    reports: Any = None
+    while reports is None or reports[0].get("more"):
+        if not (message := connection.receive(connection.timeout)):
+            break
+        if not message.topic.endswith(MORE):
+            reports = cbor.loads(message.payload)
+        elif reports:
+            add_page(reports[0], cbor.loads(message.payload))
+    if reports is None:
+        causes = "it is not Midge, it has health = false, or this user may not read $SYS/status"
+        raise CommandError(f"{connection.name} sends no report: {causes}", Exit.NOTHING)
+    reports[0].pop("more", None)
+    return reports

@@ -48,9 +48,10 @@ class Roster:
             self._node.agenda.later(self._node.router.route, rival)
 
     def _intercept(self, message: Message, origin: object) -> int | None:
-        name = message.topic.rpartition(b"/")[2]
-        if message.stamp and message.topic == REPORTS + name:
+        if message.stamp and message.topic.startswith(REPORTS):
+            name = message.topic.removeprefix(REPORTS).partition(b"/")[0]
             return None if self._claim(name, hops(message)) else FORBIDDEN
+        name = message.topic.rpartition(b"/")[2]
         if message.stamp and message.topic == PRESENCE + name:
             return None if self._takes_presence(name, message) else FORBIDDEN
         return self._next_intercept(message, origin)

@@ -10,7 +10,16 @@ from rich.text import Text
 from midge_host.client.display import make_table, plain
 from midge_host.health import words
 from midge_host.health.findings import Finding, examine
-from midge_host.health.report import BACKLOG_KINDS, LINK_KINDS, Link, Report, is_silent, rates
+from midge_host.health.report import (
+    BACKLOG_KINDS,
+    LINK_KINDS,
+    Backlog,
+    Link,
+    Report,
+    fill,
+    is_silent,
+    rates,
+)
 
 _COLOURS = {"problem": "bold red", "warning": "yellow"}
 
@@ -28,11 +37,11 @@ def status_view(reports: list[Report], earlier: dict[str, Report]) -> Group:
         summary.add_row(plain(label, "dim"), plain(text))
     parts: list[RenderableType] = [Group(title, summary)]
     for headings, rows in (
-        (["Node", "Heard", "Up", "Clients", "In/s", "Heap free", "Store", "Queued"], [
+        (["Node", "Heard", "Up", "Clients", "In/s", "Heap free", "Store", "Fullest", "Queued"], [
             _node_row(report, earlier.get(report["name"])) for report in reports[1:]
         ]),
         (["Link", "Kind", "State", "Quality"], [_link_row(link) for link in own["links"]]),
-        (["Backlog", "Kind", "Messages", "Fill", "Oldest"], list(_backlog_rows(own))),
+        (["Backlog", "Kind", "Messages", "Fill", "Oldest"], [*map(_backlog_row, own["backlogs"])]),
         (["Ago", "Event"], [
             [words.duration(own["uptime"] - at), text] for at, _, text in own["events"]
         ]),
@@ -48,7 +57,8 @@ def findings_view(findings: list[Finding]) -> RenderableType:
     for finding in findings:
         level = plain(finding.level, _COLOURS[finding.level])
         table.add_row(level, plain(f"{finding.subject}: {finding.text}"))
-        table.add_row("", plain(finding.remedy, "dim"))
+        if finding.remedy:
+            table.add_row("", plain(finding.remedy, "dim"))
     return table if findings else plain("All is well.", "green")
 
 
@@ -56,11 +66,22 @@ def _summary(report: Report, earlier: Report | None) -> Iterator[tuple[str, str]
     received, sent = rates(report, earlier)
     store, heap, hours = report["store"], report["heap"], report["outage_hours"]
     away = report["sessions"] - report["clients"]
-    yield "Clients", f"{report['clients']} online, {away} away"
-    yield "Topics", f"{report['subscriptions']} subscribed, {report['retained']} retained"
+    limits = report.get("limits", {})
+
+    def use(count: int, limit: str) -> str:
+        return f"{count} of {limits[limit]}" if limit in limits else str(count)
+
+    yield "Clients", f"{use(report['clients'], 'clients')} online, {away} away"
+    if "persistent" in report:
+        yield "Sessions", f"{use(report['persistent'], 'sessions')} persistent"
+    subscribed = use(report["subscriptions"], "subscriptions")
+    yield "Topics", f"{subscribed} subscribed, {use(report['retained'], 'retained')} retained"
+    largest = (
+        f", up to {words.size(limits['packet_bytes'])} each" if "packet_bytes" in limits else ""
+    )
     yield (
         "Messages",
-        f"{report['received']} in ({received:.1f}/s), {report['sent']} out ({sent:.1f}/s)",
+        f"{report['received']} in ({received:.1f}/s), {report['sent']} out ({sent:.1f}/s){largest}",
     )
     wear = f", {store['wear']} erases a block" if store["wear"] is not None else ""
     yield "Store", f"{words.size(store['used'])} of {words.size(store['size'])} used{wear}"
@@ -69,6 +90,10 @@ def _summary(report: Report, earlier: Report | None) -> Iterator[tuple[str, str]
     if heap:
         free, size, lowest = map(words.size, (heap["free"], heap["size"], heap["lowest"]))
         yield "Heap", f"{free} of {size} free, {lowest} at the lowest"
+    if heap and "system_free" in heap:
+        sizes = heap["system_free"], heap["system_largest"], heap["system_lowest"]
+        free, piece, lowest = map(words.size, sizes)
+        yield "System heap", f"{free} free, {piece} in one piece, {lowest} at the lowest"
     yield "Loop", f"longest turn {report['delay_ms']} ms"
     for group in ("dropped/", "refused/"):
         counters = sorted(item for item in report["counters"].items() if item[0].startswith(group))
@@ -87,6 +112,7 @@ def _node_row(report: Report, earlier: Report | None) -> list[object]:
         f"{rates(report, earlier)[0]:.1f}",
         words.size(heap["free"]) if heap else "",
         f"{store['used'] / max(1, store['size']):.0%}",
+        f"{max(map(fill, report['backlogs'])):.0%}" if report["backlogs"] else "",
         report["queued"],
     ]
 
@@ -102,12 +128,13 @@ def _link_row(link: Link) -> list[object]:
     return [link["name"], LINK_KINDS.get(link["kind"], link["kind"]), state, quality]
 
 
-def _backlog_rows(report: Report) -> Iterator[list[object]]:
-    for backlog in report["backlogs"]:
-        yield [
-            backlog["name"],
-            BACKLOG_KINDS.get(backlog["kind"], backlog["kind"]),
-            backlog["count"],
-            f"{backlog['size'] / max(1, backlog['quota']):.0%} of {words.size(backlog['quota'])}",
-            "" if backlog["age"] is None else words.duration(backlog["age"]),
-        ]
+def _backlog_row(backlog: Backlog) -> list[object]:
+    kind = BACKLOG_KINDS.get(backlog["kind"], backlog["kind"])
+    direct = f", {words.size(backlog['direct'])} of it QoS 0" if backlog.get("direct") else ""
+    return [
+        backlog["name"],
+        kind + ", unclaimed" * backlog.get("unclaimed", False),
+        backlog["count"],
+        f"{fill(backlog):.0%} of {words.size(backlog['quota'])}{direct}",
+        "" if backlog["age"] is None else words.duration(backlog["age"]),
+    ]

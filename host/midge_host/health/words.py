@@ -13,3 +13,7 @@ def size(count: float) -> str:
         if count >= length:
             return f"{count / length:.{int(count < 10 * length)}f} {unit}"
     return f"{count:.0f} B"
+
+
+def messages(count: int) -> str:
+    return f"{count:,} message{'s' * (count != 1)}"

@@ -1,12 +1,14 @@
 """The mesh's reports as Prometheus metrics."""
 
 from collections.abc import Iterator
+from typing import cast
 
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from midge_host.health.findings import examine
+from midge_host.health.losses import LOSER_KINDS
 from midge_host.health.report import BACKLOG_KINDS, LINK_KINDS, Report, is_silent
 
 _Sample = tuple[str, str, float | None]  # name, help and value; None if it is not known
@@ -28,9 +30,10 @@ class _Reports(Collector):
         for report in self._reports:
             seen = []
             for labels, samples in _read(report):
-                if labels and labels in seen:  # long names are cut short, so two may be alike
+                row = samples[0][0], labels
+                if row in seen:  # long names are cut short, so two may be alike
                     continue
-                seen.append(labels)
+                seen.append(row)
                 for name, text, value in samples:
                     if name not in families:
                         kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
@@ -46,17 +49,24 @@ def _read(report: Report) -> Iterator[_Labelled]:
         ("up", "Whether the node's reports are arriving", not is_silent(report)),
         ("report_age_seconds", "Since the node was last heard", report.get("age", 0)),
         ("problems", "Findings that need somebody now", problems),
+        ("lost_messages", "Over all backlogs, until somebody has seen them", report.get("lost")),
     ]
     yield {}, presence
+    for loss in report.get("losses", []):
+        labels = {"backlog": loss["name"], "kind": LOSER_KINDS.get(loss["kind"], "")}
+        yield labels, [("backlog_lost_messages", "Until somebody has seen them", loss["count"])]
     if is_silent(report):  # old figures would pass for current ones
         return
     yield {}, _node_samples(report)
     for name, count in report["counters"].items():
         yield {"name": name}, [("events_total", "Drops, refusals and events, by cause", count)]
+    for name, most in report.get("limits", {}).items():
+        yield {"name": name}, [("limit", "As measured on the node, or lowered by a setting", most)]
     for backlog in report["backlogs"]:
         samples: list[_Sample] = [
             ("backlog_messages", "Messages waiting", backlog["count"]),
-            ("backlog_bytes", "Store held by Guaranteed messages", backlog["size"]),
+            ("backlog_bytes", "Store held", backlog["size"]),
+            ("backlog_direct_bytes", "The part that QoS 0 messages hold", backlog.get("direct")),
             ("backlog_quota_bytes", "The most that it may hold", backlog["quota"]),
             ("backlog_age_seconds", "Of the oldest message, at least", backlog["age"]),
         ]
@@ -74,10 +84,12 @@ def _read(report: Report) -> Iterator[_Labelled]:
 
 def _node_samples(report: Report) -> list[_Sample]:
     heap, store, hours = report["heap"], report["store"], report["outage_hours"]
+    system = cast(dict[str, int], heap or {})
     return [
         ("uptime_seconds", "Since the node started", report["uptime"]),
         ("clients", "MQTT clients connected", report["clients"]),
         ("sessions", "MQTT sessions, connected or not", report["sessions"]),
+        ("persistent_sessions", "Those that outlive a connection", report.get("persistent")),
         ("subscriptions", "Filters held", report["subscriptions"]),
         ("retained_topics", "Topics with a retained value", report["retained"]),
         ("queued_messages", "Messages waiting, over all backlogs", report["queued"]),
@@ -88,6 +100,9 @@ def _node_samples(report: Report) -> list[_Sample]:
         ("heap_bytes", "MicroPython's heap", heap["size"] if heap else None),
         ("heap_free_bytes", "After a collection", heap["free"] if heap else None),
         ("heap_lowest_free_bytes", "Since the start", heap["lowest"] if heap else None),
+        ("system_heap_free_bytes", "An ESP32's, for Wi-Fi", system.get("system_free")),
+        ("system_heap_largest_bytes", "Its largest free block", system.get("system_largest")),
+        ("system_heap_lowest_free_bytes", "Since the start", system.get("system_lowest")),
         ("store_bytes", "The store's size", store["size"]),
         ("store_used_bytes", "Held by live records", store["used"]),
         ("store_erases_per_block", "Wear of raw flash", store["wear"]),

@@ -1,11 +1,15 @@
 """Collects the health of the whole mesh, and serves it over HTTP if [web] asks."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from midge.errors import MidgeError
+from midge.routing import unclaimed
+from midge_host.bridge.options import broker_settings
 from midge_host.client import Exit
 from midge_host.errors import CommandError
 from midge_host.health.collector import Collector
+from midge_host.health.ledger import Ledger
 from midge_host.health.report import Link
 
 if TYPE_CHECKING:
@@ -15,9 +19,16 @@ if TYPE_CHECKING:
 async def install(bridge: "Bridge") -> None:
     settings, web = bridge.settings, bridge.settings.web
     collector = None
-    if settings.health is not False:
-        collector = Collector(bridge.broker, _Outside(bridge).complete)
     commands = bridge.broker.server.commands
+    if settings.health is not False:
+        ledger = Ledger(Path(broker_settings(settings)["store"]["path"]) / "losses.json")
+        collector = Collector(bridge.broker, _Outside(bridge).complete, ledger)
+        commands["loss/seen_below"] = lambda request: ledger.mark_seen(
+            request.get("node", str),
+            request.get("kind", str),
+            request.get("name", str),
+            request.get("count", int),
+        )
     commands["node/forget"] = lambda request: _forget(bridge, collector, request.get("name", str))
     if not web:
         return
@@ -64,7 +75,10 @@ def _forget(bridge: "Bridge", collector: Collector | None, name: str) -> int:
     if spool:
         bridge.downlinks.forget(name.encode())
     freed = {each.decode() for each in bridge.roster.forget(name.encode())}
-    reports = [collector.nodes.pop(each, None) for each in freed | {name}] if collector else []
+    reports = [collector.forget(each) for each in freed | {name}] if collector else []
     if not (spool or freed or any(reports)):
-        raise MidgeError(f"the bridge knows no board {name!r}")
+        try:
+            return unclaimed.forget(bridge.node.router, name)
+        except MidgeError:
+            raise MidgeError(f"the bridge knows no board or unclaimed backlog {name!r}") from None
     return dropped

@@ -44,13 +44,17 @@ function charts({ heap, store }, history) {
 }
 
 function figures(node) {
+  const use = (used, limit) => count(used) + (node.limits ? ` of ${count(node.limits[limit])}` : "");
   return [
-    ["Clients", count(node.clients)],
-    ["Subscriptions", count(node.subscriptions)],
-    ["Retained", count(node.retained)],
+    ["Clients", use(node.clients, "clients")],
+    ["Persistent sessions", node.limits && use(node.persistent, "sessions")],
+    ["Subscriptions", use(node.subscriptions, "subscriptions")],
+    ["Retained", use(node.retained, "retained")],
     ["Queued", count(node.queued)],
+    ["Lost", node.lost && count(node.lost)],
     ["Room for an outage", node.outage_hours !== null && duration(node.outage_hours * 3600)],
     ["Lowest free heap", node.heap && size(node.heap.lowest)],
+    ["Free system heap", node.heap?.system_free && size(node.heap.system_free)],
     ["Erases a block", node.store.wear !== null && count(node.store.wear)],
     ["Longest turn", `${count(node.delay_ms)} ms`],
   ].filter(([, value]) => value)
@@ -60,7 +64,7 @@ function figures(node) {
 function backlogs(node, kinds) {
   const rows = node.backlogs.map((backlog) => [
     backlog.name,
-    kinds.backlog[backlog.kind] ?? backlog.kind,
+    (kinds.backlog[backlog.kind] ?? backlog.kind) + (backlog.unclaimed ? ", unclaimed" : ""),
     count(backlog.count),
     [
       html("progress", { value: backlog.size, max: backlog.quota || 1 }),
