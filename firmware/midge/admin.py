@@ -8,15 +8,22 @@ from midge.cbor import dumps, loads
 from midge.compat import TYPE_CHECKING, const
 from midge.errors import MidgeError
 from midge.message import Message
+from midge.mqtt.session import KIND
 from midge.mqtt.wire import read_passed
+from midge.topics.filters import filter_text
 
 if TYPE_CHECKING:
-    from typing import Any
+    from collections.abc import Callable
+    from typing import Any, TypeAlias
 
     from midge.mqtt.client import Client
+    from midge.mqtt.session import Session
+    from midge.routing.destination import Destination
+
+    Row: TypeAlias = dict[str, Any]
 
 _RESPONSE_TOPIC = const(0x08)
-_MESSAGING_GROUPS = ("queue", "session", "replay")
+_MESSAGING_GROUPS = ("queue", "replay")
 _BRIDGE_GROUPS = ("tunnel", "node")
 
 
@@ -37,11 +44,74 @@ class Request:
             raise MidgeError("the argument %r must be of type %s" % (name, kind.__name__))
         return value
 
+    def page(self, table: "dict[bytes, Any]", to_row: "Callable[[Any], Row]") -> "Row":
+        """Return the rows that fit the node's buffer, and as "next" where to go on, or None."""
+        after, rows = self.get("after", bytes, b""), []
+        room = self.client.node.limits.buffer_bytes // 2
+        for name in sorted(table):
+            if name > after:
+                rows.append(to_row(table[name]))
+                room -= len(dumps(rows[-1]))
+                if room < 0:
+                    return {"rows": rows, "next": name}
+        return {"rows": rows, "next": None}
+
     def reply(self, body: "dict[str, Any]") -> None:
         reply = Message(self._topic, dumps(body))
         reply.properties = self._properties
         self.client.send(b"", True)  # what the handler changed is committed first
         self.client.send_publish(reply, self._topic, 0, 0)
+
+
+def describe(destination: "Destination") -> "Row":
+    backlog, router = destination.backlog, destination.router
+    filters, room = [], router.limits.buffer_bytes // 4
+    for compiled, _, _ in router.trie.filters(destination.id):
+        if room < 0:
+            filters.append("...")
+            break
+        if compiled != backlog.name or backlog.kind == KIND:
+            filters.append(filter_text(compiled).replace(b"!\0", b"").decode())
+            room -= len(compiled)
+    return {
+        "name": backlog.name.decode(),
+        "messages": backlog.count,
+        "bytes": backlog.size,
+        "quota": backlog.quota,
+        "filters": filters,
+    }
+
+
+def _describe_session(session: "Session") -> "Row":
+    row, uptime = describe(session), session.router.clock.uptime
+    row["absent_seconds"] = None if session.online else uptime - session.left_at
+    return row
+
+
+def _list_sessions(request: Request) -> "Row":
+    sessions = request.client.server.sessions
+    return request.page({k: v for k, v in sessions.items() if v.backlog.kind}, _describe_session)
+
+
+def _remove_session(request: Request) -> int:
+    server, name, vpn = request.client.server, request.get("name", str), request.get("vpn", str, "")
+    client_id = name.encode()
+    if vpn:
+        from midge.access.vpn import inward
+
+        client_id = inward(vpn, client_id)
+    session = server.sessions.get(client_id)
+    if not session or session.online:
+        raise MidgeError("%r %s" % (name, "is connected" if session else "has no session"))
+    count = session.backlog.count
+    server.remove(session)
+    return count
+
+
+_COMMANDS: "dict[str, Callable[[Request], object]]" = {
+    "session/list": _list_sessions,
+    "session/remove": _remove_session,
+}
 
 
 def _explain_missing(client: "Client", name: str) -> str:
@@ -61,9 +131,10 @@ def answer(client: "Client", message: Message) -> None:
         request.arguments = loads(message.payload) if message.size else {}
         if not isinstance(request.arguments, dict):
             raise MidgeError("the arguments must be a CBOR map")
-        if name not in client.server.commands:
+        command = _COMMANDS.get(name) or client.server.commands.get(name)
+        if command is None:
             raise MidgeError(_explain_missing(client, name))
-        request.reply({"result": client.server.commands[name](request)})
+        request.reply({"result": command(request)})
     except (MidgeError, ValueError) as error:
         request.reply({"error": str(error)})
     except MemoryError:

@@ -240,7 +240,9 @@ def case_a_vpn_that_uses_up_its_quota_leaves_the_others_theirs():
             assert away.subscribe(b"log") == away.subscribe(b"log") == 1
             away.hang_up()
         peer = rig.connect(b"writer", listener=door)
-        assert peer.subscribe(b"more") == rig.connect(b"four", listener=door).code == FULL
+        peer.publish(b"log")  # so that those sessions do not give way
+        assert peer.subscribe(b"more") == FULL
+        assert [rig.connect(listener=door).code for _ in range(3)] == [0, 0, FULL]
         assert [peer.publish(b"%d" % n, b"x", 1, True) for n in range(4)] == [0, 0, 0, FULL]
         assert [peer.publish(b"0", b"", 1, True), peer.publish(b"3", b"x", 1, True)] == [0, 0]
         codes = [peer.publish(b"log", bytes(150), 2) for _ in range(20)]

@@ -17,10 +17,10 @@ class Party:
 
     def __init__(self, dial, name, version):
         self.dial, self.name, self.version = dial, name, version
-        self.client = self.filter = self.kept = None
+        self.client = self.filter = self.kept = self.will_topic = None
 
     def connect(self, clean, will):
-        self.client = self.dial()
+        self.client, self.will_topic = self.dial(), will and will[0]
         forever = packets.FOREVER
         return self.say(packets.connect(self.name, self.version, clean, 0, forever, will))
 
@@ -73,6 +73,8 @@ def converse(dial, seed):
             party.filter, party.kept = wanted, options & 12
         else:
             topic, qos, retain = dice.choice(TOPICS), dice.randrange(3), dice.random() < 0.3
+            if topic == party.will_topic:  # Midge raises the QoS of a birth message.
+                qos = 2
             payload *= dice.choice([0, 1, 1, 1, 1, 1500])
             extra = dice.choice(PROPERTIES)
             heard = party.say(packets.publish(version, topic, payload, qos, retain, 1, extra))

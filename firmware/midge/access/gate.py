@@ -70,7 +70,22 @@ class Gate:
         elif is_open:
             self._enter(client, request, self.guests[listener.get("vpn", "")])
         else:
-            raise ProtocolError(FORBIDDEN, "login")
+            raise ProtocolError(FORBIDDEN, "login", request.client_id)
+
+    def owner_of(self, user_name: bytes, name: bytes) -> "Guest | None":
+        """Return the user that stored a session or a will, if its world still holds that name."""
+        if user_name == CABLE.name:
+            return CABLE
+        users = self.users if user_name else self.guests
+        for user in users.values():
+            is_in_world = user.vpn.owns(name) if user.vpn else name[:5] != b"$vpn/"
+            if is_in_world and user.name == user_name:
+                return user
+        return None
+
+    def allows_will(self, user_name: bytes, topic: bytes) -> bool:
+        user = self.owner_of(user_name, topic)
+        return user is not None and (user.writes is None or user.writes.matches(topic))
 
     def tick(self, now: int) -> int:
         if not (self._login or self._waiting or self._paused):
@@ -111,10 +126,10 @@ class Gate:
         if not is_right:
             self._paused[user, is_known] = now
             monitor.event("login/failed", "a login as %r failed" % (request.user or b"")[:64])
-            client.refuse(_BAD_LOGIN, "login")
+            client.refuse(_BAD_LOGIN, "login", request.client_id)
         elif vpn and not (user.vpn and user.vpn.name == vpn):
             monitor.event("login/failed", "%r is not a user of VPN %s" % (user.name, vpn))
-            client.refuse(FORBIDDEN, "login")
+            client.refuse(FORBIDDEN, "login", request.client_id)
         elif client.is_open:
             digest = crc32(request.client_id) >> 2  # a small integer on a board
             if request.client_id and digest not in user.recent_ids:
@@ -129,16 +144,13 @@ class Gate:
             client.feed(early)
 
     def _enter(self, client: "Client", request: "Connect", user: "Guest") -> None:
-        sessions, vpn = self._server.sessions, user.vpn
         name = request.client_id and user.inward(request.client_id)
-        session = sessions.get(name)
+        session = self._server.sessions.get(name)
         is_theirs = self.reserved.get(name, user) is user
         if not is_theirs or (session and not self._may_take(session, user, request.clean)):
             text = "%r asked for client id %r, which is another user's" % (user.name, name)
             self._server.node.monitor.event("login/failed", text)
-            raise ProtocolError(FORBIDDEN, "client_id")
-        if vpn and not session and vpn.has_all_sessions(sessions):
-            raise ProtocolError(FULL, "vpn_quota")
+            raise ProtocolError(FORBIDDEN, "client_id", name)
         client.welcome(request, user)
 
     def _may_take(self, session: "Session", user: "Guest", clean: bool) -> bool:

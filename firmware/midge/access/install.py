@@ -4,7 +4,6 @@ from midge.access.gate import Gate
 from midge.access.user import User
 from midge.compat import TYPE_CHECKING
 from midge.errors import MidgeError
-from midge.mqtt.guest import CABLE
 from midge.topics.filters import EITHER, compile_filter
 
 if TYPE_CHECKING:
@@ -50,6 +49,7 @@ def install(broker: "Broker", settings: "dict[str, Any]") -> None:
         gate.expect(listener)
     maker.finish()
     _restore_owners(server, gate)
+    server.wills.allows = gate.allows_will
 
 
 def _read_password(entry: "dict[str, Any]") -> "Password":
@@ -102,7 +102,7 @@ class _Maker:
             user.vpn = self.vpns[vpn]
         if "publish" in entry or "subscribe" in entry:
             # Session.grant() keeps a client to its own inbox.
-            reads = ["$inbox/#"] + ["$SYS/#"] * user.is_admin
+            reads = ["$inbox/#", "$gap/#"] + ["$SYS/#"] * user.is_admin
             user.reads = self._rule(user, entry.get("subscribe", []), reads)
             user.writes = self._rule(user, entry.get("publish", []), [])
         return user
@@ -137,17 +137,8 @@ class _Maker:
 def _restore_owners(server: "Server", gate: Gate) -> None:
     for client_id, session in server.sessions.items():
         name = session.backlog.settings[4:]
-        owner = gate.users.get(name) if name else gate.guests[""]
-        if not name and client_id.startswith(b"$vpn/"):
-            guests = [
-                user for user in gate.guests.values() if user.vpn and user.vpn.owns(client_id)
-            ]
-            owner = guests[0] if guests else None
-        if owner and (owner.vpn.owns(client_id) if owner.vpn else client_id[:5] != b"$vpn/"):
-            session.user = owner
-            for key, seat in list(session.seats.items()):
-                if not owner.may_read(seat.compiled, True):  # the rules have changed
-                    session.unsubscribe(key)
-                    seat.remove()
-        else:
-            session.user = CABLE if name == CABLE.name else User(name)
+        session.user = owner = gate.owner_of(name, client_id) or User(name)
+        for key, seat in list(session.seats.items()):
+            if isinstance(owner, User) and not owner.may_read(seat.compiled, True):
+                session.unsubscribe(key)  # the rules have changed
+                seat.remove()

@@ -4,7 +4,7 @@ from midge.compat import TYPE_CHECKING
 from midge.errors import LimitError
 from midge.mqtt.guest import Guest
 from midge.mqtt.wire import Forbidden
-from midge.topics.filters import is_exception
+from midge.topics.filters import filter_text, is_exception
 
 if TYPE_CHECKING:
     from midge.access.password import Password
@@ -23,6 +23,7 @@ class User(Guest):
             raise Forbidden
         router, vpn = session.router, self.vpn
         is_new = not router.trie.get(compiled, session.id)
-        if vpn and is_new and vpn.has_all_subscriptions():
-            router.monitor.count("refused/vpn_quota")
-            raise LimitError("VPN %s has all the subscriptions that it may" % vpn.name)
+        while vpn and is_new and vpn.has_all_subscriptions():
+            if not router.free_filters(session):
+                router.monitor.blame("refused/vpn_quota", session.client_id, filter_text(compiled))
+                raise LimitError("VPN %s has all the subscriptions that it may" % vpn.name)

@@ -10,9 +10,8 @@ from midge.store.records import MESSAGE_BYTES, read_message, topic_of
 from midge.topics.filters import is_exception
 
 if TYPE_CHECKING:
-    from collections.abc import Collection
-
     from midge.message import Message
+    from midge.mqtt.session import Session
     from midge.routing.router import Router
     from midge.store.backlog import Backlog
 
@@ -40,6 +39,8 @@ def _weight(message: "Message | None") -> int:
 
 
 class Vpn:
+    _short_at = -2  # uptime at which its size last refused a message
+
     def __init__(self, router: "Router", name: str, quota: "dict[str, int]") -> None:
         self._router = router
         self.name = name
@@ -56,9 +57,16 @@ class Vpn:
     def owns(self, name: bytes) -> bool:
         return name_in(name) == self.name
 
-    def has_all_sessions(self, names: "Collection[bytes]") -> bool:
+    def has_all_sessions(self, sessions: "dict[bytes, Session]", persistent: bool) -> bool:
+        """The quota bounds the persistent sessions, and apart from them the connected ones."""
         most = self.quota["sessions"]
-        return len(names) >= most and sum(map(self.owns, names)) >= most
+        return len(sessions) >= most and most <= sum(
+            self.owns(name) and bool(session.backlog.kind if persistent else session.online)
+            for name, session in sessions.items()
+        )
+
+    def is_short(self) -> bool:
+        return self._router.clock.uptime - self._short_at <= 1
 
     def has_all_subscriptions(self) -> bool:
         router, most = self._router, self.quota["subscriptions"]
@@ -79,7 +87,7 @@ class Vpn:
                 self._count_retained()  # some may have expired
                 allowed = self._may_retain(message)
         if not allowed:
-            self._router.monitor.count("refused/vpn_quota")
+            self._router.monitor.blame("refused/vpn_quota", self.name.encode(), message.topic)
         return allowed
 
     def _fits(self, size: int) -> bool:
@@ -87,6 +95,8 @@ class Vpn:
         if self._queued_bytes > room:
             backlogs = self._router.store.catalog.backlogs.values()
             self._queued_bytes = sum(b.size - b.direct_size for b in backlogs if self.owns(b.name))
+        if self._queued_bytes > room:
+            self._short_at = self._router.clock.uptime
         return self._queued_bytes <= room
 
     def _may_retain(self, message: "Message") -> bool:

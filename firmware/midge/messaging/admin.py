@@ -1,9 +1,7 @@
-"""The $admin commands for queues, sessions and the replay log. Loaded by the first of them.
-
-Lists come in pages that fit the node's buffer: {"rows": [...], "next": where to go on, or None}.
-"""
+"""The $admin commands for queues and the replay log. Loaded by the first of them."""
 
 from midge import cbor
+from midge.admin import describe
 from midge.clock import EPOCH
 from midge.compat import TYPE_CHECKING
 from midge.errors import MidgeError
@@ -12,7 +10,6 @@ from midge.messaging.messaging import compile_filters, in_vpn
 from midge.store.chunks import pieces
 from midge.store.log import Cursor
 from midge.store.records import read_message
-from midge.topics.filters import filter_text
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -21,7 +18,6 @@ if TYPE_CHECKING:
     from midge.admin import Request
     from midge.messaging.messaging import Messaging
     from midge.messaging.queue import Queue
-    from midge.routing.destination import Destination
 
     Row: TypeAlias = dict[str, Any]
 
@@ -33,46 +29,15 @@ def _find(messaging: "Messaging", request: "Request") -> "Queue":
     return messaging.queues.find(in_vpn(request.get("vpn", str, ""), address))
 
 
-def _describe(destination: "Destination") -> "Row":
-    backlog, router = destination.backlog, destination.router
-    filters, room = [], router.limits.buffer_bytes // 4
-    for compiled, _, _ in router.trie.filters(destination.id):
-        if room < 0:
-            filters.append("...")
-            break
-        if compiled != backlog.name or backlog.kind == b"S":
-            filters.append(filter_text(compiled).replace(b"!\0", b"").decode())
-            room -= len(compiled)
-    return {
-        "name": backlog.name.decode(),
-        "messages": backlog.count,
-        "bytes": backlog.size,
-        "quota": backlog.quota,
-        "filters": filters,
-    }
-
-
-def _page(request: "Request", table: "dict[bytes, Any]", describe: "Callable[[Any], Row]") -> "Row":
-    after, rows = request.get("after", bytes, b""), []
-    room = request.client.node.limits.buffer_bytes // 2
-    for name in sorted(table):
-        if name > after:
-            rows.append(describe(table[name]))
-            room -= len(cbor.dumps(rows[-1]))
-            if room < 0:
-                return {"rows": rows, "next": name}
-    return {"rows": rows, "next": None}
-
-
 def _list_queues(messaging: "Messaging", request: "Request") -> "Row":
-    def describe(queue: "Queue") -> "Row":
-        row = _describe(queue)
+    def describe_queue(queue: "Queue") -> "Row":
+        row = describe(queue)
         row["consumers"] = len(queue.consumers)
         row["unacknowledged"] = sum(len(consumer.held) for consumer in queue.consumers)
         row["options"] = {k: v for k, v in queue.options.items() if k not in _INTERNAL}
         return row
 
-    return _page(request, messaging.queues.by_address, describe)
+    return request.page(messaging.queues.by_address, describe_queue)
 
 
 def _declare(messaging: "Messaging", request: "Request") -> None:
@@ -131,33 +96,11 @@ def _delete(messaging: "Messaging", request: "Request") -> int:
     return count
 
 
-def _list_sessions(messaging: "Messaging", request: "Request") -> "Row":
-    uptime = request.client.node.clock.uptime
-
-    def describe(session: "Any") -> "Row":
-        row = _describe(session)
-        row["absent_seconds"] = None if session.online else uptime - session.left_at
-        return row
-
-    sessions = request.client.server.sessions
-    return _page(request, {k: v for k, v in sessions.items() if v.backlog.kind}, describe)
-
-
-def _remove_session(messaging: "Messaging", request: "Request") -> int:
-    server, name = request.client.server, request.get("name", str)
-    session = server.sessions.get(in_vpn(request.get("vpn", str, ""), name.encode()))
-    if not session or session.online:
-        raise MidgeError("%r %s" % (name, "is connected" if session else "has no session"))
-    count = session.backlog.count
-    server.remove(session)
-    return count
-
-
 def _record(messaging: "Messaging", request: "Request") -> "Row":
     log = messaging.replay_log()
     if "filters" in request.arguments:
         log.record(compile_filters(request.get("filters", list)), request.get("quota", int, 0))
-    return _describe(log)
+    return describe(log)
 
 
 COMMANDS: "dict[str, Callable[[Messaging, Request], object]]" = {
@@ -166,7 +109,5 @@ COMMANDS: "dict[str, Callable[[Messaging, Request], object]]" = {
     "queue/browse": _browse,
     "queue/purge": _purge,
     "queue/delete": _delete,
-    "session/list": _list_sessions,
-    "session/remove": _remove_session,
     "replay/log": _record,
 }

@@ -2,15 +2,18 @@
 
 from struct import pack
 
+from midge.clock import random_id
 from midge.compat import TYPE_CHECKING, const, ticks_diff
 from midge.errors import MidgeError
 from midge.mqtt.connection import Connection, check_topic
 from midge.mqtt.guest import GUEST
-from midge.mqtt.handshake import Connect, connack
-from midge.mqtt.outbox import need_heap
+from midge.mqtt.handshake import Connect, connack, read_version
+from midge.mqtt.receipts import find_mark, with_id, without_id
+from midge.mqtt.session import GAP
 from midge.mqtt.subscribing import Subscribing
-from midge.mqtt.wire import MALFORMED, PROTOCOL_ERROR, ProtocolError, sized
-from midge.routing.router import ACCEPTED, FORBIDDEN, FULL
+from midge.mqtt.wills import Will, pack_will
+from midge.mqtt.wire import MALFORMED, PROTOCOL_ERROR, ProtocolError, Reader, sized
+from midge.routing.router import ACCEPTED, FORBIDDEN, FULL, SKIPPED
 
 if TYPE_CHECKING:
     from typing import Any
@@ -20,7 +23,8 @@ if TYPE_CHECKING:
     from midge.mqtt.outbox import Stream
     from midge.mqtt.server import Server
     from midge.mqtt.session import Session
-    from midge.mqtt.wire import Reader
+    from midge.store.backlog import Backlog
+    from midge.store.store import Receipt
 
 _CONNECT = const(0x10)
 _PUBLISH = const(0x30)
@@ -34,10 +38,14 @@ _PINGREQ = const(0xC0)
 _DISCONNECT = const(0xE0)
 
 _SESSION_EXPIRY = const(0x11)
+_SERVER_BUSY = const(0x89)
 _KEEPALIVE_TIMEOUT = const(0x8D)
 _ID_NOT_FOUND = const(0x92)
 _RECEIVE_MAXIMUM_EXCEEDED = const(0x93)
-_USUAL_IN_FLIGHT = const(20)  # the default of the Paho and Mosquitto clients
+_TOO_LARGE = const(0x95)
+_CONNECT_BYTES_MAX = const(8192)  # unless the node's buffer is larger
+_USUAL_WILL_BYTES = const(128)  # a connection's own memory covers so much
+_BIRTH_MS = const(10000)  # for so long, the fast path is not allowed to miss a birth message
 # The reasons that a client may give.
 _PUBACK_REASONS = b"\0\x10\x80\x83\x87\x90\x91\x97\x99"
 _PUBREL_REASONS = b"\0\x92"
@@ -48,6 +56,14 @@ class Client(Connection):
     version = 4  # until CONNECT says
     user = GUEST
     session: "Session | None" = None
+    will: "Will | None" = None
+    is_bridge = False
+    is_extra = False  # it has the slot that is kept for the administrator
+    borrowed = 0  # bytes of node.memory, until it is let in
+    _hello = b""  # a long CONNECT, as far as it has come
+    _has_overrun = False  # it has had more QoS 2 messages open than the window
+    _is_holding_burst = False
+    _was_denied = False  # the persistent session that it asked for
     was_interrupted = False  # it was sent DISCONNECT while it was talking, and may go on
 
     def __init__(self, server: "Server", stream: "Stream", listener: "dict[str, Any]") -> None:
@@ -64,7 +80,10 @@ class Client(Connection):
         if session is None:
             if first != _CONNECT:  # 3.1: no answer to a stranger
                 raise ProtocolError(MALFORMED)
-            self.server.admit(self, Connect(self, reader))
+            if reader.more:
+                self._start_long_connect(reader)
+            else:
+                self.server.admit(self, Connect(self, reader))
         elif first & 0xF0 == _PUBLISH:
             self.read_publish(first, reader)
         elif first in (_PUBACK, _PUBREC, _PUBREL, _PUBCOMP):
@@ -80,14 +99,59 @@ class Client(Connection):
             is_well_formed = first in b"\x10\x20\x90\xb0\xd0\xf0"
             raise ProtocolError(PROTOCOL_ERROR if is_well_formed else MALFORMED)
 
+    def borrow(self, size: int) -> bool:
+        is_taken = self.node.memory.take(size)
+        self.borrowed += size * is_taken
+        return is_taken
+
+    def _repay(self) -> None:
+        if self.borrowed:
+            self.node.memory.give(self.borrowed)
+            self.borrowed = 0
+
+    def blame(self, counter: str, what: bytes) -> None:
+        assert self.session
+        self.node.monitor.blame(counter, self.session.client_id, what)
+
+    def refuse(
+        self, reason: int, cause: str = "protocol", client_id: bytes = b"", what: bytes = b""
+    ) -> None:
+        """Close, and count why. A client with no session yet may be named by the caller."""
+        session = self.session
+        who = client_id if session is None else session.client_id
+        self.node.monitor.blame("refused/" + cause, who, what)
+        self.close(reason)
+
+    def _start_long_connect(self, reader: Reader) -> None:
+        start, size = reader.at, reader.end - reader.at + reader.more
+        read_version(self, reader)  # so that a refusal can be understood
+        reader.at, self.was_interrupted = start, True
+        if size > max(_CONNECT_BYTES_MAX, len(reader.buffer)):
+            raise ProtocolError(_TOO_LARGE if self.version == 5 else FULL, "connect_size")
+        if not self.borrow(size):
+            raise ProtocolError(FULL, "memory")
+        self._gather_connect(reader)
+
+    def _gather_connect(self, reader: Reader) -> None:
+        self._hello += reader.buffer[reader.at : reader.end]
+        reader.at = reader.end
+        if reader.more:
+            self.resume = self._gather_connect
+        else:
+            whole = Reader(memoryview(self._hello))
+            whole.end, self._hello, self.was_interrupted = len(self._hello), b"", False
+            self.server.admit(self, Connect(self, whole))
+
     def welcome(self, request: Connect, user: "Guest") -> None:
         """Open the session, now that it is known who asks. Raises ProtocolError."""
-        limits, will = self.node.limits, request.will
-        need_heap(self.node.store, 3)
+        server, limits = self.server, self.node.limits
         self.user = user
-        if will and not (self._address(will) and self.node.router.match(will.topic, self) >= 0):
-            raise ProtocolError(FORBIDDEN, "forbidden")
-        session, present = self.server.open_session(request, user)
+        if request.is_bridge:
+            self.is_bridge = True
+        self._repay()
+        client_id = user.inward(request.client_id or b"midge-%08x%08x" % (random_id(), random_id()))
+        will = self._make_will(request, client_id)
+        session, present = server.open_session(self, request, client_id)
         window = self.node.store.window
         properties = pack(
             ">BHBHBI", 0x21, window, 0x22, limits.topic_aliases, 0x27, limits.packet_bytes
@@ -96,6 +160,9 @@ class Client(Connection):
             properties += b"\x12" + sized(user.outward(session.client_id))
         if request.wants_inbox and session.inbox():
             properties += b"\x1a" + sized(session.inbox())
+        if session.expiry != request.expiry:  # there was no room to keep it
+            self._was_denied = True
+            properties += pack(">BI", _SESSION_EXPIRY, session.expiry)
         keepalive, longest = request.keepalive, limits.keepalive_seconds
         if self.version == 5 and longest and not 0 < keepalive <= longest:
             keepalive = longest
@@ -103,10 +170,26 @@ class Client(Connection):
         self._patience_ms = keepalive * 1500  # 3.1.2.10
         self.send(connack(self.version, ACCEPTED, present, properties), True)
         self.session = session
-        self.burst = None if user.vpn else self.server.burst
-        session.will, session.will_delay = will, request.will_delay
+        self.burst = None if user.vpn else server.burst
+        server.online += 1
         session.attach(self, min(request.receive_max, 0x7FFF))
-        self.server.announce(session)
+        if will is not None:
+            self.will, will.borrowed, self.borrowed = will, self.borrowed, 0
+            server.wills.add(will)
+            if self.burst is not None and server.wills.awaits_birth(will):
+                self.burst, self._is_holding_burst = None, True
+        server.announce(session)
+
+    def _make_will(self, request: Connect, client_id: bytes) -> "Will | None":
+        message = request.will
+        if message is None:
+            return None
+        if not (self._address(message) and self.node.router.match(message.topic, self) >= 0):
+            raise ProtocolError(FORBIDDEN, "forbidden", client_id, message.topic)
+        text = pack_will(message, request.will_delay, self.user.name, client_id)
+        if len(text) > _USUAL_WILL_BYTES and not self.borrow(len(text) - _USUAL_WILL_BYTES):
+            raise ProtocolError(FULL, "memory", client_id, message.topic)
+        return Will(text, client_id)
 
     def _address(self, message: "Message") -> bool:
         """Give a message the topic that the router knows. Return False if no client may."""
@@ -114,7 +197,7 @@ class Client(Connection):
         # A Mosquitto bridge keeps its state and its will under the one open part of $SYS.
         if topic[0] == 0x24 and not topic.startswith(b"$SYS/broker/connection/"):  # $
             first = topic.split(b"/", 1)[0]
-            if first in (b"$SYS", b"$admin", b"$vpn", b"$share", b"$lend"):
+            if first in (b"$SYS", b"$admin", b"$vpn", b"$share", b"$lend", GAP):
                 return False
             if first == b"$inbox" and message.retain:  # it would outlast the inbox's owner
                 return False
@@ -130,38 +213,51 @@ class Client(Connection):
     def on_publish(self, message: "Message", packet_id: int, duplicate: bool) -> None:
         session, qos, receipt = self.session, message.qos, None
         assert session
+        backlog = session.backlog
+        before = backlog.marks
         if qos == 2:
-            marks = session.backlog.marks
-            if packet_id in marks:  # 4.3.3: routed already
-                return self.acknowledge(_PUBREC, packet_id, ACCEPTED)
-            most = self.node.store.window
-            if self.version < 5:  # which cannot be told the limit, so gets what there is room for
-                most = max(_USUAL_IN_FLIGHT, most * (2 if session.backlog.kind else 16))
-            if session.receiving() >= most:
-                raise ProtocolError(_RECEIVE_MAXIMUM_EXCEEDED, "window")
-            receipt = session.backlog, list(marks) + [packet_id]
+            if not find_mark(before, packet_id):
+                receipt = self._make_receipt(backlog, packet_id)
+            elif duplicate or not self._has_overrun or packet_id in before:
+                return self.acknowledge(_PUBREC, packet_id, ACCEPTED)  # 4.3.3: routed already
+            # Otherwise it is new, under an id that a run only spans.
         if self.user.is_admin and message.topic.startswith(b"$admin/"):
             from midge.admin import answer
 
             answer(self, message)
             reason = ACCEPTED
             if receipt:
-                session.backlog.set_marks(receipt[1])
+                backlog.set_marks(receipt[1])
         elif (message.upload < 0 and not self.may_upload(message)) or not self._address(message):
-            self.node.monitor.count("refused/forbidden")
+            self.blame("refused/forbidden", message.topic)
             reason = FORBIDDEN
-        elif message.upload < 0:
-            self.node.monitor.count("refused/store_full" if qos else "dropped/store_full")
-            reason = FULL
         else:
+            if self.will is not None and self.will.is_on(message.topic):
+                self.server.wills.prepare_birth(self.will, message)
+                self._release_burst()
             reason = self.node.router.route(message, session, duplicate or qos == 2, receipt)
+        if reason == SKIPPED and receipt and self.version == 5:
+            backlog.set_marks(before)  # no PUBREL follows a refusal, and the id is free again
         if qos:
             self.acknowledge(_PUBACK if qos == 1 else _PUBREC, packet_id, reason)
 
+    def _make_receipt(self, backlog: "Backlog", packet_id: int) -> "Receipt | None":
+        window = self.node.store.window
+        marks = with_id(backlog.marks, packet_id, window)
+        if len(backlog.marks) >= window:
+            self._has_overrun = True
+        if marks is None and backlog.kind:  # only a session that lasts can be sent it again
+            raise ProtocolError(_RECEIVE_MAXIMUM_EXCEEDED, "window")
+        return None if marks is None else (backlog, marks)
+
+    def _release_burst(self) -> None:
+        if self._is_holding_burst:
+            self.burst, self._is_holding_burst = self.server.burst, False
+
     def acknowledge(self, first: int, packet_id: int, reason: int) -> None:
         if reason and self.version == 5:
-            answer = pack(">BBHB", first, 3, packet_id, reason)
-        elif reason >= 0x80 and first != _PUBCOMP:
+            answer = pack(">BBHB", first, 3, packet_id, reason & 0xFF)
+        elif reason >= 0x80 and reason != SKIPPED and first != _PUBCOMP:
             return self.close(reason)  # the only way that earlier versions have of saying no
         else:
             answer = pack(">BBH", first, 2, packet_id)
@@ -185,7 +281,10 @@ class Client(Connection):
             reasons = _PUBACK_REASONS if first < _PUBREL else _PUBREL_REASONS
             reason = self._read_reason(reader, reasons, b"\x1f\x26")[0]
         if first == _PUBREL:
-            self.acknowledge(_PUBCOMP, packet_id, 0 if session.forget(packet_id) else _ID_NOT_FOUND)
+            backlog = session.backlog
+            if mark := find_mark(backlog.marks, packet_id):
+                backlog.set_marks(without_id(backlog.marks, mark, packet_id))
+            self.acknowledge(_PUBCOMP, packet_id, 0 if mark or self._has_overrun else _ID_NOT_FOUND)
         elif first == _PUBREC and reason < 0x80:
             session.received(packet_id)
             self.acknowledge(_PUBREL, packet_id, ACCEPTED)
@@ -195,17 +294,36 @@ class Client(Connection):
     def _read_disconnect(self, session: "Session", reader: "Reader") -> None:
         reason, properties = self._read_reason(reader, _DISCONNECT_REASONS, b"\x11\x1c\x1f\x26")
         expiry = properties.get(_SESSION_EXPIRY, session.expiry)
-        if expiry and not session.expiry:  # 3.14.2.2.2
+        if self._was_denied:
+            expiry = 0
+        elif expiry and not session.expiry:  # 3.14.2.2.2
             raise ProtocolError(PROTOCOL_ERROR)
         if not reason:
-            session.will = None
+            self._cancel_will()
         self.close()
         try:
             session.set_expiry(expiry)
         except MidgeError:
             session.expiry = expiry  # until the next restart
 
+    def _cancel_will(self) -> None:
+        if self.will is not None:
+            self.server.wills.cancel(self.will)
+            self.will = None
+
+    def silence_ms(self) -> int:
+        return abs(ticks_diff(self.node.clock.now, self.heard_at))  # ticks wrap within a week
+
+    def give_way(self) -> None:
+        """Free the slot at once. The will waits as long as it would have, had the client stayed."""
+        if not self._patience_ms:
+            self._cancel_will()
+        self.close()
+        self.closed(_SERVER_BUSY)
+
     def check_silence(self, now: int) -> None:
+        if self._is_holding_burst and ticks_diff(now, self.opened_at) > _BIRTH_MS:
+            self._release_burst()
         if not self.session:
             if ticks_diff(now, self.opened_at) > self.node.limits.connect_seconds * 1000:
                 self.refuse(0, "connect_timeout")
@@ -235,15 +353,28 @@ class Client(Connection):
         return more
 
     def closed(self, reason: int) -> None:
-        if self not in self.server.clients:  # a takeover could not wait for the agenda
-            return
-        self.server.clients.remove(self)
+        """Safe to repeat: for a takeover, which cannot wait, and after a lack of heap."""
+        server = self.server
+        if self in server.clients:
+            self._say_goodbye(reason)
+        session = self.session
+        if session is not None and session.connection in (self, None):
+            server.leave(session, reason)
+        if self.will is not None:
+            silence_ms = self.silence_ms()
+            excused_ms = max(0, self._patience_ms - silence_ms) * (reason == _SERVER_BUSY)
+            server.wills.leave(self.will, silence_ms // 1000, (excused_ms + 999) // 1000)
+            self.will = None
+        if session is not None:
+            server.check_expiry(session)
+            self.session = None
+        self._repay()
+
+    def _say_goodbye(self, reason: int) -> None:
         if reason and not self.session:
             self.send(connack(self.version, reason))
         elif reason and self.version == 5:
             self.send(pack("BBB", _DISCONNECT, 1, reason))
             self.was_interrupted = self.heard_at == self.node.clock.now
         super().closed(reason)
-        if self.session:
-            self.server.leave(self.session, reason)
-            self.session = None
+        self.server.clients.discard(self)

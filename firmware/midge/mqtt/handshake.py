@@ -22,6 +22,7 @@ _RECEIVE_MAXIMUM = const(0x21)
 _TOPIC_ALIAS_MAXIMUM = const(0x22)
 _MAXIMUM_PACKET_SIZE = const(0x27)
 _CLIENT_ID_BYTES_MAX = const(256)
+_BRIDGE = const(0x80)  # beside the version: Mosquitto's sign that another broker is calling
 
 _BAD_VERSION = const(0x84)
 _BAD_CLIENT_ID = const(0x85)
@@ -29,6 +30,17 @@ _BAD_AUTHENTICATION_METHOD = const(0x8C)
 _TOPIC_INVALID = const(0x90)
 # The MQTT 5 reasons for which earlier versions have a return code, from 1 up.
 _OLD_CODES = (_BAD_VERSION, _BAD_CLIENT_ID, 0x97, 0x86, 0x87)
+
+
+def read_version(connection: "Connection", reader: "Reader") -> bool:
+    """Read the start of a CONNECT. Return whether it comes from another broker's bridge."""
+    name, level = reader.binary(), reader.byte()
+    if name not in (b"MQTT", b"MQIsdp"):
+        raise ProtocolError(MALFORMED)
+    if level not in ((4, 5, 4 | _BRIDGE) if name == b"MQTT" else (3, 3 | _BRIDGE)):
+        raise ProtocolError(_BAD_VERSION)
+    connection.version = level & ~_BRIDGE
+    return level > _BRIDGE
 
 
 class Connect:
@@ -40,12 +52,8 @@ class Connect:
     password = b""
 
     def __init__(self, connection: "Connection", reader: "Reader") -> None:
-        name, version = reader.binary(), reader.byte()
-        if name not in (b"MQTT", b"MQIsdp"):
-            raise ProtocolError(MALFORMED)
-        if version not in ((4, 5) if name == b"MQTT" else (3,)):
-            raise ProtocolError(_BAD_VERSION)
-        connection.version = version
+        self.is_bridge = read_version(connection, reader)
+        version = connection.version
         flags, self.keepalive = reader.byte(), reader.short()
         will_qos = flags >> 3 & 3
         if flags & 1 or will_qos == 3 or (flags & 0x38 and not flags & 4):  # 3.1.2.3 to 3.1.2.7

@@ -12,6 +12,7 @@ from struct import pack, unpack_from
 from midge.clock import random_id
 from midge.compat import TYPE_CHECKING, const
 from midge.mqtt.guest import GUEST
+from midge.mqtt.receipts import RELEASING
 from midge.mqtt.wire import SUBSCRIPTION_ID, Forbidden, varint
 from midge.routing.destination import AS_PUBLISHED, KEEP, TAGGED
 from midge.routing.scan import Scan
@@ -30,10 +31,9 @@ if TYPE_CHECKING:
 
 KIND = b"S"
 SEAT = b"\xfe$share/"  # starts the filters that stand for shared subscriptions
+GAP = b"$gap"  # where a session is told what it has missed
 SHARED = const(0x20)  # the option of a message that came by way of one
 _UPPER_HALF = const(0x8000)
-# A backlog's marks are the ids of QoS 2 messages received, and with this bit, of those sent.
-_RELEASING = const(0x10000)
 _DUP = const(0x08)
 _CLOSED = (b"$vpn", b"$admin", b"$share", b"$queue", b"$lend")  # first levels of no plain filter
 
@@ -48,10 +48,9 @@ class Session(Subscriber):
     connection: "Connection | None" = None
     expiry = 0  # seconds that it outlives a connection
     left_at = 0  # uptime
-    will: "Message | None" = None
-    will_delay = 0
+    borrowed = 0  # bytes of node.memory, for a long client id
     room = 0  # QoS 1 and 2 messages that the client will take before it acknowledges one
-    receive_max = 0
+    receive_max = 0  # until it has had a connection since the start
 
     def __init__(
         self, router: "Router", client_id: bytes, backlog: "Backlog | None" = None
@@ -101,6 +100,23 @@ class Session(Subscriber):
             b"" if name[:1] == b"$" or any(sign in name for sign in b"/+#") else b"$inbox/" + name
         )
 
+    def gap_topic(self) -> bytes:
+        topic, trie = self.user.inward(GAP), self.router.trie
+        wanted = trie.get(topic, self.id) or trie.get(topic + b"/\xfd", self.id)
+        if not wanted:
+            return b""
+        self.gap_options = wanted[0] & ~3 | min(1, wanted[0] & 3)
+        return topic
+
+    def retries(self) -> bool:
+        connection = self.connection
+        return connection is not None and connection.version < 5 and not self.is_listening()
+
+    def is_listening(self) -> bool:
+        """Tell whether the client has a subscription of any kind."""
+        outlet = self.outlet
+        return bool(self.router.trie.count_of(self.id) or (outlet is not None and outlet.consumers))
+
     def remove(self) -> None:
         super().remove()
         for seat in list(self.seats.values()):
@@ -110,7 +126,7 @@ class Session(Subscriber):
         self.connection, self.online = connection, True
         self.room = self.receive_max = receive_max
         for mark in self.backlog.marks:  # 4.4
-            if mark & _RELEASING:
+            if mark & RELEASING:
                 self.room -= 1
                 connection.send(pack(">BBH", 0x62, 2, mark & 0xFFFF), True)
         self.backlog.rewind()
@@ -156,7 +172,7 @@ class Session(Subscriber):
         duplicate = packet_id and _DUP
         if held:
             packet_id = message.seq % (_UPPER_HALF - 1) + 1
-            if packet_id in self.unacknowledged or packet_id | _RELEASING in self.backlog.marks:
+            if packet_id in self.unacknowledged or packet_id | RELEASING in self.backlog.marks:
                 return False
             duplicate = _DUP * (message.seq <= self._sent_to)
             self._sent_to = max(self._sent_to, message.seq)
@@ -214,7 +230,7 @@ class Session(Subscriber):
         if self._retained:
             self._retained.pop(packet_id, None)
         if self.backlog.marks:
-            self.forget(packet_id | _RELEASING)
+            self.forget(packet_id | RELEASING)
 
     def received(self, packet_id: int) -> None:
         """Take a PUBREC. The message goes and its id stays, in one record."""
@@ -223,8 +239,8 @@ class Session(Subscriber):
             backlog.release(self.unacknowledged.pop(packet_id, 0))
             self._retained.pop(packet_id, None)
             fits = self._releasing() < 2 * self.router.store.window
-            if fits and packet_id | _RELEASING not in backlog.marks:
-                backlog.set_marks(list(backlog.marks) + [packet_id | _RELEASING])
+            if fits and packet_id | RELEASING not in backlog.marks:
+                backlog.set_marks(list(backlog.marks) + [packet_id | RELEASING])
 
     def forget(self, mark: int) -> bool:
         """Drop a mark, and return whether it was there."""
@@ -234,12 +250,8 @@ class Session(Subscriber):
         self.backlog.set_marks([other for other in marks if other != mark])
         return True
 
-    def receiving(self) -> int:
-        """Return how many QoS 2 messages await the client's PUBREL."""
-        return len(self.backlog.marks) - self._releasing()
-
     def _releasing(self) -> int:
-        return sum(mark >= _RELEASING for mark in self.backlog.marks)
+        return sum(mark & RELEASING > 0 for mark in self.backlog.marks)
 
     def wake(self) -> None:
         # The connection calls work(), so that all of its output shares one write.

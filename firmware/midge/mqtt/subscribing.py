@@ -4,7 +4,6 @@ from struct import pack
 
 from midge.compat import TYPE_CHECKING, const
 from midge.errors import MidgeError
-from midge.mqtt.outbox import need_heap
 from midge.mqtt.wire import (
     MALFORMED,
     PROTOCOL_ERROR,
@@ -17,7 +16,7 @@ from midge.routing.destination import AS_PUBLISHED, ECHO, TAGGED
 from midge.routing.router import FORBIDDEN, FULL
 
 if TYPE_CHECKING:
-    from midge.mqtt.connection import Connection
+    from midge.mqtt.client import Client
     from midge.mqtt.server import Prefix, Server
     from midge.mqtt.session import Session
     from midge.mqtt.wire import Reader
@@ -35,7 +34,7 @@ class Subscribing:
     def __init__(
         self,
         server: "Server",
-        connection: "Connection",
+        connection: "Client",
         session: "Session",
         adding: bool,
         reader: "Reader",
@@ -73,16 +72,6 @@ class Subscribing:
             body += self._reasons
         connection.send(packet(0x90 if self._adding else 0xB0, body), True)
 
-    def _is_heap_short(self) -> bool:
-        node = self._connection.node
-        try:
-            if not len(self._reasons) % 4 or self._reasons[-1] > 2:  # it is slow, so not for each
-                need_heap(node.store, 3)
-        except MemoryError:
-            node.monitor.count("refused/memory")
-            return True
-        return False
-
     def _apply(self, text: bytes, flags: int) -> int:
         """Act on one filter, and return its reason code."""
         session, limits = self._session, self._connection.node.limits
@@ -92,8 +81,10 @@ class Subscribing:
         if qos == 3 or handling == 3:
             raise ProtocolError(PROTOCOL_ERROR)
         if len(text) > limits.topic_bytes or text.count(b"/") >= limits.topic_levels:
-            self._connection.node.monitor.count("refused/filter_size")
+            self._connection.blame("refused/filter_size", text)
             return _FILTER_INVALID
+        if self._connection.is_bridge:
+            flags |= _NO_LOCAL | AS_PUBLISHED
         options = (flags ^ _NO_LOCAL) & (3 | ECHO | AS_PUBLISHED) | TAGGED * (self._tag > 0)
         first = text.split(b"/", 1)[0]
         prefix: Prefix | None = self._server.prefix(first)
@@ -104,8 +95,6 @@ class Subscribing:
                 if prefix:
                     return 0 if prefix.unsubscribe(session, text) else _NO_SUBSCRIPTION
                 return 0 if session.unsubscribe(session.compile(text)) else _NO_SUBSCRIPTION
-            if self._is_heap_short():
-                return FULL
             if prefix:
                 return prefix.subscribe(session, text, options, self._tag)
             compiled = session.grant(text)
@@ -115,7 +104,7 @@ class Subscribing:
                 return _FILTER_INVALID
             raise ProtocolError(MALFORMED) from None
         except Forbidden:
-            session.router.monitor.count("refused/forbidden")
+            self._connection.blame("refused/forbidden", text)
             return FORBIDDEN
         except MidgeError:
             return FULL

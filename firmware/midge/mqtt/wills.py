@@ -1,0 +1,254 @@
+"""Wills: kept on flash while they may be needed, and never the last word on a device that is up.
+
+A will on flash is a backlog with no messages, whose name is the packed will. The client id is no
+part of it unless there is a delay, so a device that returns under any id finds its record there.
+
+A will that is new since the start is written and erased at once. One that has been here before
+belongs to a device that comes and goes, so its record follows a few seconds behind.
+
+A birth message is the first that a client publishes to the topic of its will.
+"""
+
+from binascii import crc32
+from struct import pack, unpack_from
+
+from midge.compat import TYPE_CHECKING, const
+from midge.errors import StoreError
+from midge.message import Message
+from midge.mqtt.wire import Reader, sized
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from midge.mqtt.session import Session
+    from midge.node import Node
+    from midge.routing.router import Router
+    from midge.store.backlog import Backlog
+
+_KIND = b"W"
+_RETAIN = const(4)
+_NEVER = const(0x3FFFFFFF)
+_RETRY_SECONDS = const(60)
+_LINGER_SECONDS = const(60)  # for the record of a will that is published time and again
+_KNOWN_MAX = const(64)
+_OWN_BYTES = const(512)  # of heap for a will and its record, beyond the text
+
+
+def new_record(router: "Router", kind: bytes, name: bytes) -> "Backlog | None":
+    """Return a durable backlog that will hold no messages, or None if it cannot be stored."""
+    record = router.store.catalog.create(router.new_id())
+    try:
+        router.store.define(record, kind, name, b"", True)
+    except (StoreError, MemoryError):
+        router.store.catalog.forget(record)
+        router.spare_ids.append(record.id)
+        return None
+    return record
+
+
+def pack_will(message: Message, delay: int, user: bytes, client_id: bytes) -> bytes:
+    flags = message.qos | message.retain * _RETAIN
+    head = sized(message.topic) + sized(client_id if delay else b"") + sized(user)
+    head += sized(message.properties) + pack(">BIq", flags, delay, message.expiry)
+    return head + message.payload
+
+
+def _unpack(text: bytes) -> "tuple[Message, int, bytes, bytes]":
+    """Return the arguments of pack_will()."""
+    reader = Reader(memoryview(text))
+    reader.end = len(text)
+    topic, client_id, user, properties = [reader.binary() for _ in range(4)]
+    flags, delay, expiry = unpack_from(">BIq", text, reader.take(13))
+    message = Message(topic, reader.buffer[reader.at :], flags & 3, flags & _RETAIN > 0)
+    message.properties, message.expiry = properties, expiry
+    return message, delay, user, client_id
+
+
+class Will:
+    # Times are in seconds of uptime.
+    due_at = _NEVER  # set once its connection has ended
+    heard_at = 0  # when that connection last spoke
+    born_at = -1
+    store_at = 0
+    borrowed = 0  # bytes of node.memory
+    is_excused = False  # the broker closed its connection, so the client may well be up
+    is_known = False
+    has_failed = False
+
+    def __init__(self, text: bytes, client_id: bytes) -> None:
+        self.text = text
+        self.client_id = client_id
+
+    def is_on(self, topic: bytes) -> bool:
+        text = self.text
+        return len(topic) == text[0] << 8 | text[1] and text.startswith(topic, 2)
+
+
+class Wills:
+    # Whether a user may still publish a will that is found on flash: given its name and the topic.
+    allows: "Callable[[bytes, bytes], bool] | None" = None
+    is_closing = False
+
+    def __init__(self, node: "Node", sessions: "dict[bytes, Session]") -> None:
+        self._node = node
+        self._sessions = sessions
+        self._records: dict[bytes, Backlog] = {}
+        self._erase_at: dict[bytes, int] = {}  # for the records that no will needs
+        self._known: dict[int, bool] = {}  # by checksum: has a birth followed its last publication?
+        self._wills: list[Will] = []
+        node.claim(_KIND)
+        for record in node.backlogs(_KIND):
+            _, delay, _, client_id = _unpack(record.name)
+            will = Will(record.name, client_id)
+            will.due_at = sessions[client_id].left_at + delay + 1 if client_id in sessions else 0
+            self._records[record.name] = record
+            self._wills.append(will)
+        if self._wills:
+            node.agenda.later(self.check_times)  # by then there are rules, links and callbacks
+
+    def add(self, will: Will) -> None:
+        """Take the will of a client that has connected."""
+        for other in self._wills[:]:
+            if other.is_excused and other.text == will.text:
+                self.cancel(other)  # it is back under another id
+            elif other.due_at <= self._node.clock.uptime:
+                self._publish(other)
+        will.is_known = crc32(will.text) >> 2 in self._known
+        self._wills.append(will)
+        self._erase_at.pop(will.text, 0)
+        if will.is_known:
+            will.store_at = self._node.clock.uptime + self._node.limits.lazy_seconds
+        else:
+            self._remember(will, False)
+            self._store(will)
+
+    def awaits_birth(self, will: Will) -> bool:
+        """Tell whether some subscriber may have had this will, and nothing since."""
+        return not self._known.get(crc32(will.text) >> 2)
+
+    def prepare_birth(self, will: Will, message: Message) -> None:
+        """Call before routing what a client publishes to the topic of its will."""
+        is_awaited = self.awaits_birth(will)
+        if is_awaited:
+            # At a lower QoS it could overtake the will, or miss a session that has the will.
+            message.qos = max(1, message.qos, _unpack(will.text)[0].qos)
+        if is_awaited or (message.retain and self._node.router.retainer.is_news(message)):
+            self._store(will)  # ahead of the state that it is there to correct
+        will.born_at = self._node.clock.uptime
+        self._remember(will, True)
+
+    def leave(self, will: Will, silent_seconds: int, excused_seconds: int) -> None:
+        """Start a will's delay. An excused client first has so long to come back."""
+        uptime, delay = self._node.clock.uptime, _unpack(will.text)[1]
+        will.heard_at = uptime - silent_seconds
+        if excused_seconds and not will.is_excused and self._node.memory.take(_OWN_BYTES):
+            will.is_excused = True
+            will.borrowed += _OWN_BYTES
+        delay += excused_seconds * will.is_excused
+        # Uptime counts whole seconds, so only a larger figure proves that a time has passed.
+        will.due_at = min(uptime + delay + 1, _NEVER - 1) if delay else uptime
+        if delay:
+            self._store(will)
+        else:
+            self._publish(will)
+
+    def on_return(self, client_id: bytes) -> None:
+        for will in self._waiting_for(client_id):
+            (self.cancel if will.due_at > self._node.clock.uptime else self._publish)(will)
+
+    def on_session_end(self, client_id: bytes) -> None:
+        for will in self._waiting_for(client_id):
+            if not will.is_excused:
+                self._publish(will)
+
+    def cancel(self, will: Will) -> None:
+        self._drop(will, self._node.limits.lazy_seconds)
+
+    def check_times(self) -> None:
+        uptime = self._node.clock.uptime
+        for will in self._wills[:]:
+            if will.due_at <= uptime:
+                self._publish(will)
+            elif will.store_at <= uptime:
+                self._store(will)
+        self.erase_records()
+
+    def erase_records(self) -> None:
+        router = self._node.router
+        for text, erase_at in list(self._erase_at.items()):
+            if erase_at <= router.clock.uptime or self.is_closing:
+                router.retainer.flush()  # a retained will at QoS 0 must get to flash first
+                try:
+                    router.store.delete(self._records[text])
+                except StoreError:
+                    return  # the store has reported it; try again in a second
+                del self._erase_at[text]
+                router.spare_ids.append(self._records.pop(text).id)
+
+    def _waiting_for(self, client_id: bytes) -> "list[Will]":
+        return [w for w in self._wills if w.client_id == client_id and w.due_at < _NEVER]
+
+    def _remember(self, will: Will, has_birth: bool) -> None:
+        key = crc32(will.text) >> 2  # a small integer on a board
+        if key not in self._known and len(self._known) >= _KNOWN_MAX:
+            self._known.clear()  # which costs only writes
+        self._known[key] = has_birth
+
+    def _store(self, will: Will) -> None:
+        router = self._node.router
+        if will.text not in self._records:
+            record = new_record(router, _KIND, will.text)
+            if record is None:
+                if not will.has_failed:
+                    topic = _unpack(will.text)[0].topic
+                    router.monitor.blame("refused/will_storage", will.client_id, topic)
+                will.has_failed, will.store_at = True, router.clock.uptime + _RETRY_SECONDS
+                return
+            self._records[will.text] = record
+        will.store_at = _NEVER
+
+    def _publish(self, will: Will) -> None:
+        message, _, user, _ = _unpack(will.text)
+        if self.allows and not self.allows(user, message.topic):
+            self._node.monitor.blame("refused/forbidden", will.client_id, message.topic)
+        elif not self._is_outdated(will, message):
+            reason = self._node.router.route(message, self._sessions.get(will.client_id))
+            for other in self._wills:
+                if other.is_on(message.topic) and not self.awaits_birth(other):
+                    self._remember(other, False)
+            if reason >= 0x80 and message.retain and not self._clear_state(message):
+                return  # the flash is failing; try again in a second
+        self._drop(will, _LINGER_SECONDS)
+
+    def _is_outdated(self, will: Will, message: Message) -> bool:
+        """Tell whether the device has connected again under another id, and has said so."""
+        return any(
+            other.due_at == _NEVER
+            and other.born_at >= will.heard_at
+            and (other.text == will.text or (message.retain and other.is_on(message.topic)))
+            for other in self._wills
+        )
+
+    def _clear_state(self, message: Message) -> bool:
+        """Leave no retained value, if there was no room for the will to replace it."""
+        router = self._node.router
+        state = router.retainer.get(message.topic)
+        if state and (
+            state.size != message.size if state.upload else state.payload != message.payload
+        ):
+            try:
+                router.store.add(Message(message.topic, b"", 1, True), {}, True)
+            except StoreError:
+                return False
+            router.retainer.settle(message, False)
+        return True
+
+    def _drop(self, will: Will, linger_seconds: int) -> None:
+        node, text = self._node, will.text
+        if will not in self._wills:  # a lack of heap has made its caller start again
+            return
+        if text in self._records and sum(other.text == text for other in self._wills) == 1:
+            self._erase_at[text] = node.clock.uptime + linger_seconds * will.is_known
+            node.agenda.later(self.erase_records)  # not now, as a takeover may want the record
+        self._wills.remove(will)
+        node.memory.give(will.borrowed)
