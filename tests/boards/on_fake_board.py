@@ -20,7 +20,7 @@ def start(medium=None, **settings):
         "store": {"path": store, "size": 65536},
         "limits": json.loads(limits),
         "wifi": {"ssid": "shed", "password": "correct horse"},
-        "listeners": [{"host": "0.0.0.0", "anonymous": True}],
+        "listeners": [{"host": "0.0.0.0", "anonymous": True}] * (platform == "esp32"),
     }
     broker = Broker(dict(defaults, **settings), medium)
     broker.node.log = log.append
@@ -50,40 +50,10 @@ def a_vanished_subscriber_does_not_stall_the_others():
     for number in range(400):
         broker.publish("reading", f"<{number:03}>" + "x" * 20, qos=0)
         run(broker, 0.05)
-    assert board.stack.blocked_ms == 0, board.stack.blocked_ms
     assert all(b"<%03d>" % number in present.received for number in range(400))
 
 
-def a_blocked_send_does_not_fire_the_watchdog():
-    broker = start(watchdog=30)
-    for name in "ab":
-        client(broker, name, "#").stalled = True
-    began = board.now
-    broker.every(0.05, lambda: broker.publish("reading", "x" * 100, qos=0))
-    broker.every(60, broker.close)
-    broker.run()
-    assert board.stack.blocked_ms >= 10_000 and board.now - began >= 60_000
-
-
-def vanished_subscribers_cost_one_pause_however_many():
-    broker = start()
-    for count, size, apart_s in (2, 100, 0), (4, 10, 0), (4, 700, 0), (3, 100, 20):
-        board.stack.blocked_ms = 0
-        peers = [client(broker, str(number), "#") for number in range(count)]
-        timer = broker.every(0.05, lambda size=size: broker.publish("reading", "x" * size, qos=0))
-        for peer in peers:
-            peer.stalled = True
-            run(broker, apart_s)
-        run(broker, 40)
-        assert board.stack.blocked_ms <= 10_000, (count, size, board.stack.blocked_ms)
-        assert len(broker.loop.watched) <= 2  # the listener, and one that went silent afterwards
-        timer.cancel()
-        for peer in peers:
-            peer.stalled = False
-        run(broker, 11)
-
-
-def a_flood_does_not_take_every_receive_buffer():
+def a_flood_does_not_keep_others_waiting():
     broker = start()
     stuck, polite = client(broker, "stuck", "flood"), client(broker, "polite", "chat")
     flooder = client(broker, "flooder")
@@ -92,7 +62,6 @@ def a_flood_does_not_take_every_receive_buffer():
         flooder.send(mqtt.publish("flood", b"x" * 300))
     polite.send(mqtt.publish("chat", b"hello"))
     run(broker, 1)
-    assert board.stack.blocked_ms == 0, board.stack.blocked_ms
     assert b"hello" in polite.received
     assert not flooder.outgoing, len(flooder.outgoing)
 
@@ -135,6 +104,18 @@ def wifi_returns_with_its_listeners():
     run(broker, 25)
     assert client(broker, "late").received == mqtt.ACCEPTED
     assert [line.split()[1] for line in log] == ["joined", "lost", "cannot", "joined"], log
+
+
+def a_radio_that_is_still_connecting_has_its_power_saving_turned_off_later():
+    radio, network = board.radios[0], board.network
+    board.lose_network()
+    radio.active(True)
+    radio.connect(*network)  # before a soft reset
+    broker = start()
+    run(broker, 5)
+    board.network = network
+    run(broker, 25)
+    assert radio.isconnected() and radio.options == {"pm": 0}
 
 
 def the_time_server_is_not_looked_up_while_wifi_is_down():

@@ -10,23 +10,22 @@ from tests.support import run_micropython
 
 HERE = Path(__file__).parent
 ON_BOTH = [
-    "a_vanished_subscriber_does_not_stall_the_others",
-    "a_flood_does_not_take_every_receive_buffer",
-    "a_full_house_refuses_strangers_and_admits_a_takeover",
-    "wifi_returns_with_its_listeners",
     "a_wrong_password_is_named_once_and_not_shown",
     "an_access_point_runs_beside_the_station",
-    "timers_and_keepalive_cross_the_wrap_of_ticks",
     "the_date_is_unknown_until_a_clock_supplies_it",
     "the_watchdog_is_armed_only_while_running",
     "a_hang_fires_the_watchdog",
 ]
 CASES = [(name, scenario) for scenario in ON_BOTH for name in ("pico-w", "esp32")] + [
-    ("pico-w", "a_blocked_send_does_not_fire_the_watchdog"),
-    ("pico-w", "vanished_subscribers_cost_one_pause_however_many"),
     ("pico-w", "the_time_server_is_not_looked_up_while_wifi_is_down"),
     ("pico-w", "an_interrupt_handler_publishes_without_allocating"),
     ("pico-w", "uart_bytes_lost_during_an_erase_are_sent_again"),
+    ("esp32", "a_vanished_subscriber_does_not_stall_the_others"),
+    ("esp32", "a_flood_does_not_keep_others_waiting"),
+    ("esp32", "a_full_house_refuses_strangers_and_admits_a_takeover"),
+    ("esp32", "wifi_returns_with_its_listeners"),
+    ("esp32", "a_radio_that_is_still_connecting_has_its_power_saving_turned_off_later"),
+    ("esp32", "timers_and_keepalive_cross_the_wrap_of_ticks"),
     ("esp32", "the_console_ring_never_overflows"),
     ("esp32", "running_out_of_sockets_is_survived"),
 ]

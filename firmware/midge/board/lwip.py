@@ -1,56 +1,235 @@
-"""TCP on a Pico W, where a write blocks for 10 s once the 32 shared send segments are taken.
+"""Writes to TCP connections on a Pico W, so that no write blocks and none is lost.
 
-With Nagle off each write takes a segment, so 32 small messages to a client that has vanished
-would stop the broker. Python cannot see what is unacknowledged, so a connection that has been
-written to a few times without a word in return gets Nagle back. Its data is then packed into
-full segments, and its own 6400-byte buffer fills before the shared 8000 bytes do.
-That covers one such client. Two at once still cause the pause, and it would come again for each
-of them. So it ends every silent connection, since nothing tells which of them hold the memory.
+All sockets send from one small heap and one pool of segments, where data stays until the peer
+acknowledges it. If either is full, MicroPython's write waits for 10 s, and then reports success
+without having sent anything. No API tells what a connection holds, so this reads lwIP's own record.
+
+Half of the memory is divided into shares, one for each connection. The rest is lent to those whose
+peer is acknowledging, each taking at most half of what is left. A peer that has vanished or stalled
+therefore keeps what it had, and takes nothing from another's share.
 """
 
 import errno
+import socket
 
-from midge.compat import TYPE_CHECKING, const
-from midge.io.tcp import TcpStream
+import uctypes
+from machine import disable_irq, enable_irq, mem8, mem16, mem32
+
+from midge.compat import TYPE_CHECKING, const, ticks_diff, ticks_ms
 
 if TYPE_CHECKING:
     from typing import Any
 
     from midge.compat import Buffer
+    from midge.mqtt.outbox import Stream
 
-_READ = const(1)
-_IPPROTO_TCP = const(6)
-_TCP_NODELAY = const(0x40)
-_PROMPT_WRITES = const(3)
+# Offsets in MicroPython's socket object, and in lwIP's struct tcp_pcb.
+_PCB = const(4)
+_CALLBACK_ARG = const(56)
+_PRIO = const(61)
+_RCV_WND = const(80)
+_RCV_ANN_WND = const(82)
+_RTIME = const(88)
+_MSS = const(90)
+_LASTACK = const(108)
+_SSTHRESH = const(114)
+_SND_LBB = const(132)
+_SND_WND_MAX = const(138)
+_SND_BUF = const(140)
+_SND_QUEUELEN = const(142)
 
-_silent: "set[Any]" = set()  # the sockets that have Nagle on
+_HEADER_BYTES = const(108)  # of the heap, that a segment takes besides its data
+_DATAGRAM_BYTES = const(1200)  # left for the UDP link
+_SEGMENTS_MAX = const(12)  # for one connection, well short of where lwIP refuses more
+_SLIVER_BYTES = const(128)  # too little to spend a segment on, while more room is on its way
+_STALLED_MS = const(300)  # longer than any peer delays an acknowledgement
+_CLOSING_MS = const(11_000)  # that lwIP may keep the data of a closed socket
+_SUSPECT_MS = const(1000)
+_FLASH = const(0x10000000)
 
 
-class LwipStream(TcpStream):
-    _unanswered = 0  # writes since the peer last sent anything; large ones count more
+def guard(sock: "Any") -> "Stream":
+    """Return what to write to and close in place of a connected socket that has Nagle off."""
+    return Share(sock, pools) if pools else Timed(sock)
+
+
+class Pools:
+    """lwIP's send memory. A segment counts as at least segment_bytes, so that both pools last."""
+
+    def __init__(self) -> None:
+        try:
+            image: Any = __import__("midge_image")
+        except ImportError:
+            image = None
+        connections = getattr(image, "CONNECTIONS", 5)
+        shares = min(connections, getattr(image, "CLIENTS", connections) + 2)
+        # The other connections are opening or closing, for which each needs an empty segment.
+        passing = connections - shares
+        size = getattr(image, "SEND_BYTES", 8000) - _DATAGRAM_BYTES - passing * _HEADER_BYTES
+        # What arrives out of order takes segments too.
+        segments = getattr(image, "SEGMENTS", 32) - getattr(image, "RECEIVE_BUFFERS", 16) // 2
+        self.segment_bytes: int = size // (segments - passing)
+        self.share_bytes: int = size // 2 // shares
+        self.spare_bytes: int = size // 2  # that are not lent
+        self.borrowers: list[Share] = []
+        self._filler = uctypes.bytearray_at(
+            _FLASH, size
+        )  # any bytes will do, and these take no RAM
+        self._probe: Any = socket.socket(socket.AF_INET, socket.SOCK_RAW, 255)
+        self._probe.connect(("::1", 0))
+
+    def has_gap(self, size: int) -> bool:
+        """Tell whether the heap has room in one piece, whoever holds the rest, and where."""
+        try:
+            # lwIP allocates a packet, and only then finds that IPv4 cannot reach this address.
+            self._probe.write(self._filler, size)
+        except OSError as error:
+            return error.errno == errno.EINVAL
+        return False
+
+    def collect(self, now: int) -> None:
+        """Take back what has been acknowledged since each borrower last wrote."""
+        for index in range(len(self.borrowers) - 1, -1, -1):
+            self.borrowers[index].review(now)
+
+
+class Share:
+    """A connection on firmware whose layout is known."""
+
+    _borrowed = _unacknowledged = _segments = 0
+    _closed_at: "int | None" = None
+
+    def __init__(self, sock: "Any", pools: Pools) -> None:
+        self._socket, self._pools = sock, pools
+        self._pointer = id(sock) + _PCB  # lwIP clears it when the connection breaks
+        self._moved_at = ticks_ms()  # when the peer last acknowledged something, or owed nothing
+
+    def write(self, buffer: "Buffer", count: int) -> int:
+        pcb, now, pools = mem32[self._pointer], ticks_ms(), self._pools
+        if not pcb:
+            raise OSError(errno.ECONNRESET)
+        # poll() calls a socket writable while snd_buf is not 0, and every acknowledgement adds to
+        # that. It is cleared before looking, so that none is missed.
+        mem16[pcb + _SND_BUF] = 0
+        self.review(now)
+        mss = min(mem16[pcb + _MSS], mem16[pcb + _SND_WND_MAX] >> 1) or 1
+        size = self._room(pools.share_bytes, mss)
+        if size < count and ticks_diff(now, self._moved_at) < _STALLED_MS:
+            if pools.spare_bytes < 4 * (count + _HEADER_BYTES):
+                pools.collect(now)
+            size = self._room(pools.share_bytes + (pools.spare_bytes + self._borrowed) // 2, mss)
+        size = min(size, count)
+        while size and not pools.has_gap(size + (size // mss + 2) * _HEADER_BYTES):
+            size >>= 1
+        if size < min(count, _SLIVER_BYTES if self._segments else 1):
+            if not self._segments:
+                mem16[pcb + _SND_BUF] = 1  # No acknowledgement will come, so try in every turn.
+            return 0
+        mem16[pcb + _SND_BUF], start = size, mem16[pcb + _SND_LBB]
+        try:
+            self._socket.write(buffer, size)
+        except OSError:
+            if not mem32[self._pointer]:
+                raise
+        # This is the truth. write() also raises for data that lwIP keeps until Wi-Fi is back.
+        taken: int = (mem16[pcb + _SND_LBB] - start) & 0xFFFF
+        self._unacknowledged += taken
+        self._segments += (taken + mss - 1) // mss
+        self._owe(self._cost() - pools.share_bytes)
+        return taken
+
+    def close(self) -> None:
+        now, pools = ticks_ms(), self._pools
+        pools.collect(now)
+        self.review(now)
+        cost = self._cost()
+        is_stalled = ticks_diff(now, self._moved_at) >= _STALLED_MS
+        must_reset = is_stalled or cost > (pools.spare_bytes + self._borrowed) // 2
+        self._closed_at = now
+        self._owe(0 if must_reset else cost)  # Its share passes to the next connection.
+        state = disable_irq()
+        pcb = mem32[self._pointer]
+        if pcb:
+            mem8[pcb + _PRIO] = 0  # lwIP may now give its slot to a new connection.
+            if must_reset:
+                mem16[pcb + _RCV_WND] = 0  # as if input were unread: closing frees all at once
+        enable_irq(state)
+        self._socket.close()
+
+    def review(self, now: int) -> None:
+        """Find out how much lwIP still holds."""
+        if self._closed_at is not None:
+            if not 0 <= ticks_diff(now, self._closed_at) < _CLOSING_MS:
+                self._owe(0)
+            return
+        pcb = mem32[self._pointer]
+        self._segments = pcb and mem16[pcb + _SND_QUEUELEN]
+        owed = self._segments and (mem16[pcb + _SND_LBB] - mem16[pcb + _LASTACK]) & 0xFFFF
+        if owed < self._unacknowledged or not owed:
+            self._moved_at = now
+        self._unacknowledged = owed
+        if self._borrowed:
+            self._owe(self._cost() - self._pools.share_bytes)
+
+    def _cost(self) -> int:
+        count = self._segments
+        return max(self._unacknowledged + count * _HEADER_BYTES, count * self._pools.segment_bytes)
+
+    def _room(self, allowance: int, mss: int) -> int:
+        """Return how much more data would keep the cost within an allowance."""
+        segments = min(allowance // self._pools.segment_bytes, _SEGMENTS_MAX) - self._segments
+        room = allowance - self._unacknowledged - self._segments * _HEADER_BYTES
+        room -= (room // (mss + _HEADER_BYTES) + 1) * _HEADER_BYTES
+        return max(0, min(room, segments * mss))
+
+    def _owe(self, borrowed: int) -> None:
+        pools = self._pools
+        if borrowed <= 0:
+            borrowed = 0
+            if self._borrowed:
+                pools.borrowers.remove(self)
+        elif not self._borrowed:
+            pools.borrowers.append(self)
+        pools.spare_bytes += self._borrowed - borrowed
+        self._borrowed = borrowed
+
+
+class Timed:
+    """A connection on any other firmware. A write may block there, and then counts as lost."""
+
+    def __init__(self, sock: "Any") -> None:
+        self._socket = sock
 
     def write(self, buffer: "Buffer", count: int) -> "int | None":
-        try:
-            sent = super().write(buffer, count)  # First, as it raises if the connection is gone.
-        except OSError as error:
-            while error.errno == errno.ENOMEM and _silent:
-                _silent.pop().close()  # The next poll reports that to its stream.
-            raise
-        if self._unanswered <= _PROMPT_WRITES:
-            self._unanswered += 1 + (count >> 7)  # A stream of data needs no promptness.
-            if self._unanswered > _PROMPT_WRITES:
-                self._socket.setsockopt(_IPPROTO_TCP, _TCP_NODELAY, 0)
-                _silent.add(self._socket)
+        began = ticks_ms()
+        sent: int | None = self._socket.write(buffer, count)
+        if ticks_diff(ticks_ms(), began) >= _SUSPECT_MS:
+            raise OSError(errno.ETIMEDOUT)
         return sent
 
     def close(self) -> None:
-        _silent.discard(self._socket)
-        super().close()
+        self._socket.close()
 
-    def _on_ready(self, events: int) -> None:
-        if events == _READ:
-            if self._socket in _silent:
-                _silent.remove(self._socket)
-                self._socket.setsockopt(_IPPROTO_TCP, _TCP_NODELAY, 1)
-            self._unanswered = 0
-        super()._on_ready(events)
+
+def _is_layout_known() -> bool:
+    """Look for what lwIP puts in a new connection, on both sides of every field that is used."""
+    sock = socket.socket()
+    try:
+        pcb = mem32[id(sock) + _PCB]
+        return (
+            pcb & ~0xFFFFC == 0x20000000  # a word in RAM
+            and mem32[pcb + _CALLBACK_ARG] == id(sock)
+            and (mem8[pcb + _PRIO], mem16[pcb + _RTIME], mem16[pcb + _MSS]) == (64, 0xFFFF, 536)
+            and mem16[pcb + _RCV_WND] == mem16[pcb + _RCV_ANN_WND] > 0
+            and mem16[pcb + _SSTHRESH] == mem16[pcb + _SND_BUF] > 0
+        )
+    finally:
+        sock.close()
+
+
+def _find_pools() -> "Pools | None":
+    found = Pools() if _is_layout_known() else None
+    return found if found and found.has_gap(1) else None
+
+
+pools = _find_pools()

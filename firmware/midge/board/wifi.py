@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from midge.broker import Broker
 
 _JOIN_SECONDS = const(20)  # before an attempt is given up and made afresh
+_RETRY_SECONDS = const(3)  # if the radio has given up by itself
+_NO_NETWORK = const(-2)  # a Pico W then does; an ESP32 keeps trying, and has another number
 
 
 def _offer(ssid: str, password: str) -> None:
@@ -34,6 +36,7 @@ class Wifi:
         self._credentials = wifi.get("ssid"), wifi.get("password", "")
         self._joined = self._complained = False
         self._deaf = False  # a listener is waiting to be opened again
+        self._dozes = True  # Power saving is on, which delays every packet.
         self._patience = 0  # seconds
         self._checked_at = -1
         self.radio: Any = None
@@ -46,7 +49,6 @@ class Wifi:
         if "ssid" in wifi:
             self.radio = network.WLAN(network.WLAN.IF_STA)
             self.radio.active(True)
-            self.radio.config(pm=self.radio.PM_NONE)  # Power saving delays every packet.
 
     def tick(self, now: int) -> int:
         uptime = self._broker.node.clock.uptime
@@ -58,8 +60,12 @@ class Wifi:
     def _check(self) -> None:
         event = self._broker.node.monitor.event
         ssid = self._credentials[0]
+        if self._dozes:
+            self._stay_awake()
         if self.radio.isconnected() != self._joined:
-            self._joined = self._deaf = not self._joined
+            self._joined = not self._joined
+            # Espressif says to open sockets again. A Pico W's listeners outlast an outage.
+            self._deaf = self._joined and sys.platform == "esp32"
             self._complained = False
             if self._joined:
                 event("wifi/up", "joined %r as %s" % (ssid, self.radio.ifconfig()[0]), True)
@@ -71,6 +77,8 @@ class Wifi:
         if self._joined:
             return
         self._patience -= 1
+        if self.radio.status() == _NO_NETWORK and self._patience > _RETRY_SECONDS:
+            self._patience = _RETRY_SECONDS
         if self._patience == 0 and not self._complained:
             self._complained = True
             event("wifi/failed", "cannot join %r: %s" % (ssid, self._cause()), True)
@@ -81,6 +89,13 @@ class Wifi:
                 self.radio.connect(*self._credentials)
             except OSError:
                 self._broker.node.monitor.count("wifi/error")
+
+    def _stay_awake(self) -> None:
+        try:
+            self.radio.config(pm=self.radio.PM_NONE)
+        except OSError:
+            return  # An ESP32 refuses while it is connecting, as it may be after a soft reset.
+        self._dozes = False
 
     def _cause(self) -> str:
         status = self.radio.status()

@@ -8,10 +8,12 @@ from midge.compat import ON_MICROPYTHON, TYPE_CHECKING, const
 from midge.errors import MidgeError
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any
 
     from midge.compat import Buffer
     from midge.io.loop import Loop
+    from midge.mqtt.outbox import Stream
     from midge.mqtt.server import Server
 
 if ON_MICROPYTHON:
@@ -31,7 +33,7 @@ def free_sockets(most: int) -> int:
     No stack tells, so this opens sockets until one is refused. An ESP32 counts listeners and
     UDP sockets among them, so ask once those are open.
     """
-    probes = []
+    probes: list[Any] = []
     try:
         while len(probes) < most:
             probes.append(socket.socket())
@@ -49,12 +51,13 @@ class TcpStream:
         self._listener = listener
         self._loop = listener.loop
         self._socket = sock
+        self._output: Stream = listener.guard(sock) if listener.guard else sock
         self._inbox = listener.server.node.inbox
         self._client = listener.server.accept(self, listener.settings)
         self._loop.watch(sock, self._on_ready)
 
     def write(self, buffer: "Buffer", count: int) -> "int | None":
-        sent: int | None = self._socket.write(buffer, count)
+        sent = self._output.write(buffer, count)
         if sent != count:
             self._loop.watch(self._socket, self._on_ready, _READ | _WRITE)
         return sent
@@ -62,9 +65,9 @@ class TcpStream:
     def close(self) -> None:
         self._loop.forget(self._socket)
         if self._client.was_interrupted:
-            self._listener.linger(self._socket)
+            self._listener.linger(self._socket, self._output)
         else:
-            self._socket.close()
+            self._output.close()
 
     def _on_ready(self, events: int) -> None:
         if events & _WRITE:
@@ -86,7 +89,9 @@ class TcpStream:
 
 
 class Listener:
+    guard: "Callable[[Any], Stream] | None" = None  # stands between a stream and its socket
     _lingering: "Any" = None
+    _lingering_output: "Stream | None" = None
     _lingers_to = 0  # uptime
 
     def __init__(self, loop: "Loop", server: "Server", settings: "dict[str, Any]") -> None:
@@ -98,11 +103,13 @@ class Listener:
         # Only a cable is trusted without a login.
         self.settings: dict[str, Any] = dict(settings, admin=False)
         self._socket: Any = None
-        self._stream: type[TcpStream] = TcpStream
         if sys.platform == "rp2":
-            from midge.board.lwip import LwipStream
+            from midge.board import lwip
 
-            self._stream = LwipStream
+            self.guard = lwip.guard
+            if not lwip.pools:
+                text = "on this MicroPython, a client that vanishes can hold up the others for 10 s"
+                server.node.monitor.event("board/unknown_network", text, True)
 
     def open(self) -> None:
         host, port = self.settings["host"], self.settings["port"]
@@ -111,7 +118,8 @@ class Listener:
             self._socket = sock = Socket(family, socket.SOCK_STREAM)
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             sock.bind(address)
-            sock.listen(min(self.server.node.limits.clients, 128))
+            # All devices may come back at once, and lwIP ignores those beyond the backlog.
+            sock.listen(min(self.server.node.limits.clients + 2, 128))
             sock.setblocking(False)
         except OSError as error:
             self.close()
@@ -126,15 +134,16 @@ class Listener:
             self._socket.close()
             self._socket = None
 
-    def linger(self, sock: "Any") -> None:
+    def linger(self, sock: "Any", output: "Stream | None" = None) -> None:
         """Close a socket once its peer has, or in a second or two. Only one at a time waits.
 
         Closing it with input on the way would send a reset, which destroys the DISCONNECT.
         """
-        if self._lingering:
+        if self._lingering_output:
             self.loop.forget(self._lingering)
-            self._lingering.close()
-        self._lingering, self._lingers_to = sock, self.server.node.clock.uptime + 1
+            self._lingering_output.close()
+        self._lingering, self._lingering_output = sock, output
+        self._lingers_to = self.server.node.clock.uptime + 1
         if sock:
             self.loop.watch(sock, self._drain)
 
@@ -152,7 +161,7 @@ class Listener:
         sock = None
         try:
             sock = self._socket.accept()[0]
-            self._stream(self, sock)
+            TcpStream(self, sock)
         except (OSError, MemoryError) as error:
             self.server.node.monitor.count("refused/accept_failed")
             if getattr(error, "errno", 0) not in (errno.EAGAIN, errno.ECONNABORTED):

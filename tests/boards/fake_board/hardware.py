@@ -2,7 +2,7 @@
 
 import sys
 
-from fake_board.lwip import POLLNVAL, Stack
+from fake_board.sockets import POLLNVAL, Stack
 
 PERIOD = 1 << 30
 
@@ -44,6 +44,8 @@ class Radio:
         if self.board.platform == "esp32":
             if not self.is_active:
                 raise OSError("Wifi Invalid Mode")
+            if self.credentials and not self.isconnected():
+                raise OSError("Wifi Internal State Error")
             self.offered.update(options)
         self.options.update(options)
 
@@ -60,7 +62,7 @@ class Radio:
         return bool(self.credentials) and self.credentials == self.joined_on_air
 
     def status(self):
-        return -3 if self.board.network else -2
+        return self.board.statuses[not self.board.network]
 
     def ifconfig(self):
         return "192.0.2.1", "255.255.255.0", "192.0.2.254", "192.0.2.254"
@@ -97,8 +99,9 @@ class Board:
         self.now = start_ms  # By default, ticks wrap 20 s into every test.
         self.poll_step_ms = 10
         self.network = ("shed", "correct horse")  # what is on the air
+        self.statuses = (-3, -2) if platform == "rp2" else (202, 201)  # wrong password, no network
         self.hostname = None
-        self.stack = Stack(self)
+        self.stack = Stack()
         self.radios = [Radio(self), Radio(self)]
         self.on_tick = [self.stack.exchange]
         self.watchdog_ms = self._fed_at = 0
@@ -112,13 +115,17 @@ class Board:
         sys.modules.update(
             sys=self.sys,
             machine=self.machine,
+            esp32=Module(
+                Partition=Module(TYPE_DATA=1, find=lambda kind, label: []),
+                idf_heap_info=lambda kind: [(0, 0, 0, 0)],  # no room for the heap to grow
+            ),
             socket=self.stack,
             select=Module(poll=lambda: Poll(self), POLLIN=1, POLLOUT=4),
             network=Module(
                 WLAN=wlan,
                 hostname=lambda name: setattr(self, "hostname", name),
-                STAT_WRONG_PASSWORD=-3,
-                STAT_NO_AP_FOUND=-2,
+                STAT_WRONG_PASSWORD=self.statuses[0],
+                STAT_NO_AP_FOUND=self.statuses[1],
             ),
             time=Module(
                 ticks_ms=lambda: self.now % PERIOD,

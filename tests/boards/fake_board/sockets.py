@@ -1,11 +1,14 @@
-"""The socket module of a Pico W and of an ESP32, with the limits of their stock firmware."""
+"""The socket module of an ESP32, with the limits of its stock firmware. A Pico W is emulated."""
 
 import errno
 
 ENFILE = 23
 POLLIN, POLLOUT, POLLNVAL = 1, 4, 32
-_MSS = 800
-_SEGMENT_OVERHEAD = 80  # headers and bookkeeping, which come out of the same memory
+_MSS = 1440
+_SEND_BYTES = 4 * _MSS
+_RECEIVE_PACKETS = 6
+_SOCKETS = 10
+_CONNECTIONS = 12
 
 
 class Peer:
@@ -27,8 +30,7 @@ class Socket:
         self.peer = peer
         self.backlog = None  # a list, once listening
         self.packets = []  # received and not yet read
-        self.segments = []  # [bytes, room] sent and not yet acknowledged
-        self.no_delay = False
+        self.unacknowledged = b""
         self.blocking = True
         stack.sockets.append(self)
 
@@ -37,8 +39,6 @@ class Socket:
 
     def setsockopt(self, level, option, value):
         assert option in (self.stack.SO_REUSEADDR, self.stack.TCP_NODELAY), "would print a warning"
-        if option == self.stack.TCP_NODELAY:
-            self.no_delay = bool(value)
 
     def bind(self, address):
         assert isinstance(address, tuple)
@@ -57,7 +57,7 @@ class Socket:
     def events(self):
         if self not in self.stack.sockets:
             return POLLNVAL * bool(self.peer)
-        writable = sum(len(data) for data, _ in self.segments) < 6400
+        writable = len(self.unacknowledged) < _SEND_BYTES
         return bool(self.backlog or self.packets) * POLLIN | writable * POLLOUT
 
     def _check_usable(self):
@@ -79,19 +79,8 @@ class Socket:
 
     def write(self, buffer, count):
         self._check_usable()
-        count = min(count, 6400 - sum(len(data) for data, _ in self.segments))
-        data = bytes(buffer[:count])
-        while data:
-            last = self.segments[-1] if self.segments else None
-            if not last or len(last[0]) == last[1]:
-                # With Nagle on, data behind an unacknowledged segment gets a full-sized buffer.
-                room = _MSS if last and not self.no_delay else min(len(data), _MSS)
-                self.stack.wait_for_send_memory(room)
-                last = [b"", room]
-                self.segments.append(last)
-            taken = data[: last[1] - len(last[0])]
-            last[0] += taken
-            data = data[len(taken) :]
+        count = min(count, _SEND_BYTES - len(self.unacknowledged))
+        self.unacknowledged += bytes(buffer[:count])
         return count or None
 
     def close(self):
@@ -100,22 +89,15 @@ class Socket:
         self.stack.sockets.remove(self)
         if self.peer:
             self.peer.closed = True
-            if self.peer.stalled:  # lwIP keeps trying, and so keeps the memory, for 10 s.
-                self.stack.closing.append((self.stack.board.now + 10_000, self))
-            else:
-                self.peer.received += b"".join(data for data, _ in self.segments)
+            if not self.peer.stalled:
+                self.peer.received += self.unacknowledged
 
 
 class Stack:
-    AF_INET, SOCK_STREAM, SOCK_DGRAM, SOL_SOCKET, SO_REUSEADDR = 2, 1, 2, 1, 4
+    AF_INET, SOCK_STREAM, SOCK_DGRAM, SOL_SOCKET, SO_REUSEADDR, TCP_NODELAY = 2, 1, 2, 1, 4, 1
 
-    def __init__(self, board):
-        self.board = board
-        self.is_pico = board.platform == "rp2"
-        self.TCP_NODELAY = 0x40 if self.is_pico else 1
+    def __init__(self):
         self.sockets = []
-        self.blocked_ms = 0
-        self.closing = []  # (until when, socket)
 
     def getaddrinfo(self, host, port, family=0, kind=0):
         return [(self.AF_INET, self.SOCK_STREAM, 0, "", (host, port))]
@@ -126,14 +108,14 @@ class Stack:
         return Socket(self)
 
     def is_out_of_sockets(self):
-        return not self.is_pico and len(self.sockets) >= 10
+        return len(self.sockets) >= _SOCKETS
 
     def connect(self):
         """Return a new Peer, which is never accepted if its SYN goes unanswered."""
         peer = Peer(self)
         for listener in [each for each in self.sockets if each.backlog is not None]:
             connections = sum(bool(each.peer) for each in self.sockets) + len(listener.backlog)
-            if connections < (5 if self.is_pico else 12):
+            if connections < _CONNECTIONS:
                 listener.backlog.append(peer)
         return peer
 
@@ -142,24 +124,7 @@ class Stack:
         for each in self.sockets:
             peer = each.peer
             if peer and not peer.stalled:
-                peer.received += b"".join(data for data, _ in each.segments)
-                each.segments = []
-                while peer.outgoing and self._has_receive_buffer(each):
+                peer.received += each.unacknowledged
+                each.unacknowledged = b""
+                while peer.outgoing and len(each.packets) < _RECEIVE_PACKETS:
                     each.packets.append(peer.outgoing.pop(0))
-
-    def _has_receive_buffer(self, socket):
-        if self.is_pico:
-            return sum(len(each.packets) for each in self.sockets) < 16
-        return len(socket.packets) < 6
-
-    def wait_for_send_memory(self, room):
-        """As a Pico W does: retry 200 times at 50 ms, non-blocking or not."""
-        for _ in range(200):
-            holders = self.sockets + [each for end, each in self.closing if end > self.board.now]
-            rooms = [room] + [each[1] for socket in holders for each in socket.segments]
-            taken = sum(rooms) + len(rooms) * _SEGMENT_OVERHEAD
-            if not self.is_pico or (len(rooms) <= 32 and taken <= 8000):
-                return
-            self.blocked_ms += 50
-            self.board.sleep_ms(50)
-        raise OSError(errno.ENOMEM)
