@@ -131,7 +131,7 @@ def _move_send_memory(program: bytearray, memory: SendMemory, address: int, size
 
 
 def _move_arp_table(program: bytearray, table: ArpTable, address: int, entries: int) -> None:
-    if not stock.ARP_TABLE.items <= entries <= _MOST_ARP_ENTRIES:
+    if not 0 < entries <= _MOST_ARP_ENTRIES:
         raise Refused(f"its code cannot hold {entries} as the size of lwIP's ARP table")
     for place in table.pointers:
         _write(program, place, "<I", address)
