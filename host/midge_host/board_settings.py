@@ -28,9 +28,15 @@ def for_board(settings: dict[str, Any], board: Board) -> dict[str, Any]:
         settings["ntp"] = settings["wifi"].pop("ntp")
     # The cable is how the command line reaches a board, even one that exports nothing.
     uplink = settings.get("uplink") or {"via": [{"type": "console"}], "export": []}
-    settings["uplink"] = uplink | {"via": [_with_ring(carrier, board) for carrier in uplink["via"]]}
+    settings["uplink"] = uplink | {"via": [_completed(each, board) for each in uplink["via"]]}
+    if "downlinks" in settings:
+        settings["downlinks"] = [_completed(each, board) for each in settings["downlinks"]]
 
-    kinds = {carrier["type"] for carrier in uplink["via"] + settings.get("downlinks", [])}
+    carriers = settings["uplink"]["via"] + settings.get("downlinks", [])
+    uarts = [carrier["id"] for carrier in carriers if carrier["type"] == "uart"]
+    if len(set(uarts)) < len(uarts):
+        raise CommandError("two links are on one UART; give each its own id, tx and rx")
+    kinds = {carrier["type"] for carrier in carriers}
     if "serial" in kinds:
         raise CommandError('a board has no "serial" link; use type = "console" or "uart"')
     wants_network = "udp" in kinds or settings.get("listeners")
@@ -41,11 +47,6 @@ def for_board(settings: dict[str, Any], board: Board) -> dict[str, Any]:
         )
     if wants_network and "wifi" not in settings:
         raise CommandError("listeners and UDP links need a network; add a [wifi] table")
-    if settings.get("listeners") and settings["limits"]["clients"] >= board.tcp_connections:
-        raise CommandError(
-            f"limits.clients: {board.a_title} has {board.tcp_connections} TCP connections and one "
-            f"must stay spare; use {board.tcp_connections - 1} or fewer"
-        )
     return settings
 
 
@@ -65,8 +66,15 @@ def messages_held(store_bytes: int) -> int:
     return max(0, store_bytes // _SEGMENT_BYTES - _RESERVED_SEGMENTS) * per_segment
 
 
-def _with_ring(carrier: dict[str, Any], board: Board) -> dict[str, Any]:
+def _completed(carrier: dict[str, Any], board: Board) -> dict[str, Any]:
     if carrier["type"] == "console" and board.port == "esp32":
         # Also on chips with native USB, as most of their boards have a UART socket beside it.
         return {"ring": _ESP32_CONSOLE_RING_BYTES} | carrier
+    if carrier["type"] == "uart":
+        if carrier.get("id", board.uart.id) != board.uart.id and not carrier.keys() >= {"tx", "rx"}:
+            raise CommandError(
+                f"give tx and rx for UART {carrier['id']}; only UART {board.uart.id} has "
+                f"default pins on {board.a_title}"
+            )
+        return board.uart.model_dump() | carrier
     return carrier

@@ -39,7 +39,7 @@ class Board(_Table):
     architecture: str
     machine: str
     heap_bytes: int
-    frozen: bool = False  # its heap holds the data, but not the code as well
+    frozen: bool = False  # `midge flash` freezes Midge into its image, instead of copying files
     tcp_connections: int
     firmware: Firmware
     flash: Flash

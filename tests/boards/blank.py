@@ -13,6 +13,11 @@ from operator import xor
 CHIP_IDS = {"esp32": 0, "esp32s3": 9, "esp32c3": 5}
 BOOTLOADER_AT = {"esp32": 0x1000, "esp32s3": 0, "esp32c3": 0}
 UF2_FAMILIES = {"rp2040": 0xE48BFF56, "absolute": 0xE48BFF57, "rp2350": 0xE48BFF59}
+PSRAM_FUSES = {
+    ("esp32", "quad"): {0x3FF5A00C: 7 << 9},  # the package of a D0WDR2
+    ("esp32s3", "quad"): {0x60007054: 2 << 3},  # 2 MB
+    ("esp32s3", "octal"): {0x60007054: 1 << 3},  # 8 MB
+}
 
 
 def uf2(program, family="rp2040"):
@@ -77,21 +82,21 @@ def download_site(answers):
 
 
 class EspLoader:
-    """A chip in download mode with 4 MiB of flash: its ROM, and then the stub that esptool sends.
+    """A chip in download mode: its ROM, and then the stub that esptool sends.
 
     A request is a SLIP frame of 0, command, length, checksum and data. An answer has 1, command,
     length, value, data and status.
     """
 
-    def __init__(self, chip, flash):
+    def __init__(self, chip, flash, psram=None, flash_mib=4):
         self.chip = chip
         self.flash = bytearray(flash.ljust(4 << 20, b"\xff"))
         spi, data = (0x3FF42000, 0x80) if chip == "esp32" else (0x60002000, 0x58)
         self._fixed = {
             0x40001000: 0x00F01D83,  # by which a classic ESP32 is known
             0x3FF40014 if chip == "esp32" else 0x60000014: 347,  # the UART's divider at 40 MHz
-            spi + data: 0x1640EF,  # the flash chip's identity
-        }
+            spi + data: 0x1340EF + (flash_mib.bit_length() << 16),  # the flash chip's identity
+        } | PSRAM_FUSES.get((chip, psram), {})
 
     @contextmanager
     def serving(self):

@@ -1,11 +1,14 @@
 """Installing MicroPython: the real esptool against a model of the chip, and faulty images."""
 
+from types import SimpleNamespace
+
 import pytest
 from click.testing import CliRunner
 
 from midge_host.boards import load_board
+from midge_host.build import rp2
 from midge_host.cli import main
-from midge_host.flashing import micropython
+from midge_host.flashing import micropython, releases
 from midge_host.flashing.repl import Repl
 from tests.boards.blank import (
     BOOTLOADER_AT,
@@ -20,6 +23,7 @@ FOREIGN = b"somebody's sketch " * 200_000
 LITTLEFS = bytes(4) + b"\xf0\x0f\xff\xf7littlefs and a store"
 UF2 = uf2(bytes(2000))
 ESP32 = esp_firmware("esp32")
+WIFI = 'wifi = { ssid = "shed" }'
 
 
 @pytest.fixture
@@ -28,13 +32,14 @@ def flash(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(Repl, "enter", lambda _: False)
     monkeypatch.setattr("midge_host.flashing.flash.usb_ports", list)
+    monkeypatch.setattr("midge_host.flashing.installing.usb_ports", list)
     monkeypatch.setattr("time.sleep", lambda _: None)
-    monkeypatch.setattr("midge_host.flashing.flash._RETURN_SECONDS", 0)
+    monkeypatch.setattr("midge_host.flashing.installing._RETURN_SECONDS", 0)
     (tmp_path / "drive").mkdir()
     (tmp_path / "drive/INFO_UF2.TXT").write_text("UF2 Bootloader v3.0\nBoard-ID: RPI-RP2\n")
 
-    def run(board, device, *arguments, image=None):
-        (tmp_path / "midge.toml").write_text(f'board = "{board}"')
+    def run(board, device, *arguments, image=None, settings=""):
+        (tmp_path / "midge.toml").write_text(f'board = "{board}"\n{settings}')
         if image is not None:
             (tmp_path / "image").write_bytes(image)
             arguments += "--firmware", "image"
@@ -48,7 +53,7 @@ def flash(tmp_path, monkeypatch):
 def site(keep, tmp_path, monkeypatch):
     """What the download site serves, by path."""
     answers = {}
-    monkeypatch.setattr(micropython, "_DOWNLOADS", keep(download_site(answers)))
+    monkeypatch.setattr(releases, "DOWNLOADS", keep(download_site(answers)))
     monkeypatch.setattr("midge_host.cache.CACHE", tmp_path / "cache")
     return answers
 
@@ -59,21 +64,19 @@ def flash_with(image, chip, rest=b""):
     )
 
 
-@pytest.mark.parametrize(
-    ("name", "file"),
-    [
-        ("esp32", "ESP32_GENERIC-20260824-v1.29.0.bin"),
-        ("esp32-s3", "ESP32_GENERIC_S3-20260824-v1.29.0.bin"),
-        ("esp32-c3", "ESP32_GENERIC_C3-20260824-v1.29.0.bin"),
-    ],
-)
-def test_an_esp32_is_erased_and_written_only_with_consent(flash, keep, site, name, file):
+def offer(site, name, image, psram=False):
+    board = load_board(name)
+    site["/" + releases.release_for(board, psram).url(board).rpartition("/")[2]] = image, None
+
+
+@pytest.mark.parametrize("name", ["esp32", "esp32-s3", "esp32-c3"])
+def test_an_esp32_is_erased_and_written_only_with_consent(flash, keep, site, name):
     chip = load_board(name).chip
-    site[f"/{file}"] = esp_firmware(chip), None
+    offer(site, name, esp_firmware(chip))
     loader = EspLoader(chip, FOREIGN)
     device, before = keep(loader.serving()), bytes(loader.flash)
     assert "Would ERASE" in flash(name, device, "--dry-run")
-    assert "answer with --erase" in flash(name, device)
+    assert "answer with --yes" in flash(name, device)
     assert loader.flash == before
     assert "Installed MicroPython" in flash(name, device, "--erase")
     assert loader.flash == flash_with(esp_firmware(chip), chip)
@@ -140,14 +143,66 @@ def test_a_pico_is_not_given_another_chips_firmware(flash, tmp_path):
     ids=["missing", "a web page", "cut", "cut, with no length"],
 )
 def test_a_failed_download_is_neither_installed_nor_kept(flash, site, tmp_path, answer):
-    path = "/RPI_PICO_W-20260824-v1.29.0.uf2"
+    path = "/RPI_PICO_W-20260406-v1.28.0.uf2"
     site.update({path: answer} if answer else {})
     report = flash("pico-w", "drive", "--erase")
     assert "cannot download" in report and "--firmware" in report
     assert not list(tmp_path.glob("drive/*.uf2"))
     site[path] = UF2, len(UF2)
     flash("pico-w", "drive", "--erase")
-    assert (tmp_path / "drive/micropython.uf2").read_bytes() == UF2
+    assert (tmp_path / "drive/micropython.uf2").read_bytes() == rp2.to_uf2(rp2.from_uf2(UF2))
+
+
+@pytest.mark.parametrize(
+    ("name", "psram", "flags", "build"),
+    [
+        ("esp32", None, [], "ESP32_GENERIC-2"),
+        ("esp32", None, ["--psram"], "ESP32_GENERIC-SPIRAM-2"),
+        ("esp32", "quad", [], "ESP32_GENERIC-SPIRAM-2"),
+        ("esp32-s3", "quad", [], "ESP32_GENERIC_S3-2"),
+        ("esp32-s3", "octal", [], "ESP32_GENERIC_S3-SPIRAM_OCT-2"),
+        ("esp32-s3", None, ["--psram"], "ESP32_GENERIC_S3-SPIRAM_OCT-2"),
+    ],
+)
+def test_a_chip_with_psram_gets_the_build_that_uses_it(flash, keep, name, psram, flags, build):
+    loader = EspLoader(load_board(name).chip, b"", psram)
+    assert f"/{build}" in flash(name, keep(loader.serving()), "--dry-run", *flags)
+
+
+@pytest.mark.parametrize(
+    ("flash_mib", "settings", "flags", "advice"),
+    [
+        (2, "", [], "has 2 MiB of flash"),
+        (4, WIFI, ["--stock"], "not frozen because --stock was given"),
+        (4, WIFI, [], "not frozen because Midge cannot be frozen into ESP32_GENERIC-"),
+    ],
+)
+def test_a_board_that_is_too_small_is_not_erased(
+    flash, keep, site, monkeypatch, flash_mib, settings, flags, advice
+):
+    booted = releases.Release("ESP32_GENERIC", "1.27.0", "2025-12-09", "another file's hash")
+    monkeypatch.setattr(releases, "BOOTED", [booted])
+    offer(site, "esp32", ESP32)
+    loader = EspLoader("esp32", FOREIGN, flash_mib=flash_mib)
+    assert advice in flash("esp32", keep(loader.serving()), "--yes", *flags, settings=settings)
+    assert loader.flash.startswith(FOREIGN)
+
+
+def test_an_esp32_that_stays_silent_gets_the_plain_image_back(flash, keep, monkeypatch):
+    edited = ESP32[:0xF000] + esp_program("esp32", b"frozen" * 4000)
+    monkeypatch.setattr("midge_host.build.edit.edit", lambda *_: (edited, []))
+    monkeypatch.setattr("midge_host.build.edit.digest", lambda *_: "digest")
+    loader = EspLoader("esp32", flash_with(b"", "esp32", LITTLEFS))
+    report = flash("esp32", keep(loader.serving()), "--yes", "--freeze", image=ESP32)
+    assert "with Midge frozen in, the board is silent" in report and "has been put back" in report
+    assert loader.flash[0x1000:].startswith(ESP32) and loader.flash[2 << 20 :].startswith(LITTLEFS)
+
+
+def test_the_drive_is_found_though_its_device_has_no_path(flash, tmp_path, monkeypatch):
+    """As on macOS, where psutil then lists it only among all mounts."""
+    drive = SimpleNamespace(mountpoint=str(tmp_path / "drive"), fstype="msdos")
+    monkeypatch.setattr("psutil.disk_partitions", lambda all=False: [drive] * all)
+    assert micropython.boot_drives() == [tmp_path / "drive"]
 
 
 def test_a_missing_device_is_named(flash):

@@ -2,26 +2,21 @@
 
 import hashlib
 import json
-from dataclasses import replace
 
 import pytest
 import serial
-from click.testing import CliRunner
 
-import midge
 from midge import Broker, StoreFull
 from midge_host.board_settings import for_board, messages_held
 from midge_host.boards import all_boards, identify, load_board
 from midge_host.build import firmware
-from midge_host.cli import main
 from midge_host.errors import CommandError
 from midge_host.flashing import plan
 from midge_host.flashing.confirm import Console
-from midge_host.flashing.flash import LOADED_HEAP_BYTES, check_fits
-from midge_host.flashing.repl import Identity
+from midge_host.flashing.fit import LOADED_HEAP_BYTES
 from midge_host.passwords import hash_password
 from midge_host.paths import FIRMWARE
-from midge_host.settings.load import check_settings, load_settings
+from midge_host.settings.load import check_settings
 from tests.support import run_micropython
 from tools.bench.site import at_its_limits, exercise
 from tools.mip_package import package_json
@@ -65,7 +60,8 @@ def test_a_profiles_limits_are_valid_and_leave_a_spare_connection(board):
     [
         ("pico", {"wifi": WIFI}, "midge proxy"),
         ("esp32", {"listeners": [{}]}, r"add a \[wifi\]"),
-        ("pico-w", {"wifi": WIFI, "listeners": [{}], "limits": {"clients": 5}}, "4 or fewer"),
+        ("pico", {"downlinks": [{"type": "uart", "id": 0}]}, "give tx and rx"),
+        ("pico", {"downlinks": [{"type": "uart"}] * 2}, "two links are on one UART"),
     ],
 )
 def test_settings_that_the_board_cannot_honour_are_refused(name, settings, advice):
@@ -86,30 +82,21 @@ def test_the_stated_capacity_is_what_a_store_holds(tmp_path):
     assert 0.9 * held <= messages_held(256 << 10) <= held
 
 
-def test_a_small_esp32_is_refused_unless_midge_is_frozen_in_or_wifi_is_off():
-    board, stock = load_board("esp32"), Identity("", (1, 29), 0, 166_000, None)
-    with pytest.raises(CommandError, match="freeze it"):
-        check_fits(board, stock, {"wifi": WIFI})
-    check_fits(board, stock, {})
-    check_fits(board, replace(stock, frozen_midge=midge.__version__), {"wifi": WIFI})
-    with pytest.raises(CommandError, match="build it again"):
-        check_fits(board, replace(stock, frozen_midge="0.0.1"), {})
-
-
-def test_a_radio_that_is_running_is_not_charged_for_twice():
-    second_flash = Identity("", (1, 29), 0, LOADED_HEAP_BYTES + 1000, None, runs_wifi=True)
-    check_fits(load_board("esp32-s3"), second_flash, {"wifi": WIFI})
-    with pytest.raises(CommandError, match="would have 150 KiB"):
-        check_fits(
-            load_board("esp32-s3"), replace(second_flash, heap_bytes=150 << 10), {"wifi": WIFI}
-        )
-
-
-@pytest.mark.parametrize("name", ["esp32", "esp32-c3", "esp32-s3"])
-def test_what_init_writes_is_accepted_by_a_stock_esp32(name, tmp_path):
-    CliRunner().invoke(main, ["init", str(tmp_path / "midge.toml"), "--board", name])
-    settings = for_board(load_settings(tmp_path / "midge.toml").for_broker(), load_board(name))
-    check_fits(load_board(name), Identity("", (1, 29), 0, 166_000, None), settings)
+@pytest.mark.parametrize(
+    ("name", "given", "used"),
+    [
+        ("pico", {}, (1, 4, 5)),
+        ("esp32", {}, (2, 17, 16)),
+        ("esp32", {"rx": 4}, (2, 17, 4)),
+        ("pico", {"id": 0, "tx": 0, "rx": 1}, (0, 0, 1)),
+    ],
+)
+def test_a_uart_link_defaults_to_the_profiles_pins(name, given, used):
+    carriers = [{"type": "uart"} | given]
+    for table in {"uplink": {"via": carriers}}, {"downlinks": carriers}:
+        flashed = for_board(check_settings(table, "").for_broker(), load_board(name))
+        (uart,) = flashed.get("downlinks") or flashed["uplink"]["via"]
+        assert (uart["id"], uart["tx"], uart["rx"]) == used
 
 
 @pytest.mark.bits32

@@ -3,24 +3,19 @@
 import itertools
 import re
 import subprocess
-from ast import literal_eval
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import pytest
-from click.testing import CliRunner
 
 from midge_host import runtimes
 from midge_host.boards import load_board
-from midge_host.cli import main
-from midge_host.flashing import micropython
 from midge_host.paths import FIRMWARE
-from tests.boards.blank import download_site, uf2
+from tests.boards import bootsel
 from tests.support import Client, Midge, free_port, run_midge, wait_until
-from tools.pico import install
-from tools.pico.emulator import BLANK, Pico, flash_image, with_program
+from tools.pico.emulator import Pico, flash_image
 
 pytestmark = [pytest.mark.pico, pytest.mark.timeout(900)]
 
@@ -58,6 +53,7 @@ def flashed(tmp_path_factory):
         report = flash(pico, folder)
         assert "answers over the cable" in report and "128 KiB holds about" in report, report
         assert " 0 were up to date" not in report
+        assert "as files, because freezing would replace" in report and "more of the heap" in report
         return pico.image()
 
 
@@ -173,94 +169,6 @@ def test_a_crash_is_recorded_and_followed_by_a_restart(
     assert record in pico.run("print(open('midge-crash.txt').read())")
 
 
-@pytest.fixture
-def flash_by_bootsel(keep, tmp_path, monkeypatch):
-    """The emulator has no BOOTSEL drive, so a folder stands in. A Pico boots what lands there."""
-    drive = tmp_path / "RPI-RP2"
-    drive.mkdir()
-    (drive / "INFO_UF2.TXT").write_text("UF2 Bootloader v3.0\nBoard-ID: RPI-RP2\n")
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(micropython, "boot_drives", lambda: [drive])
-
-    def run(before, *arguments, text=None):
-        picos = []
-
-        def usb_ports():
-            for copy in drive.glob("*.uf2"):
-                picos.append(keep(Pico(with_program(before, copy.read_bytes()))))
-                copy.unlink()
-            return [pico.url for pico in picos]
-
-        monkeypatch.setattr("midge_host.flashing.flash.usb_ports", usb_ports)
-        (tmp_path / "midge.toml").write_text(text or settings())
-        result = CliRunner().invoke(main, ["flash", "--erase", *arguments])
-        assert result.exit_code == 0 and "answers over the cable" in result.output, result.output
-        return picos[0], result.output
-
-    return run
-
-
-@pytest.fixture
-def frozen_uf2(tmp_path):
-    (tmp_path / "frozen.uf2").write_bytes(uf2(install.frozen_firmware().read_bytes()))
-    return str(tmp_path / "frozen.uf2")
-
-
-def test_a_blank_pico_gets_the_official_download_and_then_midge(
-    keep, flash_by_bootsel, tmp_path, monkeypatch
-):
-    answers = {"/RPI_PICO-20260824-v1.29.0.uf2": (uf2(install.firmware().read_bytes()), None)}
-    monkeypatch.setattr(micropython, "_DOWNLOADS", keep(download_site(answers)))
-    # The user's own cache must not take this image for the official one.
-    monkeypatch.setattr(micropython, "cached", lambda _, fetch: fetch(tmp_path) or tmp_path)
-    _, report = flash_by_bootsel(BLANK)
-    assert "Installed MicroPython" in report and " 0 were up to date" in report
-
-
-INSPECTION = """
-import gc, os
-from midge import launch
-broker = launch.open_broker(launch.load_settings())
-gc.collect()
-print(dict(free_heap=gc.mem_free(), free_blocks=os.statvfs("/")[4], lib=os.listdir("/lib")))
-"""
-
-
-def test_frozen_firmware_takes_over_the_store_and_keeps_it_through_a_cut(
-    keep, pico, flash_by_bootsel, frozen_uf2, connect
-):
-    proxy, port = start_proxy(keep, pico)
-    assert connect(port).publish("before", "stock", retain=True) < 0x80
-    proxy.stop()
-    stock = literal_eval(pico.run(INSPECTION))
-    pico.power_off()
-
-    pico, report = flash_by_bootsel(pico.image(), "--firmware", frozen_uf2)
-    assert "Copied 1 files" in report  # the settings
-    proxy, port = start_proxy(keep, pico)
-    pico.cut_during_write(12, during="program")
-    acknowledged = {"before": b"stock"}
-    with suppress(ConnectionError), Client(port, "sensor") as sensor:
-        for number in itertools.count():
-            assert sensor.publish(f"tank/{number}", "frozen", retain=True) < 0x80
-            acknowledged[f"tank/{number}"] = b"frozen"
-    pico.wait_for_cut()
-    pico.power_on()
-    wait_until(lambda: proxy.output.count("ready:") == 2, lambda: proxy.output, 240)
-    client = connect(port)
-    client.subscribe("#")
-    arrived = lambda: {each.topic: each.payload for each in client.messages}.items()  # noqa: E731
-    wait_until(lambda: acknowledged.items() <= arrived(), "the retained messages", 240)
-    assert len(acknowledged) > 3
-    proxy.stop()
-
-    frozen = literal_eval(pico.run(INSPECTION))
-    assert frozen["lib"] == [] and frozen["free_blocks"] > stock["free_blocks"] + 50
-    assert frozen["free_heap"] > stock["free_heap"] + 60_000
-    # A bytecode function would show its name.
-    assert pico.run("from midge.kernels import walk; print(walk)") == "<function>\n"
-
-
 FAKE_RADIO = b"""
 def hostname(name): pass
 class WLAN:
@@ -272,14 +180,15 @@ PICO_W = 'board = "pico-w"\nname = "green_house.2"\nstore = { size = "64k" }\n'
 WIFI = 'wifi = { ssid = "shed", access_point = { ssid = "own", password = "battery staple" } }'
 
 
-def test_new_wifi_settings_end_with_a_full_reset(flash_by_bootsel, frozen_uf2, monkeypatch):
+def test_new_wifi_settings_end_with_a_full_reset(keep, tmp_path, monkeypatch):
     monkeypatch.setattr("midge_host.flashing.flash.identify", lambda _: load_board("pico-w"))
-    before = flash_image({"network.py": FAKE_RADIO})
-    pico, report = flash_by_bootsel(before, "--firmware", frozen_uf2, text=PICO_W + WIFI)
+    pico = keep(Pico(flash_image({"network.py": FAKE_RADIO}, midge=True)))
+    (tmp_path / "midge.toml").write_text(PICO_W + WIFI)
+    report = bootsel.flash(pico, tmp_path).output
     assert "'shed' it will be green-house-2.local" in report
     assert "'own' it will be 192.168.4.1" in report
     wait_until(lambda: pico.state().boots == 2, "a reset", 240)
 
-    Path("midge.toml").write_text(PICO_W)  # The radio has to go off, too.
-    assert "Resetting" in CliRunner().invoke(main, ["flash", "--device", pico.url]).output
+    (tmp_path / "midge.toml").write_text(PICO_W)  # The radio has to go off, too.
+    assert "Resetting" in bootsel.flash(pico, tmp_path).output
     wait_until(lambda: pico.state().boots == 3, "a reset", 240)

@@ -27,7 +27,38 @@ def test_each_boards_file_can_be_flashed(init, model):
     board = load_board(model or "pico")
     flashed = for_board(load_settings("midge.toml").for_broker(), board)
     assert flashed["uplink"]["export"] == ["#"]
-    assert ("wifi" in flashed) == (board.has_wifi and not board.frozen)
+    assert (
+        ("wifi" in flashed)
+        == ("listeners" in flashed)
+        == ("messaging" in flashed)
+        == board.has_wifi
+    )
+
+
+@pytest.mark.parametrize("name", ["shed", "green.house", "bridge"])
+def test_a_board_with_an_uplink_gets_a_bridge_that_knows_its_key(init, name):
+    said = init("--board", "esp32-c3", "--name", name, "--uplink", "192.0.2.1").output
+    udp, cable = load_settings("midge.toml").for_broker()["uplink"]["via"]
+    bridge = load_settings("bridge.toml").for_broker()
+    (downlink,) = bridge["downlinks"]
+    assert downlink["keys"] == {name: udp["key"]} and downlink["port"] == udp["port"]
+    assert (udp["host"], cable["type"]) == ("192.0.2.1", "console")
+    assert udp["key"] not in said and bridge["name"] != name
+
+
+def test_a_second_board_leaves_the_bridges_file_alone(init, tmp_path):
+    (tmp_path / "bridge.toml").write_text("mine")
+    said = init("--board", "pico-w", "--name", "shed", "--uplink", "pi.lan").output
+    assert '"shed" = the key in midge.toml' in said
+    assert (tmp_path / "bridge.toml").read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    "flags", ["--board=pico --uplink=pi", "--uplink=pi", "--ssid=a --uplink=pi:1"]
+)
+def test_an_uplink_that_cannot_work_is_refused(init, tmp_path, flags):
+    assert init(*flags.split()).exit_code == 2
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_networks_name_stays_text(init):

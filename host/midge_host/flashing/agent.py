@@ -7,31 +7,77 @@ import os
 import sys
 
 _FOLDER = 0x4000
+_RP2_FLASH_ADDRESS = 0x10000000
 
 
-def describe() -> "tuple[object, ...]":
-    about = sys.implementation
-    heap_bytes = gc.mem_free() + gc.mem_alloc()  # type: ignore[attr-defined]
-    frozen = frozen_version()
-    return about._machine, about.version[:3], about._mpy, heap_bytes, frozen, runs_wifi(frozen)
+def describe() -> "dict[str, object]":
+    """Return the fields of repl.Identity. This must also run on releases too old for Midge."""
+    about, heap_bytes = sys.implementation, heap_size()
+    frozen = frozen_constants("midge").get("__version__")
+    filesystem, flash_bytes = flash_layout()
+    return {
+        "machine": getattr(about, "_machine", None) or os.uname().machine,
+        "build": getattr(about, "_build", ""),
+        "banner": sys.version,
+        "version": about.version[:3],
+        "mpy": getattr(about, "_mpy", 0),
+        "heap_bytes": heap_bytes,
+        "filesystem": filesystem,
+        "flash_bytes": flash_bytes,
+        "frozen_midge": frozen,
+        "record": frozen_constants("midge_image"),
+        "runs_wifi": runs_wifi(bool(frozen)),
+    }
 
 
-def runs_wifi(frozen: "str | None") -> bool:
+def heap_size() -> int:
+    return int(gc.mem_free() + gc.mem_alloc())  # type: ignore[attr-defined]
+
+
+def heap_beside_radio() -> int:
+    """Starting a radio that is on already costs nothing, so it is counted exactly once."""
+    import network
+
+    network.WLAN().active(True)
+    return heap_size()
+
+
+def flash_layout() -> "tuple[tuple[int, int] | None, int]":
+    """Return where the filesystem starts and ends, if that can be told, and the flash's size."""
+    if sys.platform == "esp32":
+        import esp
+        import esp32
+
+        found = esp32.Partition.find(esp32.Partition.TYPE_DATA, label="vfs")
+        start, size = found[0].info()[2:4] if found else (0, 0)
+        return (start, start + size), esp.flash_size()
+    try:
+        import rp2
+        import uctypes
+
+        start = uctypes.addressof(rp2.Flash()) - _RP2_FLASH_ADDRESS
+    except (ImportError, TypeError):
+        return None, 0
+    end = start + len(memoryview(rp2.Flash()))
+    return (start, end), end
+
+
+def runs_wifi(is_frozen: bool) -> bool:
     try:
         with open("/midge.json") as file:
-            return "wifi" in json.load(file) and bool(frozen or os.listdir("/lib/midge"))
+            return "wifi" in json.load(file) and bool(is_frozen or os.listdir("/lib/midge"))
     except (OSError, ValueError):
         return False
 
 
-def frozen_version() -> "str | None":
-    """Return the version of the Midge that is built into the firmware, if one is."""
+def frozen_constants(name: str) -> "dict[str, object]":
+    """Return the numbers and strings of a module that is built into the firmware, if it is."""
     sys.path[:] = [".frozen"]  # until the next reset
     try:
-        import midge
+        module = __import__(name)
     except ImportError:
-        return None
-    return midge.__version__
+        return {}
+    return {key: value for key, value in module.__dict__.items() if type(value) in (bool, int, str)}
 
 
 def free_bytes() -> int:

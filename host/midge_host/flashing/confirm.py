@@ -17,6 +17,10 @@ _DISCONNECT = b"\xe0\x00"
 _CONNACK = b"\x20"
 
 
+class Silent(CommandError):
+    """The board does not answer at all."""
+
+
 class Console:
     def __init__(self, port: serial.Serial) -> None:
         self._port = port
@@ -27,12 +31,15 @@ class Console:
     def wait_until_ready(self) -> str:
         """Return the line that the firmware prints once it serves."""
         # Nothing is sent meanwhile: a hello would be typed into the REPL of a board that failed.
-        outcomes = ("midge: ready", "midge: stopped")
-        self._wait(lambda: self._line(*outcomes) or b"\n>>> " in self._text, _START_SECONDS, False)
+        self._wait(lambda: self._line("midge: ready") or self._has_stopped(), _START_SECONDS, False)
         if ready := self._line("midge: ready"):
             return ready
         said = self._line("midge: stopped") or self._text[-300:].decode(errors="replace")
-        raise CommandError(f"the broker did not start: {' '.join(said.split()) or 'no answer'}")
+        failure = CommandError if self._has_stopped() else Silent
+        raise failure(f"the broker did not start: {' '.join(said.split()) or 'no answer'}")
+
+    def _has_stopped(self) -> bool:
+        return bool(self._line("midge: stopped")) or b"\n>>> " in self._text
 
     def check_broker_answers(self) -> None:
         self._wait(lambda: self._link.up, _ANSWER_SECONDS)
@@ -58,14 +65,14 @@ class Console:
                     self._gather(self._port.read(4096))
             self._port.timeout = patience
         except OSError:
-            raise CommandError("the board vanished while it was starting") from None
+            raise Silent("the board vanished while it was starting") from None
 
     def _gather(self, text: bytes) -> None:
         self._text = self._text[-16384:] + text
 
-    def _line(self, *starts: str) -> str:
+    def _line(self, start: str) -> str:
         lines = self._text.decode(errors="replace").split("\n")[:-1]
-        found = (line[line.index(s) :].strip() for line in lines for s in starts if s in line)
+        found = (line[line.index(start) :].strip() for line in lines if start in line)
         return next(found, "")
 
     # As the sink of a channel:

@@ -3,48 +3,25 @@
 Running it again after an interruption carries on, and no step touches the store.
 """
 
-import itertools
 import re
-import sys
-import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import click
-from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn
 
-import midge
 from midge_host.board_settings import addresses, for_board, messages_held
 from midge_host.boards import Board, identify, load_board
 from midge_host.build import firmware
 from midge_host.errors import CommandError, printable
-from midge_host.flashing import micropython, plan
-from midge_host.flashing.confirm import Console
+from midge_host.flashing import copying, fit, images, installing, micropython, plan, releases
+from midge_host.flashing.confirm import Console, Silent
+from midge_host.flashing.options import Options
 from midge_host.flashing.ports import only_device, usb_ports
+from midge_host.flashing.program import Choice, Keep, Program, choose, obtain
 from midge_host.flashing.repl import Identity, Repl
-from midge_host.processes import wait_until
 from midge_host.settings.load import load_settings
-
-_RETURN_SECONDS = 30  # for a port or a drive to appear after a restart
-LOADED_HEAP_BYTES = 160 << 10  # for code and data together
-_ESP32_WIFI_BYTES = 40 << 10  # which the radio takes from what the heap would grow into
-_OUR_MAIN = b"# Written by `midge flash`"
-
-
-@dataclass
-class Options:
-    """The arguments of `midge flash`."""
-
-    config: Path
-    device: str | None
-    app: Path | None
-    no_app: bool
-    firmware: Path | None
-    erase: bool
-    main: str
-    dry_run: bool
 
 
 def flash(options: Options) -> None:
@@ -57,25 +34,91 @@ def flash(options: Options) -> None:
         plan.application_files(options.app, named.architecture)
 
     device = options.device or only_device([*usb_ports(), *map(str, micropython.boot_drives())])
-    found = None
     if not micropython.is_boot_drive(Path(device)):
         with Repl(device) as repl:
-            found = repl.identity() if repl.enter() else None
-            if found and found.version >= micropython.OLDEST and not options.firmware:
-                return _install_midge(repl, found, named, file.for_broker(), options)
-            if found:
-                repl.restart()
-                named = _profile(found, named)
+            if repl.enter():
+                return _flash_running(repl, named, file.for_broker(), options)
     if not named:
         raise CommandError(
             f"no MicroPython answers on {device}; to install it, say which board this is, "
             f'as in board = "pico-w" at the top of {options.config}'
         )
-    if port := _install_micropython(named, device, found, options):
-        with Repl(port) as repl:
-            if not repl.enter():
-                raise CommandError("MicroPython is installed but silent; replug the board, rerun")
-            _install_midge(repl, repl.identity(), named, file.for_broker(), options)
+    _flash_blank(device, named, for_board(file.for_broker(), named), options)
+
+
+def _flash_running(
+    repl: Repl, named: Board | None, settings: dict[str, Any], options: Options
+) -> None:
+    with _resuming_on_failure(repl):
+        found = repl.identity()
+        board = _profile(found, named)
+        version = ".".join(map(str, found.version))
+        click.echo(f"Found {board.a_title} with MicroPython {version} on {printable(repl.device)}.")
+        settings = for_board(settings, board)
+        options = copying.ask_about_main(repl, options)
+        psram = _wants_psram(board, options) or found.has_psram_build
+        choice = choose(board, settings, found, options, psram)
+        if isinstance(choice, Keep):
+            program: Program | Keep = choice
+        else:
+            step = f"replace the program on {repl.device} with {choice.describe(board)}"
+            if options.dry_run:
+                return _show_replacement(repl, step, choice, board, settings, options)
+            question = f"R{step[1:]}? The board's files are kept."
+            program = obtain(choice, question, board, settings, options)
+        if isinstance(program, Program):
+            fit.check_program(board, settings, program, found)
+            is_frozen = bool(program.digest) or images.has_midge(board, program.plain)
+            copying.prepare(
+                repl, settings, options, board.architecture, is_frozen
+            )  # Is there room?
+    if isinstance(program, Keep):
+        return _install_midge(repl, board, settings, options, program.why_files)
+    _install_both(installing.to_loader(repl, board), board, settings, options, program)
+
+
+def _show_replacement(
+    repl: Repl, step: str, choice: Choice, board: Board, settings: dict[str, Any], options: Options
+) -> None:
+    click.echo(f"Would{'' if choice.is_same_micropython else ', if you agree,'} {step}")
+    is_frozen = choice.freezes or (
+        isinstance(choice.source, Path) and images.has_midge(board, choice.source.read_bytes())
+    )
+    copying.show(copying.prepare(repl, settings, options, board.architecture, is_frozen)[0])
+    repl.resume()
+
+
+def _flash_blank(device: str, board: Board, settings: dict[str, Any], options: Options) -> None:
+    is_drive = micropython.is_boot_drive(Path(device))
+    if board.port == "rp2" and not is_drive:
+        raise CommandError(f"no MicroPython answers on {device}; plug it in again holding BOOTSEL")
+    if board.port == "esp32" and is_drive:
+        raise CommandError(f"{device} is a Pico, but the settings are for {board.a_title}")
+    if options.firmware:
+        micropython.check_image(board, options.firmware)
+    chip = None if is_drive else micropython.examine_esp(board, device)
+    psram = _wants_psram(board, options) or bool(chip and chip.needs_psram_build)
+    choice = choose(board, settings, None, options, psram)
+    assert isinstance(choice, Choice)
+
+    step = f"replace the program on {device} with {choice.describe(board)}"
+    if chip:
+        step = (
+            f"ERASE all of {device}, unless it holds MicroPython's files, "
+            f"and install {choice.describe(board)}"
+        )
+    if options.dry_run:
+        return click.echo(f"Would {step}, and then copy the files.")
+    program = obtain(choice, f"{step[0].upper()}{step[1:]}?", board, settings, options)
+    assert isinstance(program, Program)
+    fit.check_program(board, settings, program, chip)
+    _install_both(installing.Loader(device, may_erase=True), board, settings, options, program)
+
+
+def _wants_psram(board: Board, options: Options) -> bool:
+    if options.psram and not releases.has_psram_build(board):
+        raise CommandError(f"--psram: there is no such build for {board.a_title}", 2)
+    return options.psram
 
 
 def _profile(found: Identity, named: Board | None) -> Board:
@@ -90,116 +133,72 @@ def _profile(found: Identity, named: Board | None) -> Board:
     raise CommandError(f"no profile for {found.machine!r}; name the nearest, as board = ...")
 
 
-def check_fits(board: Board, found: Identity, settings: dict[str, Any]) -> None:
-    if found.frozen_midge and found.frozen_midge != midge.__version__:
-        raise CommandError(
-            f"the board's firmware has Midge {found.frozen_midge} frozen in; "
-            f"build it again with {midge.__version__}"
-        )
-    # A radio that has been started keeps its memory through a soft reset.
-    without_wifi = found.heap_bytes + _ESP32_WIFI_BYTES * found.runs_wifi
-    heap_bytes = without_wifi - _ESP32_WIFI_BYTES * ("wifi" in settings)
-    if board.frozen and not found.frozen_midge and heap_bytes < LOADED_HEAP_BYTES:
-        would_fit_without_wifi = without_wifi >= LOADED_HEAP_BYTES
-        raise CommandError(
-            f"this {board.title} would have {heap_bytes >> 10} KiB of heap, and Midge needs "
-            f"{LOADED_HEAP_BYTES >> 10} KiB to load from files; "
-            + "remove [wifi] and [[listeners]] and use the cable, " * would_fit_without_wifi
-            + "use a module with PSRAM, or freeze it into the firmware (see docs/esp32.md)"
-        )
-
-
-def _agree(question: str, flag: str) -> bool:
-    if not sys.stdin.isatty():
-        raise CommandError(f"{question} Nothing was changed; answer with {flag}")
-    return click.confirm(question)
-
-
-def _install_micropython(
-    board: Board, device: str, found: Identity | None, options: Options
-) -> str | None:
-    """Return the board's serial port afterwards, or None on a dry run."""
-    is_drive = micropython.is_boot_drive(Path(device))
-    if board.port == "rp2" and not (found or is_drive):
-        raise CommandError(f"no MicroPython answers on {device}; plug it in again holding BOOTSEL")
-    if board.port == "esp32" and is_drive:
-        raise CommandError(f"{device} is a Pico, but the settings are for {board.a_title}")
-    if options.firmware:
-        micropython.check_image(board, options.firmware)
-    may_erase = board.port == "esp32" and not found
-    source = options.firmware or micropython.official_url(board)
-    step = f"replace the program on {device} with"
-    if may_erase:
-        step = f"ERASE all of {device}, unless it holds MicroPython's files, and install"
-    if options.dry_run:
-        click.echo(f"Would {step} {source}, and then install Midge.")
-        return None
-    if not (options.erase or _agree(f"{step[0].upper()}{step[1:]} {source}?", "--erase")):
-        raise CommandError("nothing was changed")
-    image = options.firmware or micropython.download(board)
-
-    others = set(usb_ports()) - {device}
-    if board.port == "esp32":
-        micropython.write_esp(board, image, device, may_erase)
-    else:
-        micropython.copy_uf2(board, image, Path(device) if is_drive else _to_bootloader(device))
-    click.echo("Installed MicroPython. Waiting for the board to return.")
-    time.sleep(2)
-    if board.port == "esp32" and "://" in device:
-        return device
-
-    def returned() -> set[str]:
-        # The name may be a link, or a UART's. Otherwise native USB can return under another.
-        return {device} if Path(device).is_char_device() else set(usb_ports()) - others
-
-    return _appearing(returned, "the board's serial port")
-
-
-def _to_bootloader(device: str) -> Path:
-    others = set(micropython.boot_drives())
-    with Repl(device) as repl:
-        repl.enter()
-        repl.enter_bootloader()
-    return Path(_appearing(lambda: set(micropython.boot_drives()) - others, "the Pico's drive"))
-
-
-def _appearing(look: Callable[[], set[str] | set[Path]], what: str) -> str:
+@contextmanager
+def _resuming_on_failure(repl: Repl) -> Iterator[None]:
+    """For steps that change nothing, so that whatever ran before can go on."""
     try:
-        return str(min(wait_until(look, what, _RETURN_SECONDS)))
-    except TimeoutError as error:
-        raise CommandError(f"{error}; once it is there, run `midge flash` again") from None
+        yield
+    except (CommandError, click.Abort):
+        repl.resume()
+        raise
+
+
+def _install_both(
+    loader: installing.Loader,
+    board: Board,
+    settings: dict[str, Any],
+    options: Options,
+    program: Program,
+) -> None:
+    with installing.install(loader, board, program, options) as repl:
+        with _resuming_on_failure(repl):
+            _profile(repl.identity(), board)
+            options = copying.ask_about_main(repl, options)
+        try:
+            _install_midge(repl, board, settings, options, program.why_files)
+        except Silent as error:
+            if not program.digest:
+                raise
+            raise CommandError(f"{error.message}. {installing.way_back(board, options)}") from None
 
 
 def _install_midge(
-    repl: Repl, found: Identity, named: Board | None, settings: dict[str, Any], options: Options
+    repl: Repl, board: Board, settings: dict[str, Any], options: Options, why_files: str
 ) -> None:
-    try:
-        board = _profile(found, named)
-        version = ".".join(map(str, found.version))
-        click.echo(f"Found {board.a_title} with MicroPython {version} on {printable(repl.device)}.")
-        settings = for_board(settings, board)
-        check_fits(board, found, settings)
-        changes, runs_ours = _prepare(repl, found, settings, options)
-    except (CommandError, click.Abort):
-        repl.restart()  # Nothing has changed, so whatever ran before can go on.
-        raise
+    with _resuming_on_failure(repl):
+        found, has_wifi = repl.identity(), "wifi" in settings
+        fit.check_version(found)
+        is_frozen = bool(found.frozen_midge)
+        if board.port == "esp32" and not is_frozen:
+            heap_bytes = repl.heap_beside_radio() if has_wifi else found.heap_bytes
+            fit.check_heap(board, heap_bytes, has_wifi, why_files)
+        architecture = firmware.architecture_of(found.mpy)
+        changes, runs_ours = copying.prepare(repl, settings, options, architecture, is_frozen)
+    if board.frozen and why_files and not is_frozen:
+        click.echo(f"Midge goes on as files, because {printable(why_files)}.")
+        click.echo(_cost_of_files(board, settings))
     if options.dry_run:
-        _show(changes)
-    else:
-        _apply(repl, changes)
+        copying.show(changes)
+        return repl.resume()
+    copying.apply(repl, changes)
     repl.restart()
-    if options.dry_run:
-        return
     if runs_ours:
         _confirm(repl, settings)
     else:
         click.echo(
             "Your main.py was kept. It can start Midge: from midge.launch import boot; boot()"
         )
-    if "wifi" in settings or found.runs_wifi:
+    if has_wifi or found.runs_wifi:
         # After a soft reset the radio is still on its old networks, under its old name.
         click.echo("Resetting the board, so that its radio takes these settings.")
         repl.reset()
+
+
+def _cost_of_files(board: Board, settings: dict[str, Any]) -> str:
+    cost = "That takes about 90 KiB more of the heap, so it holds fewer subscriptions and topics"
+    if board.port == "rp2" and settings.get("listeners"):
+        cost += f", and the network admits only {board.tcp_connections - 1} clients"
+    return f"{cost}."
 
 
 def _confirm(repl: Repl, settings: dict[str, Any]) -> None:
@@ -216,64 +215,3 @@ def _confirm(repl: Repl, settings: dict[str, Any]) -> None:
         f"The broker is ready. Its store of {kibibytes} KiB holds about "
         f"{messages_held(kibibytes << 10):,} messages of 64 bytes, shared among its backlogs."
     )
-
-
-def _prepare(
-    repl: Repl, found: Identity, settings: dict[str, Any], options: Options
-) -> tuple[plan.Plan, bool]:
-    """Return what has to change, and whether main.py will then be ours."""
-    present = repl.digests(*plan.MANAGED)
-    start, rename = plan.start_files(settings), None
-    if plan.MAIN in present and not repl.read(plan.MAIN).startswith(_OUR_MAIN):
-        question = "The board has a main.py of your own. Rename it, so that Midge starts at boot?"
-        asks = options.main == "ask" and not options.dry_run
-        if _agree(question, "--main replace or --main keep") if asks else options.main != "keep":
-            names = (f"/main-{number}.py.old" for number in itertools.count(1))
-            rename = next(name for name in names if not repl.digests(name))
-        else:
-            del start[plan.MAIN]
-    architecture = firmware.architecture_of(found.mpy)
-    application = plan.application_files(options.app, architecture)
-    keep_app = not (options.app or options.no_app)
-    kept = [repl.read(path) for path in present if keep_app and path.startswith(plan.APPLICATION)]
-    if found.frozen_midge:
-        package = {}
-    elif plan.MAIN in start:
-        package = plan.package_files(architecture, settings, [*application.values(), *kept])
-    else:  # The user's main.py may make a broker with any settings.
-        package = plan.package_files(architecture)
-    changes = plan.compare(package | application | start, present, keep_app, rename)
-    needed, free = changes.growth_bytes(present), repl.free_bytes()
-    if needed > free:
-        raise CommandError(
-            f"Midge needs {needed >> 10} KiB more of the board's flash, and {free >> 10} KiB "
-            "are free; delete some files with mpremote"
-        )
-    return changes, plan.MAIN in start
-
-
-def _show(changes: plan.Plan) -> None:
-    if changes.main_becomes:
-        click.echo(f"Would, if you agree, rename your {plan.MAIN} to {changes.main_becomes}")
-    for path in changes.remove:
-        if path not in changes.copy:
-            click.echo(f"Would remove {printable(path)}")
-    for path, content in changes.copy.items():
-        click.echo(f"Would copy {path} ({len(content):,} bytes)")
-    click.echo(f"{changes.unchanged} files are up to date. The store is kept.")
-
-
-def _apply(repl: Repl, changes: plan.Plan) -> None:
-    if changes.main_becomes:
-        repl.rename(plan.MAIN, changes.main_becomes)
-        click.echo(f"Your main.py is now {changes.main_becomes}.")
-    for path in changes.remove:
-        repl.remove(path)
-    repl.remove_empty_folders(*plan.FOLDERS)
-    columns = TextColumn("Copying"), BarColumn(), DownloadColumn()
-    with Progress(*columns, transient=True, disable=not sys.stdout.isatty()) as progress:
-        task = progress.add_task("", total=sum(map(len, changes.copy.values())))
-        for path, content in changes.copy.items():
-            repl.write(path, content)
-            progress.advance(task, len(content))
-    click.echo(f"Copied {len(changes.copy)} files; {changes.unchanged} were up to date.")

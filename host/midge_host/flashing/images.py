@@ -2,71 +2,90 @@
 
 import hashlib
 import struct
-from itertools import takewhile
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from midge_host.boards import Board
-
-_UF2_BLOCK = struct.Struct("<8s12xIII480x")  # magic, block number, number of blocks, family
-_UF2_MAGIC = b"UF2\nWQ]\x9e"
-_UF2_FAMILIES = {"rp2040": {0xE48BFF56}, "rp2350": {0xE48BFF59, 0xE48BFF5A}}  # Arm and RISC-V
+from midge_host.build import esp32, rp2
+from midge_host.build.image import Refused
+from midge_host.build.interpreter import Interpreter
 
 _ESP_HEADER = struct.Struct("<BB10xH9x?")  # magic, segments, chip, whether a SHA-256 follows
 _ESP_SEGMENT = struct.Struct("<4xI")  # its length
 _ESP_MAGIC = 0xE9
 _ESP_CHIPS = {"esp32": 0, "esp32c3": 5, "esp32s3": 9}
-_PARTITION = struct.Struct("<2sBxII16s4x")
-_PARTITION_MAGIC = b"\xaaP"
-_TABLE_ADDRESS = 0x8000
-_TABLE_BYTES = 0xC00
 _APPLICATION = 0
 
 
-class _Partition(NamedTuple):
-    magic: bytes
-    kind: int
-    address: int
-    size: int
-    name: bytes
+@dataclass(frozen=True)
+class Contents:
+    version: tuple[int, ...]
+    has_midge: bool
+    has_psram: bool
 
 
 def is_whole(board: Board, image: bytes) -> bool:
     """Tell whether image is all of a firmware for this board's chip."""
     try:
-        return _is_whole_uf2(board, image) if board.port == "rp2" else _is_whole_esp(board, image)
-    except struct.error:  # It ends too soon.
+        if board.port == "rp2":
+            return bool(rp2.from_uf2(image, board.chip))
+        return _is_whole_esp(board, image)
+    except (Refused, struct.error):  # The second means that it ends too soon.
         return False
 
 
-def filesystem_address(board: Board, image: bytes) -> int:
+def as_written(board: Board, image: bytes) -> bytes:
+    """Return a file with the same program, which is safe to interrupt where that is possible."""
+    return rp2.to_uf2(rp2.from_uf2(image)) if board.chip == "rp2040" else image
+
+
+def contents(board: Board, image: bytes) -> Contents | None:
+    """Return what can be told of a whole image without running it, if anything."""
+    try:
+        if board.port == "rp2":
+            interpreter = Interpreter(rp2.as_image(rp2.from_uf2(image, board.chip)))
+        else:
+            interpreter = Interpreter(esp32.as_image(image))
+    except Refused:
+        return None
+    about = interpreter.implementation
+    has_midge = b"midge/__init__.py" in interpreter.frozen.modules
+    return Contents(about.version, has_midge, is_psram_build(about.machine))
+
+
+def has_midge(board: Board, image: bytes) -> bool:
+    found = contents(board, image)
+    return bool(found and found.has_midge)
+
+
+def is_psram_build(machine: str) -> bool:
+    return "SPIRAM" in machine
+
+
+def filesystem(board: Board, image: bytes, flash_bytes: int) -> range | None:
+    """Return the offsets in flash at which a board that runs image keeps its files, if known."""
+    if board.port == "rp2":
+        try:
+            return rp2.filesystem(rp2.from_uf2(image, board.chip))
+        except Refused:
+            return None
+    start = filesystem_address(image)
+    ends = (each.address + each.size for each in esp32.partitions(image) if each.address == start)
+    return range(start, min(next(ends, flash_bytes), flash_bytes))
+
+
+def filesystem_address(image: bytes) -> int:
     """Return where an ESP32 that runs image keeps its files."""
-    partitions = _partitions(board, image)
+    partitions = esp32.partitions(image)
     named = (each.address for each in partitions if each.name.rstrip(b"\0") == b"vfs")
     return next(named, max(each.address + each.size for each in partitions))
 
 
-def _is_whole_uf2(board: Board, image: bytes) -> bool:
-    # As the boot ROM does, pass over blocks that are for another family.
-    blocks = [
-        (number, total)
-        for magic, number, total, family in _UF2_BLOCK.iter_unpack(image)
-        if magic == _UF2_MAGIC and family in _UF2_FAMILIES[board.chip]
-    ]
-    return bool(blocks) and len({number for number, _ in blocks}) >= blocks[0][1]
-
-
 def _is_whole_esp(board: Board, image: bytes) -> bool:
-    starts = [each.address for each in _partitions(board, image) if each.kind == _APPLICATION]
+    starts = [each.address for each in esp32.partitions(image) if each.kind == _APPLICATION]
     return bool(starts) and all(
         _is_whole_program(board, image[start:])
         for start in (0, min(starts) - board.firmware.offset)  # the bootloader and MicroPython
     )
-
-
-def _partitions(board: Board, image: bytes) -> list[_Partition]:
-    table = image[_TABLE_ADDRESS - board.firmware.offset :][:_TABLE_BYTES]
-    rows = map(_Partition._make, _PARTITION.iter_unpack(table))
-    return list(takewhile(lambda row: row.magic == _PARTITION_MAGIC, rows))
 
 
 def _is_whole_program(board: Board, program: bytes) -> bool:

@@ -1,8 +1,10 @@
 """Installs MicroPython itself: a UF2 copy for a Pico, esptool for an ESP32."""
 
 import os
+import re
 import sys
 import urllib.request
+from dataclasses import dataclass
 from http.client import HTTPException, IncompleteRead
 from pathlib import Path
 from subprocess import DEVNULL, PIPE, run
@@ -14,20 +16,24 @@ from midge_host.boards import Board
 from midge_host.cache import cached
 from midge_host.errors import CommandError
 from midge_host.flashing import images
+from midge_host.flashing.releases import SUFFIXES, Release, release_for
 
-OLDEST = (1, 25)
-_RELEASE = "20260824-v1.29.0"
-_DOWNLOADS = "https://micropython.org/resources/firmware"
 _UF2_BOARD_IDS = {"rp2040": "RPI-RP2", "rp2350": "RP2350"}
-_SUFFIXES = {"rp2": "uf2", "esp32": "bin"}
+_MOST_FLASH_MIB = 16  # assumed of a flash chip that esptool does not know
+# How esptool describes a chip with PSRAM in its package that the standard build does not use.
+_NEEDS_PSRAM_BUILD = {"esp32": "Embedded PSRAM|D0WDR2", "esp32s3": "Embedded PSRAM (8|16)MB"}
 
 
-def official_url(board: Board) -> str:
-    return f"{_DOWNLOADS}/{board.firmware.build}-{_RELEASE}.{_SUFFIXES[board.port]}"
+@dataclass(frozen=True)
+class Chip:
+    """What an ESP32's boot ROM can tell."""
+
+    flash_bytes: int
+    needs_psram_build: bool
 
 
-def download(board: Board) -> Path:
-    url = official_url(board)
+def download(board: Board, release: Release) -> Path:
+    url = release.url(board)
     name = url.rpartition("/")[2]
 
     def fetch(folder: Path) -> None:
@@ -49,7 +55,7 @@ def check_image(board: Board, image: Path) -> None:
     if not images.is_whole(board, image.read_bytes()):
         raise CommandError(
             f"{image.name} is not a whole firmware image for the {board.title}; it needs a file "
-            f"like {official_url(board)}, or your build's firmware.{_SUFFIXES[board.port]}"
+            f"like {release_for(board).url(board)}, or your build's firmware.{SUFFIXES[board.port]}"
         )
 
 
@@ -63,34 +69,51 @@ def is_boot_drive(path: Path) -> bool:
 
 
 def boot_drives() -> list[Path]:
-    mounts = (Path(partition.mountpoint) for partition in psutil.disk_partitions())
-    return [mount for mount in mounts if is_boot_drive(mount)]
+    # Without `all`, psutil leaves out a drive whose device has no path, as macOS mounts them.
+    mounts = [each for each in psutil.disk_partitions(all=True) if _is_fat(each.fstype)]
+    return [Path(each.mountpoint) for each in mounts if is_boot_drive(Path(each.mountpoint))]
 
 
-def copy_uf2(board: Board, image: Path, drive: Path) -> None:
+def _is_fat(filesystem: str) -> bool:
+    """Looking into other mounts could wake an automounter, or hang on a server that is away."""
+    return bool(re.search("fat|dos|lifs|fskit|fuseblk", filesystem, re.IGNORECASE))
+
+
+def copy_uf2(board: Board, image: bytes, drive: Path) -> None:
     """The Pico restarts by itself once it has the whole image. Its filesystem is kept."""
     if _UF2_BOARD_IDS[board.chip] not in (drive / "INFO_UF2.TXT").read_text(errors="replace"):
         raise CommandError(f"{drive} is not {board.a_title}; correct `board` in the settings")
     try:
         with open(drive / "micropython.uf2", "wb") as file:
-            file.write(image.read_bytes())
+            file.write(image)
             file.flush()
             os.fsync(file.fileno())
-    except OSError:
+    except OSError as error:
         if is_boot_drive(drive):  # Otherwise it has left before the computer was done with it.
-            raise
+            raise CommandError(f"cannot write to {drive}: {error.strerror}") from None
 
 
-def write_esp(board: Board, image: Path, device: str, may_erase: bool) -> None:
+def examine_esp(board: Board, device: str) -> Chip:
+    report = _esptool(board, device, "--after", "no-reset", "flash-id", output=PIPE)
+    size = re.search(r"flash size: (\d+)([KM])B", report)
+    flash_bytes = int(size[1]) << {"K": 10, "M": 20}[size[2]] if size else _MOST_FLASH_MIB << 20
+    pattern = _NEEDS_PSRAM_BUILD.get(board.chip)
+    return Chip(flash_bytes, bool(pattern and re.search(pattern, report)))
+
+
+def write_esp(board: Board, image: bytes, device: str, may_erase: bool) -> None:
     """MicroPython makes a filesystem only in erased flash. One that is there already is kept."""
     erase = may_erase and not _has_filesystem(board, image, device)
-    write = ["write-flash", *["--erase-all"] * erase, hex(board.firmware.offset), str(image)]
-    _esptool(board, device, "--baud", "460800", *write)
+    with TemporaryDirectory() as folder:
+        file = Path(folder, "micropython.bin")
+        file.write_bytes(image)
+        write = ["write-flash", *["--erase-all"] * erase, hex(board.firmware.offset), str(file)]
+        _esptool(board, device, "--baud", "460800", *write)
 
 
-def _has_filesystem(board: Board, image: Path, device: str) -> bool:
+def _has_filesystem(board: Board, image: bytes, device: str) -> bool:
     """A board can be silent and still hold a store: BOOT is held, or an upgrade was cut short."""
-    address = images.filesystem_address(board, image.read_bytes())
+    address = images.filesystem_address(image)
     with TemporaryDirectory() as folder:
         copy = Path(folder, "blocks")
         read = ["read-flash", hex(address), hex(2 * board.flash.block_bytes), str(copy)]
@@ -99,7 +122,7 @@ def _has_filesystem(board: Board, image: Path, device: str) -> bool:
     return any(blocks.startswith(b"littlefs", at + 8) for at in (0, board.flash.block_bytes))
 
 
-def _esptool(board: Board, device: str, *arguments: str, output: int | None = None) -> None:
+def _esptool(board: Board, device: str, *arguments: str, output: int | None = None) -> str:
     """It refuses a chip of another kind before it writes anything."""
     command = [sys.executable, "-m", "esptool", "--chip", board.chip, "--port", device]
     result = run([*command, *arguments], stdout=output, stderr=PIPE, text=True)
@@ -108,3 +131,4 @@ def _esptool(board: Board, device: str, *arguments: str, output: int | None = No
         if "Wrong chip" in cause:
             raise CommandError(f"correct `board` in the settings; esptool says: {cause}")
         raise CommandError(f"esptool failed; try holding BOOT while plugging in: {cause}")
+    return result.stdout or ""

@@ -38,7 +38,10 @@ class Plan:
         added = self.copy.keys() - present.keys()
         folders = set(map(dirname, added)) - set(map(dirname, present))
         blocks = sum(len(self.copy[path]) // _BLOCK_BYTES + 1 for path in added)
-        return (blocks + _FOLDER_BLOCKS * len(folders) + bool(self.copy)) * _BLOCK_BYTES
+        staying = (present.keys() - self.remove) | self.copy.keys()
+        emptied = set(map(dirname, present)) - set(map(dirname, staying))
+        blocks += _FOLDER_BLOCKS * (len(folders) - len(emptied))
+        return (blocks + bool(self.copy)) * _BLOCK_BYTES
 
 
 def application_files(app: Path | None, architecture: str) -> dict[str, bytes]:

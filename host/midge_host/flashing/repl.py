@@ -6,13 +6,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import serial
 from mpremote.transport import TransportError
 from mpremote.transport_serial import SerialTransport
 
+from midge_host.build.edit import Origin
 from midge_host.errors import CommandError
+from midge_host.flashing.images import is_psram_build
 from midge_host.serial_port import cause_of
 
 _ATTEMPTS = 3  # Opening the port may reset an ESP32, which then misses the first Ctrl-C.
@@ -22,11 +24,28 @@ _CHUNK_BYTES = 1024
 @dataclass(frozen=True)
 class Identity:
     machine: str
+    build: str  # such as RPI_PICO_W; "" before MicroPython 1.25
+    banner: str  # sys.version
     version: tuple[int, ...]
     mpy: int
     heap_bytes: int
+    filesystem: range | None  # as offsets in the flash
+    flash_bytes: int
     frozen_midge: str | None  # its version
-    runs_wifi: bool = False  # Midge is installed, with settings that start the radio
+    record: dict[str, Any]  # the module `midge_image`, if `midge flash` froze that Midge in
+    runs_wifi: bool  # Midge is installed, with settings that start the radio
+
+    @property
+    def has_psram_build(self) -> bool:
+        return is_psram_build(self.machine)
+
+    @property
+    def digest(self) -> str | None:
+        return self.record.get("DIGEST")
+
+    @property
+    def origin(self) -> Origin | None:
+        return Origin.recorded_in(self.record)
 
 
 class Repl:
@@ -37,6 +56,7 @@ class Repl:
         except (TransportError, ValueError):
             raise CommandError(f"cannot open {device}: {_why_not(device)}") from None
         self.serial = self._transport.serial
+        self._has_started_radio = False
 
     def enter(self) -> bool:
         """Stop whatever the board is running. Return False if MicroPython does not answer."""
@@ -53,7 +73,14 @@ class Repl:
 
     def identity(self) -> Identity:
         with self._connected():
-            return Identity(*self._transport.eval("describe()"))
+            fields = self._transport.eval("describe()")
+        filesystem = fields.pop("filesystem")
+        return Identity(**fields, filesystem=filesystem and range(*filesystem))
+
+    def heap_beside_radio(self) -> int:
+        self._has_started_radio = True
+        with self._connected():
+            return int(self._transport.eval("heap_beside_radio()"))
 
     def free_bytes(self) -> int:
         with self._connected():
@@ -95,6 +122,13 @@ class Repl:
             self._transport.exit_raw_repl()
             self._transport.read_until(1, b">>> ")
             self.serial.write(b"\x04")
+
+    def resume(self) -> None:
+        """Let the board run as it did before it was entered."""
+        if self._has_started_radio:
+            self._leave_by("machine.reset()")
+        else:
+            self.restart()
 
     def reset(self) -> None:
         """Stop whatever the board is running, and reset all of it. A USB port goes and returns."""

@@ -33,9 +33,10 @@ class Console(Section):
 
 class Uart(Section):
     type: Literal["uart"]
-    id: Annotated[int, Field(ge=0)]
-    tx: Annotated[int, Field(ge=0)]
-    rx: Annotated[int, Field(ge=0)]
+    # The board's profile has the defaults.
+    id: Annotated[int, Field(ge=0)] | None = None
+    tx: Annotated[int, Field(ge=0)] | None = None
+    rx: Annotated[int, Field(ge=0)] | None = None
     baud: Baud = 115200
 
 

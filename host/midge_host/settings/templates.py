@@ -55,39 +55,59 @@ port = 1883
 """
 
 
+def _uplink(parent: str | None, key: str, has_network: bool) -> str:
+    udp = f'{{ type = "udp", host = {_quoted(parent or "192.168.1.10")}, key = "{key}" }}'
+    via = 'via = [{ type = "console" }]  # the USB cable'
+    if parent:
+        via = f'via = [\n    {udp},\n    {{ type = "console" }},  # the USB cable\n]'
+    elif has_network:
+        via += f"\n# Over Wi-Fi, put this first in the list: {udp}"
+    return f"""\
+[uplink]  # to `midge bridge`; events wait in flash while it is away
+{via}
+export = ["#"]
+# when_full = "drop_oldest"  # otherwise a full spool takes nothing new, and stops nothing else
+"""
+
+
 def for_board(
-    name: str, board: Board | None, ssid: str | None, passwords: dict[str, str], passwords_file: str
+    name: str,
+    board: Board | None,
+    ssid: str | None,
+    passwords: dict[str, str],
+    passwords_file: str,
+    parent: str | None,
+    key: str,
 ) -> str:
-    if ssid or (board and board.has_wifi and not board.frozen):
+    """With `parent`, the board calls the bridge on that host over UDP, and proves itself by key."""
+    has_network = bool(ssid or (board and board.has_wifi))
+    if has_network:
         network = _network(name, ssid)
-    elif board and board.has_wifi:
-        network = (
-            "# `midge proxy` offers this board as a local MQTT port. Stock MicroPython may leave\n"
-            "# it too little heap for Wi-Fi as well; `midge flash` measures that.\n"
-        ) + _commented(_network(name, "your network"))
     elif board:
         network = "# This board has no network. `midge proxy` offers it as a local MQTT port.\n"
     else:
         network = "# On a board with Wi-Fi:\n" + _commented(_network(name, "your network"))
     model = f'board = "{board.name}"' if board else '# board = "pico-w"  # found by `midge flash`'
+    messaging = "messaging = true  # queues, requests, and listing or removing sessions\n"
     return f"""\
 # One Midge board. `midge flash` installs these settings, and `midge sim FILE` tries them out.
 name = "{name}"
 {model}
-
+{messaging * has_network}
 {network}
 {_users(passwords, passwords_file)}
-[uplink]  # to `midge bridge`; events wait in flash while it is away
-via = [{{ type = "console" }}]  # the USB cable
-export = ["#"]
-# when_full = "drop_oldest"  # otherwise a full spool refuses its publishers
-
+{_uplink(parent, key, has_network)}
 # [store]
 # size = "512k"  # by default, most of the free flash
 """
 
 
-def for_bridge(name: str, passwords: dict[str, str], passwords_file: str) -> str:
+def for_bridge(
+    name: str, passwords: dict[str, str], passwords_file: str, child: tuple[str, str] | None = None
+) -> str:
+    """`child` is the name and key of a board that calls over UDP."""
+    board, key = child or ("greenhouse", fresh_password())
+    udp = f'[[downlinks]]\ntype = "udp"\nkeys = {{ {_quoted(board)} = "{key}" }}'
     return f"""\
 # One Midge bridge. Run it with `midge bridge FILE`.
 name = "{name}"
@@ -103,9 +123,7 @@ port = 1884
 # device = "/dev/ttyACM0"
 
 # Boards on Wi-Fi. Each has the same key in its own [uplink].
-# [[downlinks]]
-# type = "udp"
-# keys = {{ greenhouse = "{fresh_password()}" }}
+{udp if child else _commented(udp)}
 
 # Until there is an upstream broker, events wait on this computer's disk.
 # [[upstreams]]
