@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --no-compile
 PYTEST := $(BIN)/pytest $(ARGS)
 
-.PHONY: setup demo test test-long test-pico test-32bit test-cluster test-browser
+.PHONY: setup demo test test-long test-pico test-32bit test-cluster test-browser test-month
 .PHONY: power-cuts fuzz lint bench
 
 setup: .venv/installed
@@ -38,10 +38,13 @@ test-pico: setup
 
 test-32bit: setup
 	port=$$($(BIN)/python -m tools.unix32) && MIDGE_MICROPYTHON=$$port \
-	$(PYTEST) --numprocesses auto -m "not (long or pico or cluster or browser)"
+	$(PYTEST) --numprocesses auto -m "not (long or pico or cluster or browser or month)"
 
 test-cluster: setup
 	$(PYTEST) -m cluster
+
+test-month: setup
+	$(PYTEST) --numprocesses auto -m month
 
 test-browser: setup
 	$(PYTEST) -m browser
