@@ -27,4 +27,4 @@ for name, text in linker["link"](sources, bundles).items():
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(text, encoding="utf-8")
 
-package("midge", base_path=folder, opt=3)  # type: ignore[name-defined]  # noqa: F821 - built in
+package("midge", base_path=folder, opt=1)  # type: ignore[name-defined]  # noqa: F821 - built in

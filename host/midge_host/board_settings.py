@@ -12,7 +12,7 @@ from midge_host.errors import CommandError
 
 _WATCHDOG_SECONDS = 30
 _SEGMENT_BYTES = 4096
-_RESERVED_SEGMENTS = 6  # for compaction, and the sessions' definitions
+_RESERVED_SEGMENTS = 9  # for compaction, the sessions' definitions and the record of losses
 _ESP32_CONSOLE_RING_BYTES = 260  # which overflows silently
 _ACCESS_POINT_ADDRESS = "192.168.4.1"  # on both ports
 

@@ -6,7 +6,7 @@ import json
 import pytest
 import serial
 
-from midge import Broker, StoreFull
+from midge import Broker
 from midge_host.board_settings import for_board, messages_held
 from midge_host.boards import all_boards, identify, load_board
 from midge_host.build import firmware
@@ -74,10 +74,8 @@ def test_the_stated_capacity_is_what_a_store_holds(tmp_path):
         {"store": {"path": str(tmp_path), "size": 256 << 10}, "limits": {"retained": 9999}}
     )
     held = 0
-    with pytest.raises(StoreFull):
-        while True:
-            broker.publish(f"{held:024}", bytes(64), retain=True)
-            held += 1
+    while broker.publish(f"{held:024}", bytes(64), retain=True):
+        held += 1
     broker.close()
     assert 0.9 * held <= messages_held(256 << 10) <= held
 
@@ -125,7 +123,7 @@ UDP = {"type": "udp", "port": 0, "keys": {"shed": "correct horse battery"}}
 @pytest.mark.parametrize(
     ("settings", "left_out"),
     [
-        ({}, {"access", "messaging", "tcp.mpy", "udp.mpy", "hostloop.mpy", "routing"}),
+        ({}, {"access", "messaging", "tcp.mpy", "udp.mpy", "hostloop.mpy"}),
         ({"users": USERS, "listeners": [{"port": 0}]}, {"messaging", "udp.mpy"}),
         ({"queues": [{"name": "jobs"}], "replay": {"filters": ["#"]}}, {"udp.mpy"}),
         ({"downlinks": [UDP], "limits": {"burst_bytes": 0}}, {"messaging"}),

@@ -1,5 +1,7 @@
 """Linking and shortening must not change what a program does."""
 
+import ast
+
 from midge_host.build import linker, shortener
 from midge_host.paths import FIRMWARE
 from tests.support import run_micropython
@@ -117,3 +119,30 @@ def test_every_module_of_the_core_can_still_be_imported_by_its_own_name():
         print(ECHO, Destination is core.Destination, compile_filter(b"+", MQTT))
     """
     assert run_micropython(script, path=[board_build()]) == r"4 True b'\xfc'"
+
+
+def functions(source):
+    """Yield each function's name, and the last three digits of the line of its last return."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.FunctionDef) and isinstance(node.body[-1], ast.Return):
+            yield node.name.rstrip("_"), node.body[-1].lineno % 1000
+
+
+def test_a_linked_statement_keeps_the_line_that_it_has_in_its_source():
+    sources = {
+        ".".join(path.relative_to(FIRMWARE).with_suffix("").parts): path.read_bytes()
+        for path in (FIRMWARE / "midge").rglob("*.py")
+    }
+    # A function's last return may be what is left of a choice between runtimes.
+    written = {
+        (function.name.rstrip("_"), node.lineno)
+        for source in sources.values()
+        for function in ast.walk(ast.parse(source))
+        if isinstance(function, ast.FunctionDef)
+        for node in ast.walk(function)
+        if isinstance(node, ast.Return)
+    }
+    linked = {
+        each for text in linker.link(sources, linker.BUNDLES).values() for each in functions(text)
+    }
+    assert len(linked) > 200 and linked - written == set()

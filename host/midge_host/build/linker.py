@@ -9,6 +9,7 @@ firmware/manifest.py runs this file by itself, so it imports only the standard l
 
 import ast
 import builtins
+import re
 import symtable
 from collections import Counter
 from collections.abc import Container, Mapping, Sequence
@@ -36,9 +37,13 @@ _COMPILE_TIME = {*_KNOWN, "const", "micropython"}
 # A builtin is looked up among the globals first, and a miss there searches most of a bundle's
 # table. So each bundle has these as globals of its own.
 _BUSY_BUILTINS = "bool", "bytes", "int", "isinstance", "len", "max", "min", "range", "super"
+_LINES_FOR_A_MODULE = 1000
+_IMPORT = re.compile(" *from ")
 
 # A global's identity: the module that defines it, and its name there.
 Symbol = tuple[str, str]
+# The text of a top-level statement, and for its lines the numbers that they are to have.
+_Statement = tuple[str, dict[int, int]]
 Scope = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef | ast.Lambda
 
 
@@ -47,6 +52,7 @@ def link(sources: Mapping[str, bytes], bundles: Mapping[str, Sequence[str]]) -> 
 
     A bundle takes its listed modules and whatever they always import, unless an earlier one has.
     A package's own file is named `package.__init__`, and is never joined.
+    Each statement keeps its line number, to which a bundle adds a multiple of 1,000.
     """
     modules = {name: _Module(name, source, sources) for name, source in sources.items()}
     imports = {name: sorted(module.needs & modules.keys()) for name, module in modules.items()}
@@ -59,23 +65,51 @@ def link(sources: Mapping[str, bytes], bundles: Mapping[str, Sequence[str]]) -> 
                 modules[name].home = bundle
                 waiting += imports[name]
     program = _Program([modules[name] for name in TopologicalSorter(imports).static_order()])
-    output = {name: list[str]() for name in [*bundles, *modules]}
+    output = {name: list[_Statement]() for name in [*bundles, *modules]}
+    first_lines = Counter[str]()
     for bundle in bundles.keys() - modules.keys():
-        output[bundle] += [f"{name} = {name}" for name in _BUSY_BUILTINS]
+        output[bundle] += [(f"{name} = {name}", {}) for name in _BUSY_BUILTINS]
+        first_lines[bundle] = _LINES_FOR_A_MODULE
     for module in program.modules.values():
-        lines = output[module.home]
-        for statement in _Rewriter(program, module).visit(module.tree).body:
-            line = ast.unparse(ast.fix_missing_locations(statement))
-            if not (isinstance(statement, ast.Import | ast.ImportFrom) and line in lines):
-                lines.append(line)
+        statements = output[module.home]
+        for node in _Rewriter(program, module).visit(module.tree).body:
+            text, lines = _unparsed(node, first_lines[module.home])
+            is_import = isinstance(node, ast.Import | ast.ImportFrom)
+            if not (is_import and any(text == earlier for earlier, _ in statements)):
+                statements.append((text, lines))
+        first_lines[module.home] += _LINES_FOR_A_MODULE
         if module.home != module.name:
             # Private names are left out: MicroPython makes no global of a private const().
             public = {name: to for name, to in module.symbols.items() if name[0] != "_"}
             stub = (program.bind(name, symbol) for name, symbol in public.items())
-            output[module.name] = list(map(ast.unparse, stub))
+            output[module.name] = [(ast.unparse(node), {}) for node in stub]
     for bundle in bundles:
-        output[bundle].insert(0, _favourites("\n".join(output[bundle])))
-    return {name: "\n".join(lines) for name, lines in output.items()}
+        output[bundle].insert(0, (_favourites(_on_their_lines(output[bundle])), {}))
+    return {name: _on_their_lines(statements) for name, statements in output.items()}
+
+
+def _unparsed(node: ast.stmt, offset: int) -> _Statement:
+    text = ast.unparse(ast.fix_missing_locations(node))
+    pairs = zip(_statements(ast.parse(text).body[0]), _statements(node), strict=True)
+    return text, {new.lineno: offset + old.lineno for new, old in pairs}
+
+
+def _statements(node: ast.stmt) -> list[ast.stmt]:
+    return [each for each in ast.walk(node) if isinstance(each, ast.stmt)]
+
+
+def _on_their_lines(statements: list[_Statement]) -> str:
+    """Join statements, with blank lines that move each to where a traceback should show it."""
+    lines: list[str] = []
+    for text, places in statements:
+        for number, line in enumerate(text.split("\n"), 1):
+            blanks = places.get(number, 0) - len(lines) - 1
+            start = _IMPORT.match(line) if number in places else None
+            if blanks < 0 and start and lines and lines[-1].startswith(start[0]):
+                lines[-1] += f"; {line.lstrip()}"  # One import has become several.
+            elif line:
+                lines += [""] * blanks + [line]
+    return "\n".join(lines)
 
 
 def _favourites(source: str) -> str:
@@ -108,7 +142,9 @@ class _Pruner(ast.NodeTransformer):
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.stmt:
         self.generic_visit(node)
-        return ast.Assign([node.target], node.value, lineno=0) if node.value else ast.Pass()
+        return (
+            ast.Assign([node.target], node.value, lineno=node.lineno) if node.value else ast.Pass()
+        )
 
     def visit_ImportFrom(self, node: ast.ImportFrom) -> ast.stmt:
         if node.module == "midge.compat":
@@ -281,7 +317,8 @@ class _Rewriter(ast.NodeTransformer):
             owner = program.modules.get(symbol[0])
             at_hand = symbol in program.constants or (owner and owner.home == self._module.home)
             if not (at_hand and self._symbol(local) == symbol):
-                statements.append(program.bind(self._rename(local), symbol))
+                statement = program.bind(self._rename(local), symbol)
+                statements.append(ast.copy_location(statement, node))
         return statements
 
     visit_Import = visit_ImportFrom
