@@ -70,6 +70,8 @@ def describe(destination: "Destination") -> "Row":
         if room < 0:
             filters.append("...")
             break
+        if compiled.startswith(b"$owner/"):  # the session's claim to its inbox
+            continue
         if compiled != backlog.name or backlog.kind == KIND:
             filters.append(filter_text(compiled).replace(b"!\0", b"").decode())
             room -= len(compiled)

@@ -158,6 +158,53 @@ def test_a_mosquitto_bridge_with_its_default_settings(serve, keep, connect, tmp_
     assert watcher.wait_for(1)[0].payload == b"1"
 
 
+@pytest.mark.parametrize("version", ["mqttv31", "mqttv311"])
+def test_a_mosquitto_bridge_gets_no_echo_and_keeps_retain_flags(
+    serve, keep, connect, tmp_path, version
+):
+    port, far_port = serve(), free_port()
+    near = connect(port)
+    near.subscribe("$SYS/broker/connection/+/state")
+    (tmp_path / "bridge.conf").write_text(
+        f"listener {far_port} 127.0.0.1\nallow_anonymous true\nconnection midge\n"
+        f"address 127.0.0.1:{port}\nbridge_protocol_version {version}\ntopic # both 1\n"
+    )
+    near.publish("ready", b"ready", 1, True)
+    keep(Process(runtimes.mosquitto(), "-c", tmp_path / "bridge.conf"))
+    near.wait_for(1)
+    far = connect(far_port)
+    far.subscribe("#", retainAsPublished=True)
+    far.wait_for(1)
+    near.subscribe("far/#", retainAsPublished=True)
+    far.publish("far/state", b"theirs", 1, True)
+    assert near.wait_for(2)[1].retain
+    near.publish("near/state", b"ours", 1, True)  # An echo would come before this.
+    heard = [(message.payload, message.retain) for message in far.wait_for(3)[1:]]
+    assert heard == [(b"theirs", True), (b"ours", True)]
+
+
+@pytest.mark.parametrize("count", [40, 1000])
+def test_a_client_that_ignores_receive_maximum(serve, connect, count):
+    port = serve(limits={"window": 8})
+    reader = connect(port)
+    reader.subscribe("a", 2)
+    writer = connect(
+        port, "writer", persistent=True, prepare=lambda paho: paho.max_inflight_messages_set(0)
+    )
+    sent = [writer.paho.publish("a", b"%d" % number, 2) for number in range(count)]
+    assert [writer.answer(message.mid).value for message in sent] == [0] * count
+    assert [int(message.payload) for message in reader.wait_for(count)] == list(range(count))
+
+
+def test_a_long_token_logs_in_and_a_longer_one_is_told_why_not(serve, connect):
+    token = "t" * 2000
+    users = [{"name": "ann", "password": hash_password(token, 10)}]
+    port = serve(users=users, limits={"buffer_bytes": 1024})
+    for password, code in ((token, 0), (token * 20, 0x95)):
+        ann = connect(port, prepare=lambda paho, text=password: paho.username_pw_set("ann", text))
+        assert ann.connack == code
+
+
 def _fetch_umqtt(folder):
     """Its archive is made for MicroPython's installer, so pip will not even download it."""
     command = [sys.executable, "-m", "unearth", "micropython-umqtt.simple==1.3.4"]

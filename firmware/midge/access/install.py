@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from midge.node import Node
 
 _ANONYMOUS = "anonymous"  # an entry with this name holds the rules for clients that give none
+_QUOTAS = ("size", "retained", "subscriptions", "sessions")
 _KEYS = ("name", "password", "admin", "vpn", "publish", "subscribe", "client_ids")
 
 
@@ -67,21 +68,13 @@ def _make_vpns(node: "Node", entries: "Any") -> "dict[str, Vpn]":
     if entries:
         from midge.access.vpn import Quotas, Vpn
 
-        limits, worlds = node.limits, len(entries) + 1
         for entry in entries:
             name = entry.get("name", "")
             if not name or name in vpns or any(sign in name for sign in "/+#*$"):
                 raise MidgeError("each VPN needs a name of its own, without / + # * or $")
-            quota = {
-                "size": node.store.size // 100 * limits.backlog_percent // worlds,
-                "retained": limits.retained // worlds,
-                "subscriptions": limits.subscriptions // worlds,
-                "sessions": (limits.sessions + limits.clients) // worlds,
-            }
-            if any(key != "name" and key not in quota for key in entry):
-                raise MidgeError("VPN %r may only have name, %s" % (name, ", ".join(quota)))
-            quota = {key: entry.get(key, quota[key]) for key in quota}
-            vpns[name] = Vpn(node.router, name, quota)
+            if any(key != "name" and key not in _QUOTAS for key in entry):
+                raise MidgeError("VPN %r may only have name, %s" % (name, ", ".join(_QUOTAS)))
+            vpns[name] = Vpn(node.router, name, entry, len(entries) + 1)
         node.router.allows = Quotas(vpns).allows
     return vpns
 

@@ -32,21 +32,36 @@ def name_in(text: bytes) -> str:
     return text.split(b"/", 2)[1].rstrip(b"$").decode() if text.startswith(b"$vpn/") else ""
 
 
-def _weight(message: "Message | None") -> int:
-    if not (message and message.size):
-        return 0
+def _weight(message: "Message") -> int:
     return MESSAGE_BYTES + len(message.topic) + len(message.properties) + message.size
+
+
+def _retained_weight(message: "Message | None") -> int:
+    return _weight(message) if message and message.size else 0
 
 
 class Vpn:
     _short_at = -2  # uptime at which its size last refused a message
 
-    def __init__(self, router: "Router", name: str, quota: "dict[str, int]") -> None:
+    def __init__(
+        self, router: "Router", name: str, settings: "dict[str, int]", worlds: int
+    ) -> None:
         self._router = router
         self.name = name
-        self.quota = quota  # size, retained, subscriptions and sessions
-        self._queued_bytes = quota["size"]  # at most: it is counted afresh when that matters
+        self._settings = settings
+        self._worlds = worlds
+        self._queued_bytes = router.store.size  # at most: it is counted afresh when that matters
         self._count_retained()
+
+    def quota(self, key: str) -> int:
+        """The default is a share of the node's limit, which is known only once it has started."""
+        if key in self._settings:
+            return self._settings[key]
+        limits = self._router.limits
+        if key == "size":
+            return self._router.store.size // 100 * limits.backlog_percent // self._worlds
+        most: int = getattr(limits, key) + limits.clients * (key == "sessions")
+        return most // self._worlds
 
     def inward(self, text: bytes) -> bytes:
         return inward(self.name, text)
@@ -59,7 +74,7 @@ class Vpn:
 
     def has_all_sessions(self, sessions: "dict[bytes, Session]", persistent: bool) -> bool:
         """The quota bounds the persistent sessions, and apart from them the connected ones."""
-        most = self.quota["sessions"]
+        most = self.quota("sessions")
         return len(sessions) >= most and most <= sum(
             self.owns(name) and bool(session.backlog.kind if persistent else session.online)
             for name, session in sessions.items()
@@ -69,7 +84,7 @@ class Vpn:
         return self._router.clock.uptime - self._short_at <= 1
 
     def has_all_subscriptions(self) -> bool:
-        router, most = self._router, self.quota["subscriptions"]
+        router, most = self._router, self.quota("subscriptions")
         if router.trie.count < most:
             return False
         members = [each for each in router.destinations.values() if self.owns(each.backlog.name)]
@@ -91,7 +106,7 @@ class Vpn:
         return allowed
 
     def _fits(self, size: int) -> bool:
-        room = self.quota["size"] - self._retained_bytes - size
+        room = self.quota("size") - self._retained_bytes - size
         if self._queued_bytes > room:
             backlogs = self._router.store.catalog.backlogs.values()
             self._queued_bytes = sum(b.size - b.direct_size for b in backlogs if self.owns(b.name))
@@ -100,17 +115,17 @@ class Vpn:
         return self._queued_bytes <= room
 
     def _may_retain(self, message: "Message") -> bool:
-        before = _weight(self._router.retainer.get(message.topic))
+        before = _retained_weight(self._router.retainer.get(message.topic))
         self._unsettled = message.topic, before
-        growth = _weight(message) - before
-        has_slot = before or self._retained < self.quota["retained"]
+        growth = _retained_weight(message) - before
+        has_slot = before or self._retained < self.quota("retained")
         return growth <= 0 or bool(has_slot and self._fits(growth))
 
     def _settle(self) -> None:
         """Account for what became of the last retained message, which others may have refused."""
         topic, before = self._unsettled
         if topic:
-            after = _weight(self._router.retainer.get(topic))
+            after = _retained_weight(self._router.retainer.get(topic))
             self._retained += bool(after) - bool(before)
             self._retained_bytes += after - before
             self._unsettled = b"", 0

@@ -5,6 +5,7 @@ off. One backlog without messages has a mark for each absent session, with its i
 """
 
 from midge.compat import TYPE_CHECKING, const
+from midge.errors import StoreError
 from midge.mqtt.wills import new_record
 
 if TYPE_CHECKING:
@@ -43,9 +44,11 @@ class Absences:
             # Beyond a week only the order matters, so once a day will do.
             is_growing = any(mark & _STEPS_MAX <= week + _HOUR_STEPS for mark in marks)
             if is_growing or len(marks) != len(self._marks()) or (marks and not step % 144):
-                self._record = self._record or new_record(self._node.router, _KIND, b"")
-                if self._record is not None:
+                try:
+                    self._record = self._record or new_record(self._node.router, _KIND)
                     self._record.set_marks(marks)
+                except StoreError:
+                    pass  # the absences count on in RAM until the next time
         self._step = step
 
     def forget(self, session: "Session", is_removed: bool) -> None:

@@ -44,7 +44,7 @@ _ID_NOT_FOUND = const(0x92)
 _RECEIVE_MAXIMUM_EXCEEDED = const(0x93)
 _TOO_LARGE = const(0x95)
 _CONNECT_BYTES_MAX = const(8192)  # unless the node's buffer is larger
-_USUAL_WILL_BYTES = const(128)  # a connection's own memory covers so much
+_USUAL_WILL_BYTES = const(192)  # a connection's own memory covers so much
 _BIRTH_MS = const(10000)  # for so long, the fast path is not allowed to miss a birth message
 # The reasons that a client may give.
 _PUBACK_REASONS = b"\0\x10\x80\x83\x87\x90\x91\x97\x99"
@@ -174,7 +174,9 @@ class Client(Connection):
         server.online += 1
         session.attach(self, min(request.receive_max, 0x7FFF))
         if will is not None:
-            self.will, will.borrowed, self.borrowed = will, self.borrowed, 0
+            self.will = will
+            if self.borrowed:  # it may outlast the connection
+                will.borrowed, self.borrowed = self.borrowed, 0
             server.wills.add(will)
             if self.burst is not None and server.wills.awaits_birth(will):
                 self.burst, self._is_holding_burst = None, True
@@ -231,10 +233,10 @@ class Client(Connection):
         elif (message.upload < 0 and not self.may_upload(message)) or not self._address(message):
             self.blame("refused/forbidden", message.topic)
             reason = FORBIDDEN
+        elif self.will is not None and not self._prepare_birth(self.will, message):
+            self.blame("refused/store_full", message.topic)
+            reason = FULL
         else:
-            if self.will is not None and self.will.is_on(message.topic):
-                self.server.wills.prepare_birth(self.will, message)
-                self._release_burst()
             reason = self.node.router.route(message, session, duplicate or qos == 2, receipt)
         if reason == SKIPPED and receipt and self.version == 5:
             backlog.set_marks(before)  # no PUBREL follows a refusal, and the id is free again
@@ -249,6 +251,13 @@ class Client(Connection):
         if marks is None and backlog.kind:  # only a session that lasts can be sent it again
             raise ProtocolError(_RECEIVE_MAXIMUM_EXCEEDED, "window")
         return None if marks is None else (backlog, marks)
+
+    def _prepare_birth(self, will: Will, message: "Message") -> bool:
+        if will.is_on(message.topic):
+            if not self.server.wills.prepare_birth(will, message):
+                return False
+            self._release_burst()
+        return True
 
     def _release_burst(self) -> None:
         if self._is_holding_burst:

@@ -76,6 +76,10 @@ class Server:
             from midge.mqtt.share import Shares
 
             self.prefixes[first] = Shares()
+        elif first in (b"$get", b"$end") and first not in self.prefixes:
+            from midge.snapshot import Snapshots
+
+            self.prefixes[b"$get"] = self.prefixes[b"$end"] = Snapshots(self.node)
         return self.prefixes.get(first)
 
     def accept(self, stream: "Stream", listener: "dict[str, Any]") -> Client:

@@ -112,6 +112,15 @@ class Session(Subscriber):
         connection = self.connection
         return connection is not None and connection.version < 5 and not self.is_listening()
 
+    def starve(self) -> bool:
+        if self.connection is not None:
+            self.connection.starve()
+        return True
+
+    def may_queue(self, size: int) -> bool:
+        connection = self.connection
+        return connection is not None and connection.is_open and connection.outbox.borrow(size)
+
     def is_listening(self) -> bool:
         """Tell whether the client has a subscription of any kind."""
         outlet = self.outlet

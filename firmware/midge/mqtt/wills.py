@@ -1,7 +1,7 @@
 """Wills: kept on flash while they may be needed, and never the last word on a device that is up.
 
-A will on flash is a backlog with no messages, whose name is the packed will. The client id is no
-part of it unless there is a delay, so a device that returns under any id finds its record there.
+A will on flash is a message, which one backlog for all of them keeps in flight. The client id is
+no part of it unless there is a delay, so a device that returns under any id finds its record.
 
 A will that is new since the start is written and erased at once. One that has been here before
 belongs to a device that comes and goes, so its record follows a few seconds behind.
@@ -13,9 +13,11 @@ from binascii import crc32
 from struct import pack, unpack_from
 
 from midge.compat import TYPE_CHECKING, const
-from midge.errors import StoreError
+from midge.errors import StoreError, StoreFull
 from midge.message import Message
 from midge.mqtt.wire import Reader, sized
+from midge.store.chunks import pieces
+from midge.store.records import read_message
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -31,18 +33,18 @@ _NEVER = const(0x3FFFFFFF)
 _RETRY_SECONDS = const(60)
 _LINGER_SECONDS = const(60)  # for the record of a will that is published time and again
 _KNOWN_MAX = const(64)
-_OWN_BYTES = const(512)  # of heap for a will and its record, beyond the text
+_OWN_BYTES = const(256)  # of heap for a usual will, which its connection no longer covers
 
 
-def new_record(router: "Router", kind: bytes, name: bytes) -> "Backlog | None":
-    """Return a durable backlog that will hold no messages, or None if it cannot be stored."""
+def new_record(router: "Router", kind: bytes) -> "Backlog":
+    """Return a durable backlog that has no destination. Raises StoreError."""
     record = router.store.catalog.create(router.new_id())
     try:
-        router.store.define(record, kind, name, b"", True)
-    except (StoreError, MemoryError):
+        router.store.define(record, kind, b"", b"", True)
+    except Exception:
         router.store.catalog.forget(record)
         router.spare_ids.append(record.id)
-        return None
+        raise
     return record
 
 
@@ -67,13 +69,13 @@ def _unpack(text: bytes) -> "tuple[Message, int, bytes, bytes]":
 class Will:
     # Times are in seconds of uptime.
     due_at = _NEVER  # set once its connection has ended
-    heard_at = 0  # when that connection last spoke
-    born_at = -1
+    heard_at = 0  # when that connection last spoke, at the earliest
+    opened_at = 0  # until its birth, and then _NEVER
+    replaced_at = -_NEVER  # when another connection opened that seems to be the same device's
     store_at = 0
     borrowed = 0  # bytes of node.memory
     is_excused = False  # the broker closed its connection, so the client may well be up
     is_known = False
-    has_failed = False
 
     def __init__(self, text: bytes, client_id: bytes) -> None:
         self.text = text
@@ -92,19 +94,32 @@ class Wills:
     def __init__(self, node: "Node", sessions: "dict[bytes, Session]") -> None:
         self._node = node
         self._sessions = sessions
-        self._records: dict[bytes, Backlog] = {}
+        self._records: dict[bytes, int] = {}  # sequence numbers, by packed will
         self._erase_at: dict[bytes, int] = {}  # for the records that no will needs
         self._known: dict[int, bool] = {}  # by checksum: has a birth followed its last publication?
         self._wills: list[Will] = []
         node.claim(_KIND)
-        for record in node.backlogs(_KIND):
-            _, delay, _, client_id = _unpack(record.name)
-            will = Will(record.name, client_id)
-            will.due_at = sessions[client_id].left_at + delay + 1 if client_id in sessions else 0
-            self._records[record.name] = record
-            self._wills.append(will)
-        if self._wills:
-            node.agenda.later(self.check_times)  # by then there are rules, links and callbacks
+        self._backlog = (node.backlogs(_KIND) + [None])[0]
+        if self._backlog is not None:
+            self._recover(self._backlog)
+
+    def _recover(self, backlog: "Backlog") -> None:
+        store = self._node.store
+        while backlog.unread():
+            store.progress()
+            if record := backlog.next(self._node.limits.turn_records, 0, False):
+                message = read_message(record)
+                parts = pieces(store.log, message) if message.upload else (message.payload,)
+                text = b"".join([bytes(part) for part in parts])
+                if len(text) < message.size or text in self._records:  # damaged, or there twice
+                    backlog.release(message.seq)
+                    continue
+                _, delay, _, client_id = _unpack(text)
+                will, session = Will(text, client_id), self._sessions.get(client_id)
+                will.due_at = 0 if session is None else session.left_at + delay + 1
+                self._records[text] = message.seq
+                self._wills.append(will)
+        self._node.agenda.later(self.check_times)  # by then there are rules, links and callbacks
 
     def add(self, will: Will) -> None:
         """Take the will of a client that has connected."""
@@ -113,6 +128,7 @@ class Wills:
                 self.cancel(other)  # it is back under another id
             elif other.due_at <= self._node.clock.uptime:
                 self._publish(other)
+        will.opened_at = self._node.clock.uptime
         will.is_known = crc32(will.text) >> 2 in self._known
         self._wills.append(will)
         self._erase_at.pop(will.text, 0)
@@ -126,21 +142,40 @@ class Wills:
         """Tell whether some subscriber may have had this will, and nothing since."""
         return not self._known.get(crc32(will.text) >> 2)
 
-    def prepare_birth(self, will: Will, message: Message) -> None:
-        """Call before routing what a client publishes to the topic of its will."""
+    def prepare_birth(self, will: Will, message: Message) -> bool:
+        """Call before routing what a client publishes to the topic of its will.
+
+        Returns False while the flash is failing: the will must get there ahead of the state that
+        it is to correct.
+        """
         is_awaited = self.awaits_birth(will)
+        is_news = is_awaited or (message.retain and self._node.router.retainer.is_news(message))
+        if is_news and not self._store(will):
+            return False
         if is_awaited:
             # At a lower QoS it could overtake the will, or miss a session that has the will.
             message.qos = max(1, message.qos, _unpack(will.text)[0].qos)
-        if is_awaited or (message.retain and self._node.router.retainer.is_news(message)):
-            self._store(will)  # ahead of the state that it is there to correct
-        will.born_at = self._node.clock.uptime
-        self._remember(will, True)
+            self._remember(will, True)
+        if will.opened_at != _NEVER:
+            self._replace_older(will, message.topic)
+            will.opened_at = _NEVER
+        return True
+
+    def _replace_older(self, will: Will, topic: bytes) -> None:
+        """A device may be back under a new id long before its last connection times out."""
+        for older in self._wills[: self._wills.index(will)]:
+            if older.text == will.text:
+                older.replaced_at = will.opened_at
+            elif older.is_on(topic) and _unpack(older.text)[0].retain:
+                # Its payload may hold a date or an id. This is less sure, so it needs a silence.
+                older.replaced_at = max(older.replaced_at, will.opened_at - 1)
 
     def leave(self, will: Will, silent_seconds: int, excused_seconds: int) -> None:
         """Start a will's delay. An excused client first has so long to come back."""
         uptime, delay = self._node.clock.uptime, _unpack(will.text)[1]
-        will.heard_at = uptime - silent_seconds
+        will.heard_at = uptime - (
+            silent_seconds and silent_seconds + 2
+        )  # which allows for rounding
         if excused_seconds and not will.is_excused and self._node.memory.take(_OWN_BYTES):
             will.is_excused = True
             will.borrowed += _OWN_BYTES
@@ -178,12 +213,9 @@ class Wills:
         for text, erase_at in list(self._erase_at.items()):
             if erase_at <= router.clock.uptime or self.is_closing:
                 router.retainer.flush()  # a retained will at QoS 0 must get to flash first
-                try:
-                    router.store.delete(self._records[text])
-                except StoreError:
-                    return  # the store has reported it; try again in a second
-                del self._erase_at[text]
-                router.spare_ids.append(self._records.pop(text).id)
+                assert self._backlog
+                self._backlog.release(self._records[text])
+                del self._erase_at[text], self._records[text]
 
     def _waiting_for(self, client_id: bytes) -> "list[Will]":
         return [w for w in self._wills if w.client_id == client_id and w.due_at < _NEVER]
@@ -194,24 +226,36 @@ class Wills:
             self._known.clear()  # which costs only writes
         self._known[key] = has_birth
 
-    def _store(self, will: Will) -> None:
-        router = self._node.router
-        if will.text not in self._records:
-            record = new_record(router, _KIND, will.text)
-            if record is None:
-                if not will.has_failed:
-                    topic = _unpack(will.text)[0].topic
-                    router.monitor.blame("refused/will_storage", will.client_id, topic)
-                will.has_failed, will.store_at = True, router.clock.uptime + _RETRY_SECONDS
-                return
-            self._records[will.text] = record
-        will.store_at = _NEVER
+    def _store(self, will: Will) -> bool:
+        """Put a will on flash, or plan to try again. Return False if the flash is failing."""
+        node = self._node
+        try:
+            if will.text not in self._records:
+                self._write(will.text)
+            will.store_at = _NEVER
+        except StoreFull:
+            will.store_at = node.clock.uptime + _RETRY_SECONDS
+            node.monitor.blame("refused/will_storage", will.client_id, _unpack(will.text)[0].topic)
+        except StoreError:
+            will.store_at = 0
+            return False
+        return True
+
+    def _write(self, text: bytes) -> None:
+        store, message = self._node.store, Message(b"$will", text, 1)
+        backlog = self._backlog = self._backlog or new_record(self._node.router, _KIND)
+        if backlog.count >= store.log.record_bytes // 8:
+            raise StoreFull  # as the backlog's state lists them all, in one record
+        size = backlog.size
+        store.add(message, {backlog: 1})
+        backlog.flight[message.seq] = backlog.size - size
+        self._records[text] = message.seq
 
     def _publish(self, will: Will) -> None:
         message, _, user, _ = _unpack(will.text)
         if self.allows and not self.allows(user, message.topic):
             self._node.monitor.blame("refused/forbidden", will.client_id, message.topic)
-        elif not self._is_outdated(will, message):
+        elif will.replaced_at < will.heard_at:
             reason = self._node.router.route(message, self._sessions.get(will.client_id))
             for other in self._wills:
                 if other.is_on(message.topic) and not self.awaits_birth(other):
@@ -219,15 +263,6 @@ class Wills:
             if reason >= 0x80 and message.retain and not self._clear_state(message):
                 return  # the flash is failing; try again in a second
         self._drop(will, _LINGER_SECONDS)
-
-    def _is_outdated(self, will: Will, message: Message) -> bool:
-        """Tell whether the device has connected again under another id, and has said so."""
-        return any(
-            other.due_at == _NEVER
-            and other.born_at >= will.heard_at
-            and (other.text == will.text or (message.retain and other.is_on(message.topic)))
-            for other in self._wills
-        )
 
     def _clear_state(self, message: Message) -> bool:
         """Leave no retained value, if there was no room for the will to replace it."""

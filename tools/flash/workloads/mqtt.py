@@ -1,7 +1,9 @@
 """Sessions and retained messages, in several mixes. All of them run long enough to compact."""
 
 from midge.compat import TYPE_CHECKING
+from midge.mqtt.wire import sized
 from tools.flash.clients import YES, Consumer, Publisher
+from tools.flash.rig import PUBACK, Wire
 from tools.flash.workloads import Workload
 
 if TYPE_CHECKING:
@@ -131,6 +133,90 @@ class Large(Traffic):
     segments = 20
 
 
+class Device:
+    """Says "online" on a retained topic, under a new id each time, and has the will "offline"."""
+
+    def __init__(self, number: int) -> None:
+        self.topic, self._qos = b"state/%d" % number, number % 3
+        self.wire: Wire | None = None
+        self.has_left = False  # It said goodbye, and "online" may stay until it has settled.
+        self.is_born = False  # On this connection, and acknowledged.
+        self._was_online = False
+
+    def visit(self, rig: "Rig", noise: "Noise") -> None:
+        """Connect and say so. The connection before stays open, as after a restart."""
+        hello = b"\0\4MQTT\5" + bytes([0x26 | self._qos << 3]) + b"\0\2\0"  # Keepalive 2 s.
+        hello += sized(b"%d" % noise.below(1 << 20))
+        will = b"\0" + sized(self.topic) + sized(b"offline")
+        self.is_born, self.wire = False, Wire(rig, self._on_packet)
+        self.wire.send(0x10, hello + will)
+        rig.settle()
+        if self.wire.is_open:
+            self._was_online = _state_of(rig, self) == b"online"
+            self.wire.publish(self.topic, b"online", 3, 1)
+            rig.settle()
+
+    def leave(self, rig: "Rig", politely: bool) -> None:
+        self.is_born = False
+        if self.wire and self.wire.is_open:
+            if politely:
+                self.has_left = True
+                self.wire.send(0xE0, b"")
+            else:
+                self.wire.hang_up()
+            rig.settle()
+
+    def _on_packet(self, kind: int, flags: int, body: bytes) -> None:
+        if kind == PUBACK and body[2:] < b"\x80":
+            self.is_born = True
+            self.has_left &= self._was_online
+
+
+class Wills(Traffic):
+    """Devices come and go. None is up after a cut, so none may then be found online."""
+
+    mix = ("publish", "consume", "visit", "visit", "leave", "pass_time")
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.devices = [Device(number) for number in range(3)]
+
+    def settings(self) -> "dict[str, Any]":
+        return {"limits": {"backlog_percent": 20, "window": 4, "retained": 64, "clients": 16}}
+
+    def visit(self, rig: "Rig", noise: "Noise", consumer: Consumer) -> None:
+        noise.choice(self.devices).visit(rig, noise)
+
+    def leave(self, rig: "Rig", noise: "Noise", consumer: Consumer) -> None:
+        noise.choice(self.devices).leave(rig, not noise.below(3))
+
+    def pass_time(self, rig: "Rig", noise: "Noise", consumer: Consumer) -> None:
+        """Let the stale connections time out, while the newest ones keep talking."""
+        for _ in range(4):
+            for device in self.devices:
+                if device.wire and device.wire.is_open:
+                    device.wire.send(0xC0, b"")
+            rig.turn(1100)
+            rig.settle()
+        for device in self.devices:
+            if device.is_born and device.wire and device.wire.is_open:
+                assert _state_of(rig, device) == b"online", f"{device.topic!r} is up, but offline"
+                device.has_left &= "store/failed" in rig.node.monitor.counters
+
+    def audit(self, rig: "Rig") -> None:
+        rig.settle()
+        for device in self.devices:
+            is_true = device.has_left or _state_of(rig, device) != b"online"
+            assert is_true, f"{device.topic!r} died with the board, but is online"
+            rig.broker.publish(device.topic.decode(), b"", 1, True)  # The rest knows nothing of it.
+        super().audit(rig)
+
+
+def _state_of(rig: "Rig", device: Device) -> bytes:
+    message = rig.node.router.retainer.get(device.topic)
+    return bytes(message.payload) if message else b""
+
+
 WORKLOADS = {
     "queued": Traffic,
     "retained": Retained,
@@ -138,4 +224,5 @@ WORKLOADS = {
     "full": Full,
     "qos2": ExactlyOnce,
     "large": Large,
+    "wills": Wills,
 }
