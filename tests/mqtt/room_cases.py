@@ -254,6 +254,11 @@ def case_a_slot_is_kept_for_the_administrator_on_the_network_and_on_the_cable():
     assert [login(rig, b"ann").code for _ in range(2)] == [0, FULL]
 
 
+def case_and_for_the_midge_command_where_there_are_no_users():
+    rig = Rig(limits={"clients": 1})
+    assert [rig.connect(name).code for name in (b"a", b"b", b"midge-cli-1")] == [0, FULL, 0]
+
+
 def case_all_devices_may_restart_at_once():
     rig = Rig(limits={"clients": 4}, users=[user("ann")])
     names = [b"device-%d" % number for number in range(4)]

@@ -126,9 +126,10 @@ class Server:
         if session and session.connection:
             session.connection.close()
             session.connection.closed(_TAKEN_OVER)
-        # Everyone on the cable is an admin, so there only the midge command counts as one.
+        # On the cable, and where there are no users, all are alike but the midge command.
         is_command = request.client_id.startswith(_COMMAND_LINE)
-        is_privileged = user.is_admin and not request.expiry and (is_command or user is not CABLE)
+        is_privileged = is_command if user in (CABLE, GUEST) else user.is_admin
+        is_privileged = is_privileged and not request.expiry
         if not self._find_slot(client, is_privileged, is_command):
             self._crowded = True
             raise ProtocolError(FULL, "clients", client_id)

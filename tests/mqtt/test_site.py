@@ -1,0 +1,82 @@
+"""Full nodes and power cuts, as the commands and the other nodes see them."""
+
+import pytest
+
+from midge_host.processes import wait_until
+from tests.mqtt import packets
+from tests.support import Midge, free_port, run_midge
+from tools.sim.mesh import Mesh
+
+
+def test_a_node_with_every_slot_and_subscription_taken_can_be_examined(keep, connect, tmp_path):
+    port, cable, config = free_port(), tmp_path / "cable", tmp_path / "midge.toml"
+    config.write_text('name = "shed"\n[limits]\nclients = 3\nsubscriptions = 16\n')
+    flags = "--port", port, "--serial", cable, "--store", tmp_path / "store"
+    keep(Midge("sim", config, *flags)).wait_for("ready")
+    devices = [connect(port, f"device-{number}", persistent=True) for number in range(3)]
+    for device in devices:
+        device.subscribe("cmd")
+    assert connect(port).connack == 0x97
+    for way in (("--port", port), ("--device", cable)):
+        assert run_midge("status", *way).stdout.startswith("shed ")
+        assert "device-2" in run_midge("queue", "sessions", *way).stdout
+    assert not any(device.closed for device in devices)
+
+
+def test_a_device_that_dies_with_the_board_goes_offline_upstream(
+    keep, connect, mosquitto, tmp_path
+):
+    port, cable = free_port(), tmp_path / "cable"
+    flags = "--port", port, "--serial", cable, "--store", tmp_path / "board"
+    board = keep(Midge("sim", *flags))
+    board.wait_for("ready")
+    far = "--upstream", mosquitto.url, "--port", free_port(), "--store", tmp_path / "bridge"
+    keep(Midge("bridge", "--device", cable, *far))
+    cloud = connect(mosquitto.port)
+    cloud.subscribe("+/state")
+
+    def announce(name):
+        device = connect(
+            port, version=4, prepare=lambda paho: paho.will_set(f"{name}/state", "offline", 1, True)
+        )
+        device.paho.publish(f"{name}/state", "online", 0, True)
+
+    def states():
+        return {message.topic: message.payload for message in cloud.messages}
+
+    announce("pump")
+    announce("lamp")
+    wait_until(lambda: len(states()) == 2, states)
+    board.kill()
+    keep(Midge("sim", *flags)).wait_for("ready")
+    announce("lamp")
+    wait_until(lambda: states() == {"pump/state": b"offline", "lamp/state": b"online"}, states)
+    connect(port).publish("last/state", "x")
+    wait_until(lambda: "last/state" in states(), states)
+    assert states()["lamp/state"] == b"online"
+
+
+class Sink:
+    def write(self, buffer, count):
+        return count
+
+
+@pytest.mark.parametrize("will_qos", [0, 1, 2])
+@pytest.mark.parametrize("retain", [False, True])
+def test_a_birth_follows_its_will_across_a_link_that_was_down(will_qos, retain):
+    mesh = Mesh()
+    root, board = mesh.add("root"), mesh.add("board")
+    mesh.join(board, root, baud=115200)
+    mesh.start()
+    inbox = root.listen("state", durable=True)
+    hello = packets.connect(b"lamp", 4, will=(b"state", b"offline", will_qos << 1 | retain, b""))
+    hello += packets.publish(4, b"state", b"online", 0, retain)
+    root.cut_power()
+    for _ in range(2):
+        board.boot()
+        board.attempt(lambda: board.broker.server.accept(Sink(), {}).feed(hello))
+        mesh.run(5000)
+    root.boot()
+    mesh.settle()
+    assert b"offline" in inbox.payloads and inbox.payloads[-1] == b"online"
+    assert root.retained("state") == (b"online" if retain else None)
