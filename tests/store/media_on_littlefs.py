@@ -157,10 +157,10 @@ def default_size_takes_most_of_the_flash_and_stays(port):
 
 def default_size_is_what_the_heap_can_index_and_never_shrinks(port):
     with Board(port, BLOCKS):
-        medium = open_medium("store", None, lambda: None, 20 * 168)
+        medium = open_medium("store", None, lambda: None, 20 * 160)
         medium.provide(medium.count)
         assert medium.count == 20
-        assert open_medium("store", None, lambda: None, 16 * 168).count == 20
+        assert open_medium("store", None, lambda: None, 16 * 160).count == 20
 
 
 def default_size_on_a_large_flash_is_what_two_minutes_create(port):

@@ -32,6 +32,16 @@ def test_under_littlefs(check, port):
     run_micropython(ON_LITTLEFS, check, port, heap="128M")
 
 
+@pytest.mark.bits32
+@pytest.mark.parametrize("messages", [0, 6000])
+def test_a_store_of_ten_mebibytes_opens_and_works_in_a_small_heap(tmp_path, messages):
+    script, image = ON_LITTLEFS.with_name("large_on_littlefs.py"), tmp_path / "flash"
+    image.touch()
+    run_micropython(script, "fill", image, messages, heap="4M")
+    output = run_micropython(script, "open", image, 72 << 10, heap="1M")
+    assert output.split() == [str(2688 * 4096), str(messages + 200)]
+
+
 @pytest.mark.parametrize("kind", ["files", "flash"])
 @settings(max_examples=25, deadline=None, derandomize=True)
 @given(st.lists(st.tuples(st.integers(0, 7), st.binary(max_size=700)), max_size=30))

@@ -91,7 +91,7 @@ class Catalog:
         except Exception:
             # Give its segments back, as recovery does after a cut. The last is retired first.
             log.doomed += log.order[before:]
-            log.order, log.bases = log.order[:before], log.bases[:before]
+            log.forget(before, len(log.order))
             log.unsynced = 0
             log.epoch += 1
             log.close_head()

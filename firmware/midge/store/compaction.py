@@ -122,8 +122,10 @@ class Compactor:
             log.write_header(target, erases, base, False, log.order[place])
         log.epoch += 1
         log.doomed.append(log.order[place])
-        log.order[place : place + 1] = [target] if base else []
-        log.bases[place : place + 1] = [base] if base else []
+        if base:
+            log.order[place], log.bases[place] = target, base
+        else:
+            log.forget(place, place + 1)
         self._place += bool(base)
         self._fill = fill
         for move in moves:

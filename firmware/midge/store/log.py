@@ -16,6 +16,7 @@ from midge.compat import TYPE_CHECKING, const
 from midge.errors import StoreFull
 from midge.kernels import copy
 from midge.store.records import FRAME_BYTES, pack_number, seq_of, write_record
+from midge.store.rows import discard, empty_row, splice
 
 if TYPE_CHECKING:
     from collections.abc import Iterator, Sequence
@@ -40,9 +41,11 @@ class Log:
         self._damaged = -1
         self.segment_bytes = medium.segment_bytes
         self.record_bytes = min(record_bytes, medium.segment_bytes - HEADER_BYTES, 0xFFFE)
-        self.order: list[int] = []  # segments in use, oldest first; the last is the head
-        self.bases: list[int] = []  # and the base number of each
-        self.free: list[int] = []
+        segments = max(medium.count, medium.extent)
+        self.order = empty_row(segments)  # segments in use, oldest first; the last is the head
+        self.bases = [0] * segments  # and the base number of each
+        del self.bases[:]  # Unlike pop(), this leaves the list its room.
+        self.free = empty_row(segments)
         self.doomed: list[int] = []  # out of the order, but their headers still stand
         self._tried: list[int] = []  # taken from free since a header was last written
         self._suspects: list[int] = []  # the last time that they were taken, they failed
@@ -191,6 +194,15 @@ class Log:
         """Tell whether a record in the segment at this place in the order is the real one."""
         return place + 1 == len(self.bases) or seq < self.bases[place + 1]
 
+    def forget(self, start: int, end: int) -> None:
+        """Take the segments at these places out of the order."""
+        splice(self.order, start, end)
+        del self.bases[start:end]
+
+    def add_free(self, start: int, end: int) -> None:
+        for index in range(start, end):
+            self.free.append(index)
+
     def erases_of(self, index: int, unknown: int) -> int:
         """Return a segment's erase count, unless a cut took it or the segment was never used."""
         erases, complement = unpack_from("<ii", self.peek(index, 0, HEADER_BYTES), 16)
@@ -201,7 +213,8 @@ class Log:
         self.retire()
         if not self.free:
             raise StoreFull("the store has no free segment")
-        index = self.free.pop(0)
+        index = self.free[0]
+        splice(self.free, 0, 1)
         if index not in self._tried:
             self._tried.append(index)
         try:
@@ -240,8 +253,7 @@ class Log:
                 self._suspects.remove(index)
             if index != sound and not is_suspect:
                 self._suspects.append(index)
-            elif index != sound and index in self.free and self.monitor:
-                self.free.remove(index)
+            elif index != sound and self.monitor and discard(self.free, index):
                 self.monitor.event("store/worn", "segment %d is worn out" % index, True)
         self._tried.clear()
 

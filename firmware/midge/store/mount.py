@@ -4,6 +4,7 @@ Opening changes no existing segment, so a store that the log goes on to refuse
 is left as it was.
 """
 
+import gc
 import os
 import sys
 
@@ -25,7 +26,7 @@ _DEFAULT_BYTES_MICROPYTHON = const(8 << 20)
 _DEFAULT_MEBIBYTES_CPYTHON = const(1024)
 # Creating one costs an erase and some 3,000 small reads, so this many take about two minutes.
 _DEFAULT_BLOCKS_MAX = const(640)
-_HEAP_FOR_A_BLOCK = const(168)  # A segment takes 14 bytes, and all of them may take a twelfth.
+_HEAP_FOR_A_BLOCK = const(160)  # A segment takes 10 bytes, and all of them may take a sixteenth.
 _SPARE_BLOCKS = const(8)  # littlefs needs free blocks for the folder's own metadata.
 _FOLDER_MODE = const(0x4000)
 _LOCK_AT_ONCE = const(2 | 4)  # LOCK_EX | LOCK_NB, on Linux and macOS alike.
@@ -132,7 +133,11 @@ def _open_in_place(
             "the flash has room for a store of %d bytes, not %d; lower the size or delete files"
             % (most * block_bytes, count * block_bytes)
         )
-    return InPlaceMedium(flash, mapper.map(extent, absent), count, mapper.resize)
+    # What lasts should not land amid the garbage, where it would cut up the room for the log.
+    gc.collect()
+    blocks = mapper.map(extent, absent)
+    gc.collect()
+    return InPlaceMedium(flash, blocks, count, mapper.resize)
 
 
 def default_blocks(room: int, heap_bytes: int) -> int:

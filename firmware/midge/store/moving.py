@@ -1,9 +1,12 @@
 """Moves a segment as it is, offsets and all. Loaded only for a lowered size or a bad block."""
 
+from array import array
+
 from midge.compat import TYPE_CHECKING, const
 from midge.errors import StoreError
 from midge.store.log import HEADER_BYTES
 from midge.store.records import KEPT, MESSAGE, topic_of
+from midge.store.rows import discard
 
 if TYPE_CHECKING:
     from midge.store.store import Store
@@ -42,7 +45,7 @@ def shrink(store: "Store") -> None:
                 "what the store holds needs a size of %d bytes; raise store.size, or drain it first"
                 % (least * log.segment_bytes)
             )
-    log.free[:] = [index for index in log.free if index < medium.count]
+    log.free[:] = array("H", (index for index in log.free if index < medium.count))
     log.close_head()
     log.reserve(0)  # Its header tells the next start that the surplus files are not missing.
     for place, index in enumerate(log.order):
@@ -50,5 +53,5 @@ def shrink(store: "Store") -> None:
             store.progress()
             move(store, place, log.segment_bytes)
             log.sync()
-            log.free.remove(index)
+            discard(log.free, index)
     medium.provide(medium.count)

@@ -28,6 +28,7 @@ from midge.store.records import (
     topic_of,
     weight_of,
 )
+from midge.store.rows import discard
 from midge.store.segments import read_headers
 
 if TYPE_CHECKING:
@@ -66,15 +67,15 @@ class Recovery:
         self._lost_segments = len(losses)
         if not log.order:
             log.close_head()
-        ends = []
+        ends = [0] * len(log.order)
         for place, index in enumerate(log.order):
             log.seq = log.bases[place]
             log.offset = self._walk(place, log.segment_bytes, self._replay_catalog)
             self._check_tail(index, log.offset, index == log.order[-1])
-            ends.append(log.offset)
+            ends[place] = log.offset
         while log.order and log.order[-1] in self._checkpointing:
-            log.doomed.append(log.order.pop())
-            log.bases.pop()
+            log.doomed.append(log.order[-1])
+            log.forget(len(log.order) - 1, len(log.order))
             log.close_head()
         log.garbage = len(log.order) * log.segment_bytes
         for backlog in self._catalog.backlogs.values():
@@ -130,8 +131,9 @@ class Recovery:
             self._monitor.event("store/failed", "cannot add to the store: %s" % error, True)
             if medium.wears:
                 medium.count = min(medium.count, medium.extent)
-        log.free += range(extent, medium.extent)
-        log.free = [index for index in log.free if index not in medium.absent]
+        log.add_free(extent, medium.extent)
+        for index in medium.absent:
+            discard(log.free, index)
 
     def _walk(self, place: int, end: int, replay: "Replay") -> int:
         """Pass a segment to replay() in bufferfuls, and return where it stopped.

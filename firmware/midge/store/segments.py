@@ -7,8 +7,11 @@ from midge.compat import TYPE_CHECKING
 from midge.errors import StoreError
 from midge.store.log import HEADER_BYTES, MAGIC, VERSION
 from midge.store.records import number_at
+from midge.store.rows import empty_row, splice
 
 if TYPE_CHECKING:
+    from collections.abc import Sequence
+
     from midge.store.log import Log
 
 
@@ -18,8 +21,8 @@ def read_headers(log: "Log") -> "tuple[set[int], list[str]]":
     Return those that a checkpoint opened, and a line for each one that is lost.
     """
     medium = log.medium
-    standing: list[tuple[int, int]] = []
-    free, checkpointing, losses = [], set(), []
+    checkpointing, losses = set(), []
+    wear = empty_row(medium.extent)  # of each free segment, since the least worn goes first
     newer = newest = witnessed = 0
     for index in range(medium.extent):
         header = memoryview(bytes(log.peek(index, 0, HEADER_BYTES)))
@@ -28,11 +31,13 @@ def read_headers(log: "Log") -> "tuple[set[int], list[str]]":
         if version > VERSION and (is_whole or has_magic):
             newer = version
             if is_whole:
-                standing.clear()
+                log.forget(0, len(log.order))
                 break
         if is_whole:
             base = number_at(header, 28)
-            standing.append((base, index))
+            place = _place_in(log.bases, base)
+            log.bases.insert(place, base)
+            splice(log.order, place, place, index)
             log.identity = identity
             if base > newest:
                 newest, witnessed = base, extent
@@ -44,8 +49,11 @@ def read_headers(log: "Log") -> "tuple[set[int], list[str]]":
         erases = log.erases_of(index, 0)
         log.erases += erases
         if not (is_whole or has_magic):
-            free.append((erases * medium.wears, index))
-    if newer and not standing:  # Among headers of our own, a higher number is a flipped bit.
+            erases = min(erases * medium.wears, 0xFFFF)
+            place = _place_in(wear, erases)
+            splice(wear, place, place, erases)
+            splice(log.free, place, place, index)
+    if newer and not log.order:  # Among headers of our own, a higher number is a flipped bit.
         raise StoreError(
             "the store has format %d, and this Midge reads up to %d; upgrade Midge"
             % (newer, VERSION)
@@ -53,23 +61,30 @@ def read_headers(log: "Log") -> "tuple[set[int], list[str]]":
     for index in range(witnessed):
         if index >= medium.extent or index in medium.absent:
             losses.append("segment %d is missing" % index)
-    free.sort()
-    log.free = [index for _, index in free]
-    standing.sort()
-    _undo_copy(log, standing)
-    log.bases = [base for base, _ in standing]
-    log.order = [index for _, index in standing]
+    _undo_copy(log)
     return checkpointing, losses
 
 
-def _undo_copy(log: "Log", standing: "list[tuple[int, int]]") -> None:
+def _place_in(keys: "Sequence[int]", key: int) -> int:
+    """Return where a key belongs among sorted ones. Sorting pairs would take far more heap."""
+    low, high = 0, len(keys)
+    while low < high:
+        middle = (low + high) // 2
+        if keys[middle] <= key:
+            low = middle + 1
+        else:
+            high = middle
+    return low
+
+
+def _undo_copy(log: "Log") -> None:
     """Drop a copy whose source still stands, which is then next to it in the order."""
-    before: tuple[int, int, tuple[int, int]] | None = None
-    for entry in standing:
-        checksum, _, source = unpack_from("<I16sI", log.peek(entry[1], 0, HEADER_BYTES), 4)
+    before: tuple[int, int] | None = None
+    for place, index in enumerate(log.order):
+        checksum, _, source = unpack_from("<I16sI", log.peek(index, 0, HEADER_BYTES), 4)
         if before and (source == before[0] or checksum == before[1]):
-            copy = entry if source == before[0] else before[2]
-            standing.remove(copy)
-            log.doomed.append(copy[1])
+            copy = place if source == before[0] else place - 1
+            log.doomed.append(log.order[copy])
+            log.forget(copy, copy + 1)
             return
-        before = checksum, source, entry
+        before = checksum, source

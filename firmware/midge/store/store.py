@@ -303,7 +303,7 @@ class Store:
             last = medium.count
         except OSError:  # the disk is full, so this is all the store there is
             last = medium.extent
-        log.free += range(extent, medium.extent)
+        log.add_free(extent, medium.extent)
         return last - extent
 
     def _retry(self) -> None:

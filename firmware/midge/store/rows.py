@@ -1,0 +1,27 @@
+"""Rows of segment numbers, at two bytes each.
+
+A row gets all its room at the start, because a large one could not grow in a fragmented heap.
+MicroPython's arrays have no insert(), pop() or remove(), but keep their room through splice().
+"""
+
+from array import array
+
+
+def empty_row(room: int) -> "array[int]":
+    row = array("H", range(room))
+    splice(row, 0, room)
+    return row
+
+
+def splice(row: "array[int]", start: int, end: int, *numbers: int) -> None:
+    """Put numbers in the place of row[start:end]."""
+    row[start:end] = array("H", numbers)
+
+
+def discard(row: "array[int]", number: int) -> bool:
+    """Take a number out, and tell whether it was there."""
+    for place, each in enumerate(row):
+        if each == number:
+            splice(row, place, place + 1)
+            return True
+    return False
