@@ -35,13 +35,13 @@ _Search = Callable[[Image, int, range], Iterator[Reference]]
 class _Chip(NamedTuple):
     name: str  # as esptool spells it
     offset: int  # of the file in flash
-    references: _Search | None  # None where no frozen image has been seen to start
+    references: _Search
 
 
 _CHIPS = {
     0: _Chip("esp32", 0x1000, xtensa_references),
     5: _Chip("esp32c3", 0, riscv_references),
-    9: _Chip("esp32s3", 0, None),
+    9: _Chip("esp32s3", 0, xtensa_references),
 }
 
 
@@ -69,8 +69,6 @@ def freeze(firmware: bytes, modules: Mapping[str, bytes]) -> bytes:
     """Return the firmware with modules frozen in. The application stays inside its partition."""
     application = _Application(firmware)
     image, search = application.image, application.chip.references
-    if not search:
-        raise Refused(f"Midge cannot yet be frozen for the {application.chip.name}")
     data, text = application.mapped("DROM"), application.mapped("IROM")
     machine_code = bytearray()
 
@@ -87,7 +85,7 @@ def freeze(firmware: bytes, modules: Mapping[str, bytes]) -> bytes:
         )
     added = frozen.data + bytes(-len(frozen.data) % 4)
 
-    edits = [(_reserved_end(image, search, data), data.end + len(added))]
+    edits = [(end, data.end + len(added)) for end in _reserved_ends(image, search, data)]
     for old, new in frozen.moves.items():
         references = list(search(image, old, _EVERYWHERE))
         if not references:
@@ -100,15 +98,22 @@ def freeze(firmware: bytes, modules: Mapping[str, bytes]) -> bytes:
     return application.save()
 
 
-def _reserved_end(image: Image, search: _Search, data: Segment) -> Reference:
+def _reserved_ends(image: Image, search: _Search, data: Segment) -> list[Reference]:
     """Find `_rodata_reserved_end`, past which ESP-IDF would map other things over the modules.
 
     Other symbols have the same value and must keep it, but only this one is used together with
-    the start of the data.
+    the start of the data. An S3 uses the pair twice.
     """
-    start = only(search(image, data.address, _EVERYWHERE), "the start of the mapped data").place
-    beside = range(start - _BESIDE_BYTES, start + _BESIDE_BYTES + 1)
-    return only(search(image, data.end, beside), "the end of the mapped data")
+    starts = [start.place for start in search(image, data.address, _EVERYWHERE)]
+    if not starts:
+        raise Refused("no code is seen to use the start of the mapped data")
+    return [
+        only(
+            search(image, data.end, range(start - _BESIDE_BYTES, start + _BESIDE_BYTES + 1)),
+            "the end of the mapped data",
+        )
+        for start in starts
+    ]
 
 
 def _chip(firmware: bytes) -> _Chip:

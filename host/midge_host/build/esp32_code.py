@@ -1,6 +1,6 @@
 """Finds where an ESP32's machine code loads an address, and makes it load another.
 
-The ESP32 runs Xtensa code, and the C3 runs RISC-V. Each search looks among the given places, and
+The ESP32 and the S3 run Xtensa code, and the C3 RISC-V. A search looks among the given places, and
 refuses the image if the address is there in a form that it cannot change.
 """
 
