@@ -170,6 +170,16 @@ def case_a_late_time_out_does_not_mark_a_device_that_has_a_new_id():
         assert state(rig) == payload
 
 
+def case_nor_one_that_retains_nothing():
+    rig = Rig()
+    reader = rig.connect()
+    reader.subscribe(STATE)
+    for name, keepalive in ((b"boot-1", 10), (b"boot-2", 0)):
+        device(rig, name, 0, False, keepalive=keepalive, will=will(0, False))
+    rig.wait(20)
+    assert reader.payloads() == [b"online"] * 2
+
+
 def case_nor_one_that_has_since_gone_to_sleep():
     rig = Rig()
     device(rig, b"boot-1", keepalive=10)

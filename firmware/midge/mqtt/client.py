@@ -45,7 +45,7 @@ _RECEIVE_MAXIMUM_EXCEEDED = const(0x93)
 _TOO_LARGE = const(0x95)
 _CONNECT_BYTES_MAX = const(8192)  # unless the node's buffer is larger
 _USUAL_WILL_BYTES = const(192)  # a connection's own memory covers so much
-_BIRTH_MS = const(10000)  # for so long, the fast path is not allowed to miss a birth message
+_EARLY_MESSAGES = const(16)  # kept off the fast path, which would not notice a birth among them
 # The reasons that a client may give.
 _PUBACK_REASONS = b"\0\x10\x80\x83\x87\x90\x91\x97\x99"
 _PUBREL_REASONS = b"\0\x92"
@@ -62,7 +62,7 @@ class Client(Connection):
     borrowed = 0  # bytes of node.memory, until it is let in
     _hello = b""  # a long CONNECT, as far as it has come
     _has_overrun = False  # it has had more QoS 2 messages open than the window
-    _is_holding_burst = False
+    _early_messages = 0  # still to come
     _was_denied = False  # the persistent session that it asked for
     was_interrupted = False  # it was sent DISCONNECT while it was talking, and may go on
 
@@ -178,8 +178,8 @@ class Client(Connection):
             if self.borrowed:  # it may outlast the connection
                 will.borrowed, self.borrowed = self.borrowed, 0
             server.wills.add(will)
-            if self.burst is not None and server.wills.awaits_birth(will):
-                self.burst, self._is_holding_burst = None, True
+            if self.burst is not None:
+                self.burst, self._early_messages = None, _EARLY_MESSAGES
         server.announce(session)
 
     def _make_will(self, request: Connect, client_id: bytes) -> "Will | None":
@@ -253,15 +253,11 @@ class Client(Connection):
         return None if marks is None else (backlog, marks)
 
     def _prepare_birth(self, will: Will, message: "Message") -> bool:
-        if will.is_on(message.topic):
-            if not self.server.wills.prepare_birth(will, message):
-                return False
-            self._release_burst()
-        return True
-
-    def _release_burst(self) -> None:
-        if self._is_holding_burst:
-            self.burst, self._is_holding_burst = self.server.burst, False
+        if self._early_messages:
+            self._early_messages -= 1
+            if not self._early_messages:
+                self.burst = self.server.burst
+        return not will.is_on(message.topic) or self.server.wills.prepare_birth(will, message)
 
     def acknowledge(self, first: int, packet_id: int, reason: int) -> None:
         if reason and self.version == 5:
@@ -331,8 +327,6 @@ class Client(Connection):
         self.closed(_SERVER_BUSY)
 
     def check_silence(self, now: int) -> None:
-        if self._is_holding_burst and ticks_diff(now, self.opened_at) > _BIRTH_MS:
-            self._release_burst()
         if not self.session:
             if ticks_diff(now, self.opened_at) > self.node.limits.connect_seconds * 1000:
                 self.refuse(0, "connect_timeout")

@@ -32,6 +32,7 @@ _RETAIN = const(4)
 _NEVER = const(0x3FFFFFFF)
 _RETRY_SECONDS = const(60)
 _LINGER_SECONDS = const(60)  # for the record of a will that is published time and again
+_ROUNDING_SECONDS = const(2)
 _KNOWN_MAX = const(64)
 _OWN_BYTES = const(256)  # of heap for a usual will, which its connection no longer covers
 
@@ -138,7 +139,7 @@ class Wills:
             self._remember(will, False)
             self._store(will)
 
-    def awaits_birth(self, will: Will) -> bool:
+    def _awaits_birth(self, will: Will) -> bool:
         """Tell whether some subscriber may have had this will, and nothing since."""
         return not self._known.get(crc32(will.text) >> 2)
 
@@ -148,7 +149,7 @@ class Wills:
         Returns False while the flash is failing: the will must get there ahead of the state that
         it is to correct.
         """
-        is_awaited = self.awaits_birth(will)
+        is_awaited = self._awaits_birth(will)
         is_news = is_awaited or (message.retain and self._node.router.retainer.is_news(message))
         if is_news and not self._store(will):
             return False
@@ -173,9 +174,7 @@ class Wills:
     def leave(self, will: Will, silent_seconds: int, excused_seconds: int) -> None:
         """Start a will's delay. An excused client first has so long to come back."""
         uptime, delay = self._node.clock.uptime, _unpack(will.text)[1]
-        will.heard_at = uptime - (
-            silent_seconds and silent_seconds + 2
-        )  # which allows for rounding
+        will.heard_at = uptime - (silent_seconds and silent_seconds + _ROUNDING_SECONDS)
         if excused_seconds and not will.is_excused and self._node.memory.take(_OWN_BYTES):
             will.is_excused = True
             will.borrowed += _OWN_BYTES
@@ -258,7 +257,7 @@ class Wills:
         elif will.replaced_at < will.heard_at:
             reason = self._node.router.route(message, self._sessions.get(will.client_id))
             for other in self._wills:
-                if other.is_on(message.topic) and not self.awaits_birth(other):
+                if other.is_on(message.topic) and not self._awaits_birth(other):
                     self._remember(other, False)
             if reason >= 0x80 and message.retain and not self._clear_state(message):
                 return  # the flash is failing; try again in a second
@@ -268,9 +267,8 @@ class Wills:
         """Leave no retained value, if there was no room for the will to replace it."""
         router = self._node.router
         state = router.retainer.get(message.topic)
-        if state and (
-            state.size != message.size if state.upload else state.payload != message.payload
-        ):
+        is_will = state and (state.upload or state.payload == message.payload)
+        if state and not (is_will and state.size == message.size):
             try:
                 router.store.add(Message(message.topic, b"", 1, True), {}, True)
             except StoreError:
