@@ -172,10 +172,10 @@ class Broker:
         """Take one turn, waiting at most so long for input. Return the time until one is due."""
         if self._in_turn or not self.is_open:
             raise MidgeError("cannot poll from a callback, or once closed")
-        self.loop.wait(timeout_ms if timeout_ms < self._wait_ms else self._wait_ms)
+        self._wait(timeout_ms if timeout_ms < self._wait_ms else self._wait_ms)
         self._in_turn = True
         try:
-            self.loop.dispatch()
+            self._dispatch()
             self._wait_ms = self.node.end_turn()
         except BaseException:
             self._shut()  # RAM is in doubt, so it ends as a power cut would
@@ -234,7 +234,7 @@ class Broker:
         try:  # as shield(), whose frame a Pico's stack cannot spare
             callback(*arguments)
         except Exception as error:
-            self.on_error(error)
+            self._complain(error)
         self._joins_commit = before
 
     def shield(self, callback: "Callable[..., object]", *arguments: object) -> None:
@@ -242,7 +242,25 @@ class Broker:
         try:
             callback(*arguments)
         except Exception as error:
+            self._complain(error)
+
+    def _wait(self, timeout_ms: int) -> None:
+        try:
+            self.loop.wait(timeout_ms)
+        except MemoryError:
+            self.node.monitor.is_heap_short = True
+
+    def _dispatch(self) -> None:
+        try:
+            self.loop.dispatch()
+        except MemoryError:  # The streams that were not reached are still ready in the next turn.
+            self.node.monitor.is_heap_short = True
+
+    def _complain(self, error: Exception) -> None:
+        try:
             self.on_error(error)
+        except MemoryError:  # Or the callback would be run a second time.
+            self.node.monitor.is_heap_short = True
 
     def _report(self, error: Exception) -> None:
         self.node.monitor.event("application/error", "a callback raised %r" % error, True)

@@ -3,6 +3,7 @@
 import gc
 import sys
 
+from midge.board import heap
 from midge.compat import TYPE_CHECKING, const
 
 if TYPE_CHECKING:
@@ -49,17 +50,17 @@ def open_broker(settings: "dict[str, Any]") -> "Broker":
         import network
 
         network.WLAN()  # An ESP32's radio takes its memory from what our heap would grow into.
-    heap: Any = gc  # whose threshold CPython spells otherwise
-    heap.threshold(8192)  # Collect often while loading, so that what stays is packed at one end.
+    collector: Any = gc  # whose threshold CPython spells otherwise
+    collector.threshold(8192)  # Often while loading, so that what stays is packed at one end.
     from midge.broker import Broker
 
     broker = Broker(settings)
     broker.node.agenda.run_actions()  # The application may publish before the first turn.
     gc.collect()
-    free = heap.mem_free()
+    free = heap.free()
     # What lasts is strewn as far as the garbage reaches. The rest stays in one piece, for buffers.
     spare = free - 36 * broker.node.limits.buffer_bytes
-    heap.threshold(max(free // 4, min(spare, _GARBAGE_BYTES)))
+    collector.threshold(max(free // 4, min(spare, _GARBAGE_BYTES)))
     return broker
 
 
@@ -70,10 +71,21 @@ def serve(broker: "Broker", application: str = "/lib/midge_app") -> None:
     try:
         if _exists(application + "/midge_app.mpy"):
             sys.path.insert(0, application)
+            broker.node.agenda.later(_fit_around_application, broker)
             __import__("midge_app").setup(broker)
         broker.run()
     finally:
         broker.close()
+
+
+def _fit_around_application(broker: "Broker") -> None:
+    """Lower the limits, if the application has taken most of what was set aside for it."""
+    from midge.sizing import fit_tables
+
+    limits = broker.node.limits
+    fit_tables(
+        broker.server, limits.clients * bool(broker.listeners), limits.application_bytes // 4
+    )
 
 
 def _announce(broker: "Broker") -> None:

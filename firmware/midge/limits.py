@@ -1,23 +1,24 @@
 """Every bound on RAM and time.
 
-A board profile, or the "limits" table of the settings, overrides any of them. In a small heap,
-startup.py first halves buffer_bytes and send_bytes.
+The "limits" table of the settings overrides any of them. At each start, sizing.py then lowers
+the tables to what this heap and these sockets hold, and fits the sizes that were not given.
 """
 
 
 class Limits:
     # Tables
-    clients = 8  # connected at once
-    sessions = 16  # persistent sessions, connected or not
-    subscriptions = 256  # over all clients, queues and links
-    queues = 8  # with endpoints
-    consumers = 16  # of queues, replay, $get and $latest; and as many requests awaiting a reply
-    retained = 1024  # topics
+    clients = 500  # connected at once
+    sessions = 10_000  # persistent sessions, connected or not
+    subscriptions = 100_000  # over all clients, queues and links
+    filter_bytes = 64 << 20  # of heap for those
+    queues = 1024  # with endpoints
+    consumers = 4096  # of queues, replay, $get and $latest; and as many requests awaiting a reply
+    retained = 200_000  # topics
 
     # One packet
-    packet_bytes = 66 * 1024  # largest accepted
+    packet_bytes = 1 << 20  # largest accepted
     buffer_bytes = 2048  # largest held in RAM; longer messages stream through the store
-    burst_bytes = 2048  # relayed at once by the fast path; 0 leaves it out, to save heap
+    burst_bytes = 4096  # relayed at once by the fast path; 0 leaves it out, to save heap
     topic_bytes = 250
     topic_levels = 32
 
@@ -34,3 +35,6 @@ class Limits:
     # The store
     backlog_percent = 50  # of the store, for a backlog that has no quota of its own
     lazy_seconds = 3  # longest that a kept QoS 0 message waits for flash
+
+    # The application
+    application_bytes = 0  # of heap that no table may take

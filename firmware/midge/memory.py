@@ -1,9 +1,16 @@
-"""The allowance for what a node holds in RAM beyond a turn, and whose size a peer chooses."""
+"""Counts the RAM whose size a peer chooses. sizing.py decides how much there is."""
+
+from midge.compat import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from collections.abc import Sized
 
 
 class Memory:
-    def __init__(self, size: int) -> None:
-        self.size = self.free = size  # bytes
+    def __init__(self) -> None:
+        self.free = 1 << 28  # bytes for what lasts, such as long client ids and topic aliases
+        self.lendable = 1 << 28  # and for what passes, while no table has an entry
+        self.tables: list[tuple[Sized, int]] = []  # each with the bytes of one entry
 
     def take(self, count: int) -> bool:
         """Count so many bytes as held, if there is room for them."""
@@ -14,3 +21,10 @@ class Memory:
 
     def give(self, count: int) -> None:
         self.free += count
+
+    def spare(self) -> int:
+        """Return what input and output on their way may borrow: the room that tables leave."""
+        spare = self.lendable
+        for table, entry_bytes in self.tables:
+            spare -= len(table) * entry_bytes
+        return spare

@@ -14,6 +14,9 @@ class Monitor:
 
     def __init__(self, clock: "Clock") -> None:
         self._clock = clock
+        # These two are set where a MemoryError is caught, as counting may need heap itself.
+        self.is_heap_short = False
+        self.starved = 0  # connections
         self.blamed: dict[str, tuple[int, bytes, bytes]] = {}  # by counter: uptime, who and what
         self.counters: dict[str, int] = {}
         self.events: list[tuple[str, str, bool]] = []  # until the end of the turn

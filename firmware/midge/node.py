@@ -16,7 +16,7 @@ from midge.topics.trie import Trie
 
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from typing import Protocol
+    from typing import Any, Protocol
 
     from midge.clock import Clock
     from midge.limits import Limits
@@ -38,11 +38,9 @@ class Node:
         self.clock = clock
         self.limits = limits
         self.monitor = Monitor(clock)
-        # Room is set aside now, as a fragmented heap may have no gap large enough later.
-        trie = Trie(min(limits.subscriptions, 1024))
-        self.store = Store(medium, trie, clock, limits, self.monitor)
+        self.store = Store(medium, Trie(), clock, limits, self.monitor)
         self.router = Router(name, self.store, clock, limits, self.monitor)
-        self.memory = Memory(limits.clients * limits.buffer_bytes)
+        self.memory = Memory()
         self.agenda = self.router.agenda
         self.inbox = memoryview(bytearray(limits.buffer_bytes))  # every connection reads into it
         self.services: list[Service] = []  # ticked after every commit
@@ -68,21 +66,27 @@ class Node:
         ]
 
     def end_turn(self) -> int:
-        """Finish a turn. Return the milliseconds that may pass, with no input, until the next."""
+        """Finish a turn. Return the milliseconds that may pass, with no input, until the next.
+
+        A MemoryError ends only the step that it is in, and the next turn takes that up again.
+        """
         agenda, log = self.agenda, self.store.log
         is_lazy_due = self.clock.uptime != self._chores_at and self._do_chores()
         if self.monitor.events:
-            self._publish_events()
+            self._attempt(Node._publish_events, self)
         if agenda.actions:
             agenda.run_actions()
         is_sound = not (log.urgent or is_lazy_due) or self._commit(is_lazy_due)
         agenda.run_workers()
         self._tick_services()
         if is_sound and (log.garbage >= log.segment_bytes or self.store.compactor.sweeping):
-            is_sound = self._tidy()
-        if not is_sound:  # reported by the store; each connection sees to its own promises
-            return min(self._wait_ms, _RETRY_MS)
-        return 0 if agenda.workers is not None or agenda.actions or log.urgent else self._wait_ms
+            is_sound = self._attempt(Node._tidy, self)
+        if self.monitor.is_heap_short:
+            self._attempt(Node._report_shortage, self)
+        elif is_sound:
+            is_due = agenda.workers is not None or agenda.actions or log.urgent
+            return 0 if is_due else self._wait_ms
+        return min(self._wait_ms, _RETRY_MS) or 1  # Each connection sees to its own promises.
 
     def flush(self) -> None:
         """Commit everything, also what nobody is waiting for."""
@@ -90,34 +94,53 @@ class Node:
         self.router.retainer.flush()
         self.store.commit()
 
+    def _attempt(self, step: "Callable[[Any], object]", argument: object) -> bool:
+        """Take a step that may fail for want of heap or flash. The store reports its own faults."""
+        try:
+            step(argument)
+        except MemoryError:
+            self.monitor.is_heap_short = True
+        except StoreError:
+            pass
+        else:
+            return True
+        return False
+
     def _do_chores(self) -> bool:
         """Return whether it is time to store what nobody is waiting for."""
         self._chores_at = self.clock.uptime
         for chore in self.chores:
-            chore()
+            try:
+                chore()
+            except MemoryError:
+                self.monitor.is_heap_short = True
         return self.clock.uptime - self._flushed_at >= self.limits.lazy_seconds
 
     def _commit(self, everything: bool) -> bool:
-        try:
-            (self.flush if everything else self.store.commit)()
-        except StoreError:
-            return False
-        return True
+        if everything:
+            return self._attempt(Node.flush, self)
+        return self._attempt(Store.commit, self.store)
 
     def _tick_services(self) -> None:
         self._wait_ms = _IDLE_MS
         for service in self.services:
-            wait_ms = service.tick(self.clock.now)
-            if wait_ms < self._wait_ms:
-                self._wait_ms = wait_ms
+            try:
+                self._wait_ms = min(self._wait_ms, service.tick(self.clock.now))
+            except MemoryError:
+                self.monitor.is_heap_short = True
 
-    def _tidy(self) -> bool:
-        try:
-            if self.store.tidy():
-                self._wait_ms = 0
-        except StoreError:
-            return False
-        return True
+    def _tidy(self) -> None:
+        if self.store.tidy():
+            self._wait_ms = 0
+
+    def _report_shortage(self) -> None:
+        monitor = self.monitor
+        for destination in self.router.destinations.values():  # Any may have missed its call.
+            destination.wake()
+        monitor.count("heap/short")
+        if monitor.starved:
+            monitor.count("refused/memory", monitor.starved)
+        monitor.is_heap_short, monitor.starved = False, 0
 
     def _publish_events(self) -> None:
         monitor = self.monitor

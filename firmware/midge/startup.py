@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     _T = TypeVar("_T")
 
 if TYPE_CHECKING or ON_MICROPYTHON:
+    from midge import sizing
+    from midge.board import heap
     from midge.io.loop import Loop
 else:
     from midge.io.hostloop import Loop
@@ -36,7 +38,10 @@ _FEATURES = (
     ("midge.board.ntp", "ntp"),
     ("midge.health.install", "health"),
 )
-_SMALL_HEAP_BYTES = const(96 << 10)  # free once the code is loaded; it gets smaller buffers
+# The tenths of the free heap that recovery may fill, in each further try at a store that is too
+# much for it.
+_RETRIES = (4, 2, 0)
+_LEAST_PACKET_BYTES = const(66 << 10)
 _STORE_START_UP = ("blockmap", "moving", "recovery", "segments")
 
 
@@ -45,12 +50,12 @@ def start(
 ) -> None:
     settings = dict(settings)
     settings.setdefault("health", True)
-    limits = _read_limits(settings.get("limits", {}))
     services: list[Any] = []
     if settings.get("wifi"):  # first, as an ESP32's radio takes its memory from the same pool
         from midge.board.wifi import Wifi
 
         services.append(Wifi(broker, settings))
+    limits = _read_limits(settings.get("limits", {}))
     progress: Callable[[], object] = int
     if settings.get("watchdog"):
         from midge.board.watchdog import Watchdog
@@ -59,21 +64,78 @@ def start(
         services.append(watchdog)
         progress = watchdog.feed
         watchdog.arm()
+    clock = clock or _system_clock()
+
+    def build(room: "tuple[int, int, int] | None") -> None:
+        assert medium and clock
+        node = broker.node = Node(settings.get("name", "midge"), medium, clock, limits)
+        node.services += services
+        node.store.progress = progress
+        _scan(recover, node, room)
+        release(["midge.store." + name for name in _STORE_START_UP + ("folder",) * medium.wears])
+        _assemble(broker, node, settings)
+        release([name for name in sys.modules if name[:6] == "midge." and name[-8:] == ".install"])
+
     try:
         medium = medium or _scan(_open_medium, settings.get("store", {}), progress)
         broker.on_close.append(medium.close)
         release(["midge.store.mount"])  # so that recovery's code can have its room
-        node = Node(settings.get("name", "midge"), medium, clock or _system_clock(), limits)
-        node.services += services
-        node.store.progress = progress
-        _scan(recover, node)
-        release(["midge.store." + name for name in _STORE_START_UP + ("folder",) * medium.wears])
-        _assemble(broker, node, settings)
+        if "packet_bytes" not in settings.get("limits", {}):  # what one backlog can hold
+            quota = (medium.count * limits.backlog_percent // 100 - 1) * medium.segment_bytes
+            limits.packet_bytes = max(_LEAST_PACKET_BYTES, min(limits.packet_bytes, quota))
+        if ON_MICROPYTHON:
+            _build_to_fit(broker, build)
+        else:
+            build(None)
     finally:
         if broker.watchdog:
             broker.watchdog.release()
-    release([name for name in sys.modules if name[:6] == "midge." and name[-8:] == ".install"])
-    release(["midge.startup"])
+    release(["midge.sizing", "midge.startup"])
+
+
+def _build_to_fit(broker: "Broker", build: "Callable[[Any], None]") -> None:
+    """Load all that the store holds, or else as much as leaves room to run."""
+    opened, room = len(broker.on_close), None
+    for tenths in _RETRIES:
+        try:
+            build(room)
+            if not sizing.is_cramped(broker.server):
+                break
+        except MemoryError:
+            pass
+        _dismantle(broker, opened)
+        room = sizing.shares(sizing.free_bytes() * tenths // 10)
+    else:
+        build(room)
+    sockets = _count_sockets(broker.node.limits.clients) if broker.listeners else 0
+    sizing.fit_tables(broker.server, sockets, broker.node.limits.application_bytes)
+
+
+def _count_sockets(most: int) -> int:
+    """Return for how many clients the network stack has room, with one spare for takeovers."""
+    from midge.io.tcp import free_sockets
+
+    try:  # Enlarged pools have a spare for every client, as all may restart at once.
+        most = min(most, __import__("midge_image").CLIENTS)
+    except (ImportError, AttributeError):
+        pass
+    return max(1, free_sockets(most + 1) - 1)
+
+
+def _dismantle(broker: "Broker", opened: int) -> None:
+    """Give up a node that has served nobody. To the store, that is a power cut."""
+    if hasattr(broker, "node"):
+        # Emptied, as a stale pointer on the C stack can keep any one object alive.
+        store, trie = broker.node.store, broker.node.router.trie
+        tables: Any = store.catalog.backlogs, store.catalog.single, broker.node.router.destinations
+        for table in tables:
+            table.clear()
+        trie.__init__()  # type: ignore[misc]
+    while len(broker.on_close) > opened:
+        broker.on_close.pop()()
+    for name in ("node", "server", "loop", "listeners", "messaging"):
+        if hasattr(broker, name):
+            delattr(broker, name)
 
 
 def release(names: "list[str]") -> None:
@@ -89,12 +151,9 @@ def release(names: "list[str]") -> None:
 
 def _read_limits(values: "dict[str, int]") -> Limits:
     limits = Limits()
-    heap: Any = gc
     if ON_MICROPYTHON:
-        gc.collect()
-        if heap.mem_free() < _SMALL_HEAP_BYTES:
-            limits.buffer_bytes //= 2
-            limits.send_bytes //= 2
+        heap.claim()
+        sizing.fit_buffers(limits)
     for name, value in values.items():
         if name.startswith("_") or not hasattr(limits, name):
             raise MidgeError("there is no limit called %r" % name)
@@ -117,7 +176,7 @@ def _scan(step: "Callable[..., _T]", *arguments: object) -> "_T":
         collector: Any = gc  # CPython's has no threshold()
         threshold = collector.threshold()
         # Not never: what the step keeps would be strewn over the whole heap, leaving no large gap.
-        collector.threshold(collector.mem_free() // 2)
+        collector.threshold(heap.free() // 2)
         try:
             return step(*arguments)
         finally:
@@ -130,13 +189,14 @@ def _scan(step: "Callable[..., _T]", *arguments: object) -> "_T":
 def _open_medium(settings: "dict[str, Any]", progress: "Callable[[], Any]") -> "Medium":
     from midge.store.mount import open_medium
 
-    return open_medium(settings.get("path", "midge-store"), settings.get("size"), progress)
+    path, heap_bytes = settings.get("path", "midge-store"), heap.size() if ON_MICROPYTHON else 0
+    return open_medium(path, settings.get("size"), progress, heap_bytes)
 
 
-def recover(node: Node) -> None:
+def recover(node: Node, room: "tuple[int, int, int] | None" = None) -> None:
     from midge.store.recovery import Recovery
 
-    recovery = Recovery(node.store, node.monitor)
+    recovery = Recovery(node.store, node.monitor, room)
     try:
         recovery.read()
         node.router.losses.recover(node.backlogs(losses.KIND))
@@ -149,7 +209,6 @@ def recover(node: Node) -> None:
 
 
 def _assemble(broker: "Broker", node: Node, settings: "dict[str, Any]") -> None:
-    broker.node = node
     broker.loop = Loop(node.clock)
     broker.server = Server(node)
     if node.limits.burst_bytes:

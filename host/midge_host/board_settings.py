@@ -17,13 +17,9 @@ _ESP32_CONSOLE_RING_BYTES = 260  # which overflows silently
 _ACCESS_POINT_ADDRESS = "192.168.4.1"  # on both ports
 
 
-def with_limits(settings: dict[str, Any], board: Board) -> dict[str, Any]:
-    return settings | {"limits": board.limits | settings.get("limits", {})}
-
-
 def for_board(settings: dict[str, Any], board: Board) -> dict[str, Any]:
     """Return the settings to flash, or refuse what this board cannot do."""
-    settings = {"watchdog": _WATCHDOG_SECONDS} | with_limits(settings, board)
+    settings = {"watchdog": _WATCHDOG_SECONDS} | settings
     if "ntp" in settings.get("wifi", {}):
         settings["ntp"] = settings["wifi"].pop("ntp")
     # The cable is how the command line reaches a board, even one that exports nothing.

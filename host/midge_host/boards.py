@@ -40,15 +40,21 @@ class Board(_Table):
     machine: str
     heap_bytes: int
     frozen: bool = False  # `midge flash` freezes Midge into its image, instead of copying files
+    frozen_clients: int = 0
+    psram_bytes: int = 0
     tcp_connections: int
     firmware: Firmware
     flash: Flash
     uart: Uart
-    limits: dict[str, int]
 
     @property
     def a_title(self) -> str:
         return f"{'an' if self.title[0] in 'AEIOU' else 'a'} {self.title}"
+
+    @property
+    def clients(self) -> int:
+        """Return how many its sockets allow, as `midge flash` leaves it. One stays spare."""
+        return self.frozen_clients or max(0, self.tcp_connections - 1)
 
     @property
     def has_wifi(self) -> bool:

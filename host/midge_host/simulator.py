@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from midge_host import runtimes
-from midge_host.board_settings import with_limits
 from midge_host.boards import Board, load_board
 from midge_host.build import firmware
 from midge_host.build.application import compile_application
@@ -25,8 +24,11 @@ from midge_host.paths import DATA
 from midge_host.settings.load import load_settings
 
 _WIDE_HEAP_FACTOR = 1.75  # The same objects take 1.5 to 1.9 times the heap on 64 bits.
-_ROOMY_HEAP_BYTES = 2 << 20
-_ROOMY_LIMITS = {"buffer_bytes": 4096, "burst_bytes": 4096}
+_ROOMY_HEAP_BYTES = 8 << 20
+# Of a 32-bit heap, beyond what a board spends: on the simulator's own code, and on the names and
+# tables that an image in ROMFS keeps in the heap and frozen code does not.
+_SIMULATOR_BYTES = 3 << 10
+_ROM_BYTES = 24 << 10
 _LEAST_HEAP_BYTES = 16 << 10
 _CODE_BYTES = 360 << 10  # of a board's filesystem, which the firmware's files take
 _DESCRIBE = (
@@ -62,11 +64,12 @@ def simulate(options: Options) -> NoReturn:
 
     interpreter = (options.micropython or runtimes.micropython()).absolute()
     architecture, is_wide = _describe(interpreter)
+    frozen = options.frozen or bool(board and board.frozen)
     heap = options.heap
     if board and not heap:
-        heap = int(board.heap_bytes * (_WIDE_HEAP_FACTOR if is_wide else 1))
+        heap = board.heap_bytes + board.psram_bytes + _SIMULATOR_BYTES + _ROM_BYTES * frozen
+        heap = int(heap * (_WIDE_HEAP_FACTOR if is_wide else 1))
     # A limited heap gets the build that a board gets. Otherwise tracebacks keep their lines.
-    frozen = options.frozen or bool(board and board.frozen)
     search_path = [firmware.build(architecture, lean=bool(heap) or frozen)]
     fakes = options.fakes or (options.app and options.app.parent / "fakes")
     if fakes and fakes.is_dir():
@@ -76,8 +79,6 @@ def simulate(options: Options) -> NoReturn:
     settings["application"] = str(_application(options.app, architecture) if options.app else "")
     if not (options.config or heap):
         settings["messaging"] = True  # There is room, and it stores nothing until it is asked to.
-    if not board and (heap or _ROOMY_HEAP_BYTES) >= _ROOMY_HEAP_BYTES:
-        settings["limits"] = _ROOMY_LIMITS | settings.get("limits", {})
     if options.control:
         settings["control"] = str(options.control)
     settings = _adapt(settings, options, board, is_for_a_board=bool(file.board))
@@ -153,7 +154,8 @@ def _adapt(
     if options.store_size:
         store["size"] = options.store_size
     elif board:
-        store.setdefault("size", (board.flash.filesystem_bytes - _CODE_BYTES) * 3 // 4)
+        free = board.flash.filesystem_bytes - _CODE_BYTES * (not board.frozen)
+        store.setdefault("size", free * 3 // 4)
     if not Path(store["path"]).exists():
         Path(store["path"]).mkdir(0o700, parents=True)
 
@@ -165,7 +167,10 @@ def _adapt(
         if options.serial:
             settings["cable"] = str(options.serial.absolute())
             uplink["via"].insert(0, {"type": "serial", "device": _open_cable(options.serial)})
-    return with_limits(settings, board) if board else settings
+    if board and board.has_wifi:  # This computer has sockets for many more.
+        limits = settings.setdefault("limits", {})
+        limits["clients"] = min(limits.get("clients", board.clients), board.clients)
+    return settings
 
 
 def _without_pins(carriers: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -8,7 +8,7 @@ import serial
 
 from midge import Broker
 from midge_host.board_settings import for_board, messages_held
-from midge_host.boards import all_boards, identify, load_board
+from midge_host.boards import identify, load_board
 from midge_host.build import firmware
 from midge_host.errors import CommandError
 from midge_host.flashing import plan
@@ -46,13 +46,6 @@ def test_the_firmware_compiles_to_native_code_for(architecture):
 )
 def test_a_board_is_known_by_what_its_firmware_calls_it(machine, name):
     assert identify(machine).name == name
-
-
-@pytest.mark.parametrize("board", all_boards().values(), ids=all_boards())
-def test_a_profiles_limits_are_valid_and_leave_a_spare_connection(board):
-    check_settings({"limits": board.limits}, board.name)
-    if board.has_wifi:
-        assert board.limits["clients"] < board.tcp_connections
 
 
 @pytest.mark.parametrize(

@@ -34,5 +34,5 @@ CASES = [(name, scenario) for scenario in ON_BOTH for name in ("pico-w", "esp32"
 @pytest.mark.parametrize(("name", "scenario"), CASES)
 def test_on_a_fake_board(name, scenario, tmp_path):
     board = load_board(name)
-    limits = json.dumps(board.limits)
+    limits = json.dumps({"clients": board.tcp_connections - 2})
     run_micropython(HERE / "on_fake_board.py", scenario, board.port, limits, tmp_path, path=[HERE])

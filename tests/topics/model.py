@@ -58,7 +58,8 @@ def check_topic(trie, held, topic):
 
 def run(seed, steps):
     random.seed(seed)
-    trie, held = Trie(seed % 3 * 10), {}
+    trie, held = Trie(), {}
+    trie.set_aside(seed % 3 * 10)
     for step in range(steps):
         subscriber = random.choice([0, 1, 2, 3, 300])
         text = random_filter()

@@ -97,7 +97,8 @@ def test_matching_allocates_nothing_and_unsubscribing_gives_the_memory_back():
 
 
 def test_churn_within_the_room_set_aside_grows_no_array():
-    trie = Trie(200)
+    trie = Trie()
+    trie.set_aside(200)
 
     def sizes():
         tree = trie.tree

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from midge.broker import Broker
 
 
-def _open_raw(path: str) -> "Any":
+def _open_raw(path: "str | int") -> "Any":
     device = open(path, "r+b")
     try:
         termios.setraw(device.fileno())  # type: ignore[attr-defined]
@@ -23,7 +23,7 @@ def _open_raw(path: str) -> "Any":
 
 
 class Terminal(SerialPort):
-    def __init__(self, broker: "Broker", path: str, baud: int, ring: int) -> None:
+    def __init__(self, broker: "Broker", path: "str | int", baud: int, ring: int) -> None:
         self._path, self._is_new = path, True
         device = _open_raw(path)
         super().__init__(broker, device, device, baud, ring)
@@ -45,5 +45,6 @@ class Terminal(SerialPort):
         if self._source:
             self._readable.unregister(self._source)
             self._writable.unregister(self._source)
-            self._source.close()
+            if isinstance(self._path, str):  # A descriptor that was lent could not be opened again.
+                self._source.close()
             self._source = self._sink = None

@@ -13,7 +13,7 @@ from midge.compat import TYPE_CHECKING, const
 from midge.errors import StoreError
 from midge.kernels import check_text, copy
 from midge.message import Message
-from midge.mqtt.outbox import Outbox, need_heap
+from midge.mqtt.outbox import Outbox
 from midge.mqtt.wire import (
     EXPIRY,
     MALFORMED,
@@ -44,7 +44,8 @@ _TOPIC_INVALID = const(0x90)
 _ALIAS_INVALID = const(0x94)
 _TOO_LARGE = const(0x95)
 _QUOTA_EXCEEDED = const(0x97)
-_SMALL_BYTES = const(256)
+_SMALL_BYTES = const(320)  # of a partial packet, which is always held; a PUBLISH's topic fits
+_ALIAS_BYTES = const(48)  # of heap, beyond the topic
 
 
 def check_topic(topic: bytes, bytes_max: int, levels_max: int) -> bool:
@@ -60,16 +61,19 @@ class Connection(Worker):
     packet_slack = 0  # bytes that a peer's stamp may add to a packet of the largest size
     aliases_max = 0  # that the peer accepts
     parked: "bytes | None" = None  # while not None, input gathers here unread
+    _alias_bytes = 0  # of the node's memory
     _remaining = 0  # bytes of a long packet
     _incoming: "tuple[Message, int, bool] | None" = None
     _aliases: "dict[int, bytes] | None" = None
     _sent_aliases: "dict[bytes, int] | None" = None
 
     def __init__(self, node: "Node", stream: "Stream") -> None:
+        self.awake, self.next_worker = False, None  # now, so that close() needs no heap
         self.node = node
-        self.outbox = Outbox(stream, node.store, node.limits.send_bytes)
+        self.outbox = Outbox(stream, node)
         self.heard_at = node.clock.now
         self.is_open = True
+        self._closing = -1  # the reason, from close() until closed() is on the agenda
         self.burst: Any = None  # the fast path, once the connection may use it
         self.held = b""  # the start of a packet whose rest has not arrived
         self.resume: Callable[[Reader], None] | None = None  # reads on, inside a long packet
@@ -86,12 +90,12 @@ class Connection(Worker):
         return True
 
     def feed(self, data: "Buffer") -> None:
-        inbox, data = self.node.inbox, memoryview(data)
-        while data and self.is_open:
+        inbox, at = self.node.inbox, 0
+        while at < len(data) and self.is_open:
             start = len(self.held)
-            count = min(len(data), len(inbox) - start)
-            copy(inbox, start, data, 0, count)
-            data = data[count:]
+            count = min(len(data) - at, len(inbox) - start)
+            copy(inbox, start, data, at, at + count)
+            at += count
             self.receive(count)
 
     def receive(self, count: int) -> None:
@@ -105,16 +109,19 @@ class Connection(Worker):
             self.starve()
 
     def refuse(self, reason: int, cause: str = "protocol") -> None:
-        self.node.monitor.count("refused/" + cause)
         self.close(reason)
+        self.node.monitor.count("refused/" + cause)
 
-    def starve(self) -> None:
-        """Give way, as the heap has run out."""
-        self.held = b""
-        self.refuse(_QUOTA_EXCEEDED, "memory")
+    def starve(self) -> bool:
+        self.node.monitor.is_heap_short = True
+        if self.is_open:
+            self.close(_QUOTA_EXCEEDED)
+            self.node.monitor.starved += 1
+        return True
 
     def _restore_held(self) -> int:
         held, self.held = self.held, b""
+        self.node.memory.lendable += len(held)
         return copy(self.node.inbox, 0, held, 0, len(held))
 
     def _read(self, end: int) -> None:
@@ -174,13 +181,17 @@ class Connection(Worker):
         if reader.end <= end:
             return True
         reader.end, reader.more = end, reader.end - end
-        return not at and end == len(reader.buffer)  # it is longer than the buffer
+        # It goes on in pieces if it is longer than the buffer, or there is no RAM to hold it.
+        if end - at > _SMALL_BYTES and self.outbox.is_expendable:
+            return end - at == len(reader.buffer) or end - at > self.node.memory.spare()
+        return end - at == len(reader.buffer)
 
     def _hold(self, data: bytes) -> None:
-        if len(data) > _SMALL_BYTES:
-            need_heap(self.node.store, 2)
+        if not self.is_open:
+            return
         if self.parked is None:
             self.held = data
+            self.node.memory.lendable -= len(data)
         else:
             self.parked += data
             if len(self.parked) > 2 * len(self.node.inbox):
@@ -223,9 +234,24 @@ class Connection(Worker):
             if not 0 < alias <= self.node.limits.topic_aliases:
                 raise ProtocolError(_ALIAS_INVALID)
             self._aliases = aliases = self._aliases or {}
-            if alias not in aliases:
-                need_heap(self.node.store, 2)
-            message.topic = aliases[alias] = message.topic or aliases.get(alias, b"")
+            before = aliases.get(alias, b"")
+            message.topic = message.topic or before
+            growth = len(message.topic) - (len(before) if before else -_ALIAS_BYTES)
+            if not self._take_for_alias(growth) and self.outbox.is_expendable:
+                raise ProtocolError(_QUOTA_EXCEEDED, "memory")
+            aliases[alias] = message.topic
+
+    def _take_for_alias(self, size: int) -> bool:
+        if size > self.node.memory.free:
+            return False
+        self._alias_bytes += size
+        return self.node.memory.take(size)
+
+    def _may_keep_alias(self, topic: bytes) -> bool:
+        """We can do without the aliases that we send, so they leave room for those that we get."""
+        size = len(topic) + _ALIAS_BYTES
+        has_room = self.node.memory.free > size + self.node.limits.buffer_bytes
+        return (has_room and self._take_for_alias(size)) or not self.outbox.is_expendable
 
     def _read_payload(self, reader: Reader) -> None:
         assert self._incoming
@@ -244,9 +270,10 @@ class Connection(Worker):
             self._end_upload()
 
     def _end_upload(self) -> None:
-        if self._incoming and self._incoming[0].upload > 0:
-            self.node.store.end_upload(self._incoming[0])
-        self._incoming = None
+        if self._incoming:
+            message, self._incoming = self._incoming[0], None
+            if message.upload > 0:
+                self.node.store.end_upload(message)
 
     def send_publish(
         self, message: Message, topic: bytes, flags: int, packet_id: int, properties: bytes = b""
@@ -255,7 +282,8 @@ class Connection(Worker):
         alias = 0
         if self.aliases_max:  # 3.3.2.3.4; the first topics keep them
             self._sent_aliases = aliases = self._sent_aliases or {}
-            if topic in aliases or len(aliases) < self.aliases_max:
+            has_room = len(aliases) < self.aliases_max
+            if topic in aliases or (has_room and self._may_keep_alias(topic)):
                 alias = aliases.get(topic, len(aliases) + 1)
                 properties += pack(">BH", TOPIC_ALIAS, alias)
         head = sized(b"" if alias and topic in aliases else topic)
@@ -297,21 +325,34 @@ class Connection(Worker):
         outbox = self.outbox
         more = outbox.flush()
         if outbox.broken:
-            if outbox.is_starved and self.is_open:
-                self.starve()
             self.close()
-        elif outbox.waiting or outbox.held:
-            most = 2 * (len(self.node.inbox) + outbox.size)
-            if len(outbox.waiting) + len(outbox.held) > most:
+        elif outbox.waiting or outbox.upload:
+            most = 2 * (len(self.node.inbox) + outbox.size) + outbox.borrowed
+            if outbox.waiting_bytes() > most:
                 self.refuse(0, "not_reading")  # it asks, but never reads the answers
+        if self._closing >= 0:
+            self._finish_later()
         return more
 
     def close(self, reason: int = 0) -> None:
-        """Stop. A reason is the MQTT 5 code to tell the peer."""
+        """Stop. A reason is the MQTT 5 code to tell the peer. This needs no heap."""
         if self.is_open:
-            self.is_open = False
-            self.node.agenda.later(self.closed, reason)
+            self.is_open, self._closing = False, reason
+            try:
+                self._finish_later()
+            except MemoryError:
+                self.node.agenda.wake(self)
+
+    def _finish_later(self) -> None:
+        self.node.agenda.later(self.closed, self._closing)
+        self._closing = -1
 
     def closed(self, reason: int) -> None:
+        """Let go of everything. After a MemoryError this is called again."""
+        self.node.memory.lendable += len(self.held)
+        self.held = b""
+        if self._alias_bytes:
+            self.node.memory.give(self._alias_bytes)
+            self._alias_bytes = 0
         self._end_upload()
         self.outbox.close()

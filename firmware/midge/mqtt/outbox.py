@@ -1,6 +1,6 @@
 """One connection's output: gathered for a single write, and never ahead of the store."""
 
-from midge.compat import ON_MICROPYTHON, TYPE_CHECKING
+from midge.compat import TYPE_CHECKING, const
 from midge.errors import StoreError
 from midge.kernels import copy
 from midge.store.chunks import pieces
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
     from midge.compat import Buffer
     from midge.message import Message
-    from midge.store.store import Store
+    from midge.node import Node
 
     class Stream(Protocol):
         def write(self, buffer: Buffer, count: int) -> int | None:
@@ -20,38 +20,52 @@ if TYPE_CHECKING:
         def close(self) -> None: ...
 
 
-def need_heap(store: "Store", records: int) -> None:
-    """Raise MemoryError now, where that is harmless, unless so many records would still fit.
-
-    Each limit bounds one table, but a small heap cannot hold them all at once. So whatever keeps
-    heap for long checks that enough is left for a turn: the longer it keeps it, the more.
-    """
-    if ON_MICROPYTHON:
-        # Cleared, or a stale pointer on the C stack would keep them all.
-        [bytearray(store.log.record_bytes) for _ in range(records)].clear()
+_PIECE_BYTES = const(48)  # of heap for each piece that waits, beyond its data
 
 
 class Outbox:
-    """What leaves, in order: waiting, the large payload's pieces, held, and the buffer."""
+    """What leaves, in order: waiting, the large payload's pieces, those behind, and the buffer."""
 
     is_expendable = True  # it is given up, rather than left to wait, when the heap runs short
-    is_starved = False  # and that has happened
+    borrowed = 0  # bytes of the node's memory
+    _drained = 0  # bytes that the stream has taken since it began to borrow
     _owed = 0  # bytes of the large payload that are still to read
     _pieces: "Iterator[memoryview]"
 
-    def __init__(self, stream: "Stream", store: "Store", size: int) -> None:
+    def __init__(self, stream: "Stream", node: "Node") -> None:
         self.stream = stream
-        self._store = store
+        self._node = node
         self.waiting = b""  # what the stream would not take
         self.upload = 0  # of a large payload that is going out
-        self.held = b""  # what came meanwhile
-        self.buffer: Buffer = bytearray(size)
-        self.size, self.used = size, 0
+        self._behind: list[bytes] = []  # in pieces, as a board's heap has no gap for a long one
+        self._behind_bytes = 0
+        self.buffer: Buffer = bytearray(node.limits.send_bytes)
+        self.size, self.used = len(self.buffer), 0
         self.promised = False  # the output holds an acknowledgement, so a commit must come first
         self.broken = False
 
     def is_backed_up(self) -> bool:
-        return self.upload > 0 or self.broken or len(self.waiting) >= self.size
+        if self.waiting:
+            return len(self.waiting) >= self.size or self.upload + self._behind_bytes > 0
+        return self.upload > 0 or self.broken
+
+    def waiting_bytes(self) -> int:
+        return len(self.waiting) + self._behind_bytes
+
+    def borrow(self, size: int) -> bool:
+        """Make room for a Direct message although the outbox is backed up, if RAM is to spare.
+
+        So a burst reaches a reader that is only slower than its writer. One that has vanished
+        takes nothing, and gets too little to matter to the others.
+        """
+        memory, size = self._node.memory, size + _PIECE_BYTES
+        spare = memory.spare() - self._node.limits.buffer_bytes
+        most = min(spare, 16 << 10) // 2 + 4 * self._drained
+        if self.upload or self.broken or size > spare or self.borrowed + size > min(most, 64 << 10):
+            return False
+        self.borrowed += size
+        memory.lendable -= size
+        return True
 
     def put(self, data: "Buffer") -> None:
         if self.used + len(data) <= self.size:
@@ -75,31 +89,31 @@ class Outbox:
 
     def put_large(self, message: "Message") -> None:
         """Send a payload from the store, which keeps it until it has gone."""
+        store = self._node.store
         self._set_aside(b"")
-        self.upload = message.upload
-        self._store.compactor.pinned.append(message.upload)
-        self._pieces = pieces(self._store.log, message)
+        self.waiting += b"".join(self._behind)
+        self._behind.clear()
+        self._behind_bytes = 0
+        self._pieces = pieces(store.log, message)
         self._owed = message.size
+        store.compactor.pinned.append(message.upload)
+        self.upload = message.upload
 
     def flush(self) -> bool:
         """Write what the stream takes. Return True if it would take more of a large payload."""
         if self.broken:
             return False
         try:
-            if self.promised and self._store.log.urgent:
-                self._store.commit()
+            if self.promised and self._node.store.log.urgent:
+                self._node.store.commit()
             self.promised = False
-            if self.upload and not self.waiting:
-                self._next_piece()
-            if self.waiting:
-                self._write(self.waiting, len(self.waiting))
+            if self.waiting or self.upload:
+                self._catch_up()
             if self.used and not (self.waiting or self.upload):
                 self._write(self.buffer, self.used)
                 self.used = 0
-            if self.waiting and len(self.waiting) > self.size and self.is_expendable:
-                need_heap(self._store, 2)
         except MemoryError:
-            self.broken = self.is_starved = True
+            self.broken = self._node.monitor.is_heap_short = True
         except (OSError, StoreError):
             self.broken = True
         if self.broken:
@@ -108,21 +122,48 @@ class Outbox:
 
     def close(self) -> None:
         self.flush()
-        self._end_large()
         self.broken = True
+        self._end_large()
+        self._repay(0)
         self.stream.close()
+
+    def _catch_up(self) -> None:
+        if self.upload and not self.waiting:
+            self._next_piece()
+        while self.waiting:
+            count = len(self.waiting)
+            self._write(self.waiting, count)
+            if self.borrowed:
+                self._drained += count - len(self.waiting)
+            if self.waiting or self.upload:
+                break
+            if self._behind:
+                self.waiting = self._behind.pop(0)
+                self._behind_bytes -= len(self.waiting)
+        if self.borrowed:
+            self._repay(len(self.waiting) + self._behind_bytes + _PIECE_BYTES * len(self._behind))
+
+    def _repay(self, still_needed: int) -> None:
+        if self.borrowed > still_needed:
+            self._node.memory.lendable += self.borrowed - still_needed
+            self.borrowed = still_needed
+            self._drained *= still_needed > 0
 
     def _write(self, data: "Buffer", count: int) -> None:
         """Write what is next to leave. Whatever the stream does not take is then waiting."""
         sent = self.stream.write(data, count) or 0
-        self.waiting = bytes(memoryview(data)[sent:count]) if sent < count else b""
+        if sent >= count:
+            self.waiting = b""
+        elif sent or data is not self.waiting:
+            self.waiting = bytes(memoryview(data)[sent:count])
 
     def _set_aside(self, data: "Buffer") -> None:
         data = b"" + memoryview(self.buffer)[: self.used] + data
-        if self.upload:
-            self.held += data
-        else:
+        if not (self.upload or self._behind or len(self.waiting) >= self.size):
             self.waiting += data
+        elif data:
+            self._behind.append(data)
+            self._behind_bytes += len(data)
         self.used = 0  # last, so that a MemoryError loses nothing that was here before
 
     def _next_piece(self) -> None:
@@ -130,12 +171,11 @@ class Outbox:
             self.waiting = bytes(piece)
             self._owed -= len(piece)
             if not self._owed:
-                self.waiting += self.held
                 self._end_large()
             return
         raise StoreError("part of a large message is lost")
 
     def _end_large(self) -> None:
         if self.upload:
-            self._store.compactor.pinned.remove(self.upload)
-            self.upload, self.held = 0, b""
+            self._node.store.compactor.pinned.remove(self.upload)
+            self.upload = 0

@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
+    from midge.monitor import Monitor
+
 CROWDED = const(8)  # actions waiting, at which a connection runs them before it reads on
 _ROUNDS_MAX = const(4)  # of actions that beget actions; the rest wait for the next turn
 
@@ -24,39 +26,63 @@ class Worker:
         """Do one turn's share. Return True to be called again next turn."""
         return False
 
+    def starve(self) -> bool:
+        """Put things right after a MemoryError, with no heap. work() is called again.
+
+        Return True if it has ended a connection, so that its peer knows to start again.
+        """
+        return False
+
 
 class Agenda:
-    def __init__(self) -> None:
+    """Once an action or a worker is on it, no MemoryError can lose them."""
+
+    def __init__(self, monitor: "Monitor") -> None:
+        self._monitor = monitor
         self.actions: list[tuple[Callable[..., object], tuple[Any, ...]]] = []
         self.workers: Worker | None = None
+        self._is_running = False
 
     def later(self, action: "Callable[..., object]", *arguments: "Any") -> None:
+        """Have an action run. It is run again if it raises MemoryError."""
         self.actions.append((action, arguments))
 
     def wake(self, worker: Worker) -> None:
         if not worker.awake:
-            worker.awake = True
             worker.next_worker = self.workers
+            worker.awake = True
             self.workers = worker
 
     def run_actions(self) -> None:
-        for _ in range(_ROUNDS_MAX):
-            if not self.actions:
-                break
-            actions, self.actions = self.actions, []
-            try:
-                while actions:
-                    action, arguments = actions.pop(0)
-                    action(*arguments)
-            finally:  # a connection survives a MemoryError, so the other actions must too
-                self.actions[:0] = actions
+        if self._is_running:
+            return
+        self._is_running, actions = True, self.actions
+        try:
+            for _ in range(_ROUNDS_MAX):
+                for _ in range(len(actions)):
+                    actions[0][0](*actions[0][1])
+                    actions.pop(0)
+        except MemoryError:
+            self._monitor.is_heap_short = True
+            for place in range(1, len(actions)):  # It goes last, in case it always fails.
+                actions[place - 1], actions[place] = actions[place], actions[place - 1]
+        finally:
+            self._is_running = False
 
     def run_workers(self) -> None:
         worker, self.workers = self.workers, None
         while worker is not None:
             following, worker.next_worker = worker.next_worker, None
-            more = worker.work()  # still awake, so that its own output does not queue it again
+            more = self._work(worker)  # still awake, so that its own output does not queue it again
             worker.awake = False
             if more:
                 self.wake(worker)
             worker = following
+
+    def _work(self, worker: Worker) -> bool:
+        try:
+            return worker.work()
+        except MemoryError:
+            self._monitor.is_heap_short = True
+            worker.starve()
+            return True

@@ -4,6 +4,7 @@ from midge.compat import TYPE_CHECKING, const
 from midge.errors import LimitError, MidgeError
 from midge.routing.agenda import Worker
 from midge.store.backlog import DROP_OLDEST, REFUSE, SKIP
+from midge.topics.filters import filter_text
 
 if TYPE_CHECKING:
     from midge.message import Message
@@ -19,6 +20,9 @@ TAGGED = const(0x10)  # it has a subscription identifier
 DROP = const(0)
 NOW = const(1)
 KEEP = const(2)
+
+_KEPT_FILTERS = const(4)  # for which room is kept from all but the privileged
+_NO_ROOM = "%d subscriptions fill the room for them; see limits.subscriptions in `midge status`"
 
 
 class Destination(Worker):
@@ -59,6 +63,10 @@ class Destination(Worker):
         """Return the options with which to keep a retained deletion whatever the filters, or 0."""
         return 0
 
+    def starve(self) -> bool:
+        self.backlog.rewind()
+        return False
+
     def retries(self) -> bool:
         """Tell whether refusing what it publishes makes it try again, and stops nothing else."""
         return False
@@ -80,16 +88,27 @@ class Destination(Worker):
     def subscribe(self, compiled: bytes, options: int, tag: int = 0) -> bool:
         """Add or change a filter, and return whether it is new. Raises if there is no room."""
         router = self.router
-        before, most = router.trie.get(compiled, self.id), router.limits.subscriptions
-        if not before and router.trie.count >= most:
-            router.monitor.count("refused/subscriptions")
-            raise LimitError("there are %d subscriptions; raise limits.subscriptions" % most)
+        before = router.trie.get(compiled, self.id)
+        while not (before or self._make_room_for(compiled)):
+            if not router.free_filters(self):
+                router.monitor.blame(
+                    "refused/subscriptions", self.backlog.name, filter_text(compiled)
+                )
+                raise LimitError(_NO_ROOM % router.trie.count)
         if before != (options, tag):
             if self.backlog.kind:
                 router.store.subscribe(self.backlog, compiled, options, tag)
             router.trie.add(compiled, self.id, options, tag)
             router.on_interest(self, compiled)
         return not before
+
+    def _make_room_for(self, compiled: bytes) -> bool:
+        trie, limits = self.router.trie, self.router.limits
+        if self.is_privileged:
+            has_room = trie.count < limits.subscriptions + 2 * _KEPT_FILTERS
+            return has_room and trie.make_room(compiled, 0, limits.filter_bytes * 9 // 8)
+        has_room = trie.count < limits.subscriptions
+        return has_room and trie.make_room(compiled, _KEPT_FILTERS, limits.filter_bytes)
 
     def unsubscribe(self, compiled: bytes) -> bool:
         """Remove a filter, and return whether there was one."""
@@ -105,9 +124,11 @@ class Destination(Worker):
     def remove(self) -> None:
         """Go for good, with all filters and messages."""
         router = self.router
-        router.store.delete(self.backlog)
+        if router.destinations.get(self.id) is not self:  # A MemoryError came after it had gone.
+            return
         for compiled, _, _ in router.trie.filters(self.id):
             router.on_interest(self, compiled)
+        router.store.delete(self.backlog)
         router.trie.remove_all(self.id)
         del router.destinations[self.id]
         router.spare_ids.append(self.id)

@@ -80,6 +80,7 @@ class Losses:
             self._unsaved.remove(entry)
 
     def unseen(self) -> "list[dict[str, Any]]":
+        self._date_entries()
         return [
             {
                 "kind": key[:1].replace(_TEMPORARY, b"").decode(),
@@ -107,6 +108,7 @@ class Losses:
         """Tell the consumers that have room again, and drop the entries that have served."""
         if not self._entries:
             return
+        self._date_entries()
         self.save()
         awaited = []
         try:
@@ -160,8 +162,16 @@ class Losses:
         del self._entries[entry.name]
         self._router.spare_ids.append(entry.id)
 
+    def _date_entries(self) -> None:
+        """Turn uptimes into dates once the time is known, as the next start could not."""
+        clock = self._router.clock
+        for entry in self._entries.values() if clock.boot_date else ():
+            for at in (_SINCE, _UNTIL, _GAP_SINCE):
+                if entry.marks and entry.marks[at] == clock.boot:
+                    marks = list(entry.marks)
+                    marks[at : at + 2] = 0, clock.boot_date + marks[at + 1]
+                    entry.set_marks(marks)
+
     def _moment(self, marks: "Sequence[int]", at: int) -> "dict[str, int]":
-        clock, boot, seconds = self._router.clock, marks[at], marks[at + 1]
-        if boot == clock.boot and clock.boot_date:
-            boot, seconds = 0, clock.boot_date + seconds
+        boot, seconds = marks[at], marks[at + 1]
         return {"boot": boot, "uptime": seconds} if boot else {"date": EPOCH + seconds}

@@ -58,7 +58,7 @@ class Retainer:
         """Tell whether a message differs from what the store holds for its topic."""
         stored = self._stored(message.topic)
         if not stored:
-            return message.size > 0
+            return message.size > 0 or not self._store.retained.is_whole
         return (
             stored.size != message.size
             or stored.qos != message.qos
@@ -81,10 +81,12 @@ class Retainer:
 
     def flush(self) -> None:
         while self.waiting:
+            topic = next(iter(self.waiting))
             try:
-                self._store.add(self.waiting.popitem()[1], {}, True)
+                self._store.add(self.waiting[topic], {}, True)
             except StoreError:
                 self._monitor.count("dropped/retained_store_full")
+            del self.waiting[topic]
         self._waiting_bytes = 0
 
     def _stored(self, topic: bytes) -> "Message | None":

@@ -45,7 +45,7 @@ class Router:
         self.clock = clock
         self.limits = limits
         self.monitor = monitor
-        self.agenda = Agenda()
+        self.agenda = Agenda(monitor)
         self.retainer = Retainer(store, clock, limits, monitor)
         self.admission = Admission(self)
         self.losses = Losses(self, name)
@@ -64,13 +64,16 @@ class Router:
         self.allows: Callable[[Message, Backlog | None], bool] = lambda message, backlog: True
         # Sees each message on a $ topic first. Returns its reason code, or None to have it routed.
         self.intercept: Callable[[Message, object], int | None] = _ignore
+        # Asked when a destination finds no room for a filter. Returns whether it has made some.
+        self.free_filters: Callable[[Destination], object] = _ignore
         self.on_retain: Callable[[Message, object], object] = _ignore
 
     def new_id(self) -> int:
         if self.spare_ids:
             return self.spare_ids.pop()
+        tables = self.store.catalog.backlogs, self.store.catalog.unloaded, self.destinations
         self._next_id += 1
-        while self._next_id in self.store.catalog.backlogs or self._next_id in self.destinations:
+        while any(self._next_id in table for table in tables):
             self._next_id += 1
         return self._next_id
 
@@ -125,8 +128,8 @@ class Router:
             self._fail(message, origin, stored, error)
         if whole and self.refusal:
             return FULL
-        for destination, options in now:
-            destination.deliver(message, options)
+        if now:
+            self._deliver(message, now)
         if retain:
             self.on_retain(message, origin)
         return FULL if self.refusal else reason
@@ -188,6 +191,16 @@ class Router:
         if not message.stamp:  # A copy of another node's value is only a cache.
             self.admission.miss(None, message.qos, "retained_limit")
         return False
+
+    def _deliver(self, message: "Message", now: "list[tuple[Destination, int]]") -> None:
+        is_lost = False
+        for destination, options in now:
+            try:
+                destination.deliver(message, options)
+            except MemoryError:
+                is_lost |= not destination.starve()
+        if is_lost:  # Its publisher must not be acknowledged.
+            raise MemoryError
 
     def _account_for_missed(
         self, message: "Message", origin: object, reason: int, receipt: "Receipt | None"

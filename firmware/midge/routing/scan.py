@@ -58,8 +58,9 @@ class Scan:
         """Yield (message, options) for each record read; the message is None if it is no match."""
         router = self._router
         while self._exact:
-            topic, options = self._exact.popitem()
-            yield router.retainer.get(topic), options
+            topic = next(iter(self._exact))
+            yield router.retainer.get(topic), self._exact[topic]
+            del self._exact[topic]  # only now, in case sending it failed for want of heap
         if self._few:
             for record in router.store.retained.scan(self._sieve):
                 options = self._match(topic_of(record))

@@ -35,6 +35,10 @@ class Subscriber(Destination):
     def has_room(self, qos: int) -> bool:
         raise NotImplementedError
 
+    def may_queue(self, size: int) -> bool:
+        """Make room in RAM for a Direct message that has_room() is against, if that can be done."""
+        return False
+
     def send(self, message: Message, options: int, held: bool = False) -> bool:
         """Pass a message on; release it once acknowledged if it is held in the backlog.
 
@@ -67,9 +71,16 @@ class Subscriber(Destination):
         if behind and self._spilled < _SPILLED_MAX:
             self._spilled += 1
             return KEEP
+        if not behind and self.may_queue(message.size + len(message.topic + message.properties)):
+            return NOW
         self.router.monitor.count("dropped/slow_subscriber")
         self.router.losses.note(b"", self.backlog.name, 1, False)
         return DROP
+
+    def starve(self) -> bool:
+        for scan in self.scans:  # A generator does not outlive an exception, so it starts again.
+            scan.results = None
+        return super().starve()
 
     def deliver(self, message: Message, options: int) -> None:
         self.send(message, options)

@@ -24,31 +24,30 @@ DROP_OLDEST = const("drop_oldest")
 
 
 class Backlog:
-    # A durable backlog has a kind, which says who claims it at start-up.
-    kind = b""
-    name = b""
-    settings = b""  # for the claimant to interpret
-    marks: "Sequence[int]" = ()  # likewise: what it has received, as numbers of 48 bits
-
-    # The claimant sets these at every start.
-    quota = 0  # bytes
+    # The claimant sets these at every start, and the quota.
     count_max = 0  # messages, with DROP_OLDEST; 0 for any number
     when_full = SKIP
     drop_oldest = False
     expendable = False  # with DROP_OLDEST: it is emptied before any other backlog gives way
 
-    count = 0
-    size = 0  # bytes of store held
-    direct_size = 0  # the part of them that Direct messages take
-    options = 0  # for delivering the message that next() returned last
     shed_to = 0  # Direct messages up to here are gone
-    unsaved = 0  # the lowest number released since the state was last written, if any
     _shedder: "Cursor | None" = None
 
     def __init__(self, log: "Log", backlog_id: int, changed: "set[Backlog]") -> None:
+        # An attribute's first value may need heap, so those that change mid-record start here.
         self.id = backlog_id
+        self.kind = b""  # A durable backlog has one, which says who claims it at start-up.
+        self.name = b""
+        self.settings = b""  # for the claimant to interpret
+        self.marks: Sequence[int] = ()  # likewise: what it has received, as numbers of 48 bits
+        self.quota = 0  # bytes
+        self.count = 0
+        self.size = 0  # bytes of store held
+        self.direct_size = 0  # the part of them that Direct messages take
         self.position = log.seq  # the highest number released
         self.newest = log.seq
+        self.unsaved = 0  # the lowest number released since the state was last written, if any
+        self.options = 0  # for delivering the message that next() returned last
         self.flight: dict[int, int] = {}  # number -> bytes of store, negative for Direct
         self.cursor = Cursor(log, log.seq)
         self._log = log
@@ -110,15 +109,24 @@ class Backlog:
                 break
             options = self.options_in(record, cursor.seq)
             if options >= 0:
-                self.options = options
-                self.flight[cursor.seq] = weight_of(record) * (1 if options & 3 else -1)
+                self._put_in_flight(record, options)
                 return record
         return None
 
+    def _put_in_flight(self, record: memoryview, options: int) -> None:
+        try:
+            self.flight[self.cursor.seq] = weight_of(record) * (1 if options & 3 else -1)
+        except MemoryError:
+            self.cursor.jump(self.cursor.seq - 1)
+            raise
+        self.options = options
+
     def release(self, seq: int) -> None:
         """Let go of a message in flight, for good."""
-        weight = self.flight.pop(seq, 0)
+        weight = self.flight.get(seq, 0)
         if weight:
+            self.touch(weight > 0)
+            del self.flight[seq]
             if seq > self.position:
                 self.position = seq
             if not 0 < self.unsaved < seq:
@@ -127,12 +135,12 @@ class Backlog:
 
     def clear(self) -> None:
         """Let go of every message."""
+        self.touch(True)
         self._log.garbage += self.size
         self.count = self.size = self.direct_size = 0
         self.position = self.newest = self._log.seq
         self.flight.clear()
         self.cursor.jump(self.position)
-        self.touch(True)
 
     def rewind(self) -> None:
         """Have next() start again with the oldest message in flight."""
@@ -140,8 +148,8 @@ class Backlog:
             self.cursor.jump(min(self.flight) - 1)
 
     def set_marks(self, marks: "Sequence[int]") -> None:
-        self.marks = marks
         self.touch(True)
+        self.marks = marks
 
     def touch(self, urgent: bool) -> None:
         """Have the next commit record this backlog's state."""
@@ -157,6 +165,9 @@ class Backlog:
             self.release(min(self.flight))
             return True
         cursor = self._shedder = self._shedder or Cursor(self._log, self.shed_to)
+        if self.direct_size:  # These may need heap, and so come before the cursor moves.
+            self.shed_to = self.shed_to
+            self.touch(False)
         if cursor.seq < self.position:
             cursor.jump(self.position)
         while self.direct_size and (record := cursor.read(self.newest)):
@@ -169,7 +180,6 @@ class Backlog:
         return False
 
     def _forget(self, weight: int) -> None:
-        self.touch(weight > 0)
         if weight < 0:
             weight = -weight
             self.direct_size -= weight

@@ -5,8 +5,12 @@ afresh, twice and in different segments, and then drops all earlier ones. A
 change made between two such checkpoints is written again once the head has
 moved on. So no single segment ever holds the only definition of a backlog
 that has messages elsewhere.
+
+A store may hold more than this heap does. A backlog that recovery has left on
+flash, in whole or in part, is unloaded: compaction then copies its records.
 """
 
+from binascii import crc32
 from struct import pack
 
 from midge.compat import TYPE_CHECKING, const
@@ -22,13 +26,18 @@ if TYPE_CHECKING:
 DEFINE_BYTES = const(92)  # beyond the name and settings, with room for a typical state
 
 
-def pack_definition(backlog: Backlog) -> "tuple[bytes, ...]":
-    state = backlog.pack_state(backlog.marks, True)
-    return state, backlog.kind, pack("<H", len(backlog.name)), backlog.name, backlog.settings
+def pack_definition(
+    backlog: Backlog, kind: bytes, name: bytes, settings: bytes
+) -> "tuple[bytes, ...]":
+    return backlog.pack_state(backlog.marks, True), kind, pack("<H", len(name)), name, settings
 
 
 def pack_filter(backlog: Backlog, compiled: bytes, options: int, tag: int) -> "tuple[bytes, ...]":
     return pack("<HBI", backlog.id, options, tag), compiled
+
+
+def key_of(kind: bytes, name: bytes) -> int:
+    return crc32(kind + name) >> 2 | 1
 
 
 class Catalog:
@@ -39,6 +48,7 @@ class Catalog:
         self.changed: set[Backlog] = set()  # their state is newer than the log's
         self.single: dict[Backlog, int] = {}  # base of the one segment that holds a change
         self.checkpoint_base = 0  # segments below this hold no catalog record that matters
+        self.unloaded: dict[int, int] = {}  # id -> key_of() it, or 0 if only filters are missing
         self.size = 0  # bytes that writing the catalog once takes, roughly
 
     def create(self, backlog_id: int) -> Backlog:
@@ -46,10 +56,16 @@ class Catalog:
         backlog = self.backlogs[backlog_id] = Backlog(self.log, backlog_id, self.changed)
         return backlog
 
+    def is_unloaded(self, kind: bytes, name: bytes) -> bool:
+        """Tell whether a backlog is on flash only. A second one of that name would replace it."""
+        return bool(self.unloaded) and key_of(kind, name) in self.unloaded.values()
+
     def forget(self, backlog: Backlog) -> None:
-        del self.backlogs[backlog.id]
+        if self.backlogs.pop(backlog.id, None) is None:
+            return
         self.changed.discard(backlog)
         self.single.pop(backlog, 0)
+        self.unloaded.pop(backlog.id, 0)
         self.log.garbage += backlog.size
 
     def size_of(self, backlog: Backlog) -> int:
@@ -73,7 +89,7 @@ class Catalog:
     def write_second_copies(self) -> None:
         for backlog, base in list(self.single.items()):
             if base != self.log.bases[-1]:
-                for kind, parts in self._records(backlog):
+                for kind, parts in self._records(backlog) if backlog.kind else ():
                     self.write(kind, parts)
                 del self.single[backlog]
 
@@ -86,15 +102,16 @@ class Catalog:
             self._write_all()
             log.close_head()
             self._write_all()
-            self.write(CHECKPOINT, (pack_number(base),), True)
+            # The next start may load everything, and must then sweep nothing without a checkpoint.
+            self.write(CHECKPOINT, (pack_number(0 if self.unloaded else base),), True)
             log.sync()
         except Exception:
             # Give its segments back, as recovery does after a cut. The last is retired first.
-            log.doomed += log.order[before:]
+            log.close_head()  # first, as that is enough if there is no heap for the rest
+            doomed = log.doomed + list(log.order[before:])
             log.forget(before, len(log.order))
-            log.unsynced = 0
+            log.doomed, log.unsynced = doomed, 0
             log.epoch += 1
-            log.close_head()
             raise
         self.checkpoint_base = base
         self.single.clear()
@@ -108,6 +125,9 @@ class Catalog:
                     self.write(kind, parts, True)
 
     def _records(self, backlog: Backlog) -> "Iterator[tuple[int, tuple[bytes, ...]]]":
-        yield DEFINE, pack_definition(backlog)
+        if backlog.id in self.unloaded:
+            yield STATE, (backlog.pack_state(backlog.marks),)
+            return
+        yield DEFINE, pack_definition(backlog, backlog.kind, backlog.name, backlog.settings)
         for compiled, options, tag in self.trie.filters(backlog.id):
             yield SUBSCRIBE, pack_filter(backlog, compiled, options, tag)

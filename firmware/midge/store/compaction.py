@@ -11,6 +11,8 @@ it could come back to life.
 
 Leaving it alone strands the room in the copy before it. When the store is short
 of room and much is stranded, the next sweep packs everything.
+
+What recovery had no heap to load cannot be judged, and so is all kept.
 """
 
 from midge.compat import TYPE_CHECKING, const
@@ -21,6 +23,8 @@ from midge.store.records import (
     DEFINE,
     DELETE,
     KEPT,
+    RECEIPT,
+    STATE,
     TARGETS_AT,
     read_message,
     seal,
@@ -37,6 +41,8 @@ if TYPE_CHECKING:
 
 _WEAR_LAG = const(8)  # erases behind the mean, at which a segment's still data is moved
 _VERDICTS_MAX = const(8)
+_NO_SLOT = const(-1)
+_UNLOADED = const(-2)  # in place of a slot: it may be a retained value that the index lacks
 
 
 class Compactor:
@@ -53,6 +59,7 @@ class Compactor:
         self._packing = False
         self._verdicts: dict[int, bool] = {}  # upload -> whether its message is needed
         self._haunted = False  # _survivors() passed a dead record that could come back
+        self._has_catalog = False  # or yielded a catalog record, which has no number to place it
 
     def step(self) -> None:
         """Start a sweep, or take it one segment further. The catalog must be committed."""
@@ -80,7 +87,7 @@ class Compactor:
 
     def _sweep_segment(self) -> None:
         log = self._log
-        self._haunted = False
+        self._haunted = self._has_catalog = False
         live = 0
         for record, _ in self._survivors():  # not sum(), whose frame a Pico's stack cannot spare
             live += len(record)
@@ -97,6 +104,8 @@ class Compactor:
     def _evacuate(self, survivors: "Iterable[tuple[memoryview, int]]") -> None:
         log, place = self._log, self._place
         target, fill = log.order[place - 1], self._fill or log.segment_bytes
+        if self._has_catalog:  # Its copy must count only once its source has gone.
+            fill = log.segment_bytes
         base = erases = 0
         moves = []
         try:
@@ -105,10 +114,14 @@ class Compactor:
                 record[:] = found
                 if fill + len(record) > log.segment_bytes:
                     target, erases = log.erase_free()
-                    base, fill = seq_of(record), HEADER_BYTES
+                    base = log.bases[place] if self._has_catalog else seq_of(record)
+                    fill = HEADER_BYTES
                 if slot >= 0:
-                    moves.append((topic_of(record), slot, target, fill))
-                elif record[2] != CHUNK and record[2] & KEPT:
+                    moves.append(self._retained.plan(topic_of(record), slot, target, fill))
+                elif record[2] == RECEIPT:  # The message that made it count may not follow it.
+                    record[2] = STATE
+                    seal(record, 0, len(record) - 4)
+                elif record[2] != CHUNK and record[2] & KEPT and slot == _NO_SLOT:
                     record[2] &= ~KEPT  # still queued, but no longer the retained value
                     seal(record, 0, len(record) - 4)
                 log.write(target, fill, record)
@@ -118,44 +131,63 @@ class Compactor:
             if base:
                 log.doomed.append(target)
             raise
+        source = log.order[place]
         if base:
-            log.write_header(target, erases, base, False, log.order[place])
-        log.epoch += 1
-        log.doomed.append(log.order[place])
-        if base:
+            log.write_header(target, erases, base, False, source)
             log.order[place], log.bases[place] = target, base
         else:
             log.forget(place, place + 1)
-        self._place += bool(base)
+        log.epoch += 1  # From here to retire(), nothing needs heap.
+        log.doomed.append(source)
+        self._place += base > 0
         self._fill = fill
-        for move in moves:
-            self._retained.put(*move)
+        for entries, slot, entry in moves:
+            entries[slot] = entry
         log.retire()
 
     def _survivors(self) -> "Iterator[tuple[memoryview, int]]":
-        """Yield the live records at _place, each with its slot in the retained index or -1."""
-        log = self._log
+        """Yield the live records at _place, each with its slot in the retained index, if any."""
+        log, retained = self._log, self._retained
         index = log.order[self._place]
         for offset, record in log.records(index):
-            kind, seq, slot = record[2], seq_of(record), -1
-            if not seq or not log.owns(self._place, seq):
+            kind, seq, slot = record[2], seq_of(record), _NO_SLOT
+            if not seq and self._catalog.unloaded and self._is_unloaded(record, index, offset):
+                self._has_catalog = True
+                yield log.peek(index, offset, len(record)), slot
+            elif not seq or not log.owns(self._place, seq):
                 self._haunted |= seq > 0 or DEFINE <= kind <= DELETE
             elif kind == CHUNK:
                 if self._needs_upload(upload_of(record), seq):
-                    yield log.peek(index, offset, len(record)), -1  # the search moved the window
+                    yield log.peek(index, offset, len(record)), slot  # the search moved the window
             else:
                 if kind & KEPT:
-                    slot = self._retained.slot_at(topic_of(record), index, offset)
-                    self._haunted |= slot < 0
-                if slot >= 0 or self._is_queued(record, seq):
+                    slot = retained.slot_at(topic_of(record), index, offset)
+                    if slot < 0 and not retained.is_whole:
+                        slot = slot if retained.find(topic_of(record))[1] else _UNLOADED
+                        record = log.peek(index, offset, len(record))
+                    self._haunted |= slot == _NO_SLOT
+                if slot != _NO_SLOT or self._is_queued(record, seq):
                     yield record, slot
+
+    def _is_unloaded(self, record: memoryview, index: int, offset: int) -> bool:
+        """Tell whether a catalog record says something that a checkpoint could not."""
+        kind, backlog_id = record[2], record[3] | record[4] << 8
+        if kind > DELETE or backlog_id not in self._catalog.unloaded:
+            return False
+        if kind < DEFINE and backlog_id in self._catalog.backlogs:
+            return False
+        return kind != RECEIPT or bool(self._log.read(index, offset + len(record)))
 
     def _is_queued(self, record: memoryview, seq: int) -> bool:
         at = topic_at(record)
         while at > TARGETS_AT:
             at -= 3
-            backlog = self._catalog.backlogs.get(record[at] | record[at + 1] << 8)
-            if backlog is not None and backlog.needs(seq, record[at + 2]):
+            backlog_id = record[at] | record[at + 1] << 8
+            backlog = self._catalog.backlogs.get(backlog_id)
+            if backlog is None:
+                if backlog_id in self._catalog.unloaded:
+                    return True
+            elif backlog.needs(seq, record[at + 2]):
                 return True
         return False
 
@@ -169,6 +201,8 @@ class Compactor:
             needed = bool(record and self._is_queued(record, seq_of(record)))
             if record and not needed:
                 value = self._retained.find(topic_of(record))[1]
-                needed = bool(value and read_message(value).upload == upload)
+                needed = (
+                    read_message(value).upload == upload if value else not self._retained.is_whole
+                )
             self._verdicts[upload] = needed
         return self._verdicts[upload]

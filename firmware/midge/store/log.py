@@ -16,7 +16,7 @@ from midge.compat import TYPE_CHECKING, const
 from midge.errors import StoreFull
 from midge.kernels import copy
 from midge.store.records import FRAME_BYTES, pack_number, seq_of, write_record
-from midge.store.rows import discard, empty_row, splice
+from midge.store.rows import SPANS, discard, empty_row, splice
 
 if TYPE_CHECKING:
     from collections.abc import Iterator, Sequence
@@ -196,8 +196,9 @@ class Log:
 
     def forget(self, start: int, end: int) -> None:
         """Take the segments at these places out of the order."""
+        span = SPANS[start:end]  # first, so that a MemoryError leaves both as they were
         splice(self.order, start, end)
-        del self.bases[start:end]
+        del self.bases[span]
 
     def add_free(self, start: int, end: int) -> None:
         for index in range(start, end):
@@ -214,18 +215,18 @@ class Log:
         if not self.free:
             raise StoreFull("the store has no free segment")
         index = self.free[0]
-        splice(self.free, 0, 1)
         if index not in self._tried:
             self._tried.append(index)
+        splice(self.free, 0, 1)
         try:
             erases = self.erases_of(index, self.erases // self.medium.extent) + 1
             self._window_index = -1
             self.medium.erase(index)
+            self.erases += 1
+            return index, erases
         except Exception:
             self.free.append(index)
             raise
-        self.erases += 1
-        return index, erases
 
     def write_header(
         self, index: int, erases: int, base: int, checkpointing: bool, source: int = -1

@@ -31,7 +31,7 @@ def move(store: "Store", place: int, end: int) -> None:
             topic = topic_of(record)
             slot = retained.slot_at(topic, source, offset)
             if slot >= 0:
-                retained.put(topic, slot, target, offset)
+                retained.replace(retained.plan(topic, slot, target, offset), 1, 1)
 
 
 def shrink(store: "Store") -> None:

@@ -11,6 +11,7 @@ from struct import unpack_from
 from midge.clock import random_id
 from midge.compat import TYPE_CHECKING, const
 from midge.errors import StoreError
+from midge.store.catalog import key_of
 from midge.store.log import CRC_RESIDUE, DAMAGED, HEADER_BYTES
 from midge.store.records import (
     CHECKPOINT,
@@ -43,11 +44,22 @@ if TYPE_CHECKING:
 _SEGMENTS_MIN = const(16)  # with fewer, the reserve and one backlog's quota take them all
 _FILES_AT_FIRST = const(8)
 _DEFINE_BYTES = const(13)  # beyond the shortest STATE, the name and the settings
+_ANY = const(0x3FFFFFFF)
+_CLIENT_KINDS = b"SWG"  # of which a store may hold any number: sessions, wills and their losses
+_COPIES = const(3)  # of a catalog record that a log typically holds
+_TOO_LARGE = (
+    "the store holds more sessions, filters or retained topics than this heap does; the rest stay "
+    "on flash, unused, until a start that has room"
+)
 _SEALED = b"\0\0\0"  # written over a bad record, so that it is reported once
 
 
 class Recovery:
-    def __init__(self, store: "Store", monitor: "Monitor") -> None:
+    def __init__(
+        self, store: "Store", monitor: "Monitor", room: "tuple[int, int, int] | None" = None
+    ) -> None:
+        """Load at most so many clients' backlogs, bytes of filters and retained topics."""
+        self._backlogs_max, self._filter_bytes, self._retained_max = room or (_ANY, _ANY, _ANY)
         self._store = store
         self._log = store.log
         self._catalog = store.catalog
@@ -97,6 +109,8 @@ class Recovery:
             log.seq += log.segment_bytes * (1 + self._lost_segments)
             log.close_head()
         log.synced_seq = log.seq
+        if self._catalog.unloaded or not self._store.retained.is_whole:
+            self._monitor.event("store/too_large", _TOO_LARGE, True)
 
     def repair(self) -> None:
         """Make the segments ready for writing."""
@@ -209,7 +223,9 @@ class Recovery:
         if kind == DEFINE:
             return self._define(backlog_id, record, base)
         if not backlog:
-            return False
+            if kind == DELETE:
+                return catalog.unloaded.pop(backlog_id, 0) > 0
+            return backlog_id in catalog.unloaded and self._leave(record)
         if kind == DELETE:
             self._delete(backlog)
         else:
@@ -218,9 +234,22 @@ class Recovery:
                 trie.remove(compiled, backlog_id)
             elif trie.get(compiled, backlog_id) == subscription:
                 return False
-            else:
+            elif trie.get(compiled, backlog_id) or self._has_room_for(backlog, compiled):
                 trie.add(compiled, backlog_id, *subscription)
+            else:
+                catalog.unloaded[backlog_id] = 0
+                return self._leave(record)
             catalog.single[backlog] = base
+        return True
+
+    def _has_room_for(self, backlog: "Backlog", compiled: bytes) -> bool:
+        most = self._filter_bytes
+        most += 0 if backlog.kind in _CLIENT_KINDS else 2048  # Links and queues come first.
+        return self._filter_bytes == _ANY or self._catalog.trie.make_room(compiled, 0, most)
+
+    def _leave(self, record: memoryview) -> bool:
+        """Leave a record on flash. The reserve must still allow for a start that loads it."""
+        self._catalog.size += len(record) // _COPIES
         return True
 
     def _define(self, backlog_id: int, record: memoryview, base: int) -> bool:
@@ -234,6 +263,10 @@ class Recovery:
         if backlog and (backlog.kind, backlog.name) != (kind, name):  # its deletion was lost
             self._delete(backlog)
             backlog = None
+        is_crowded = kind in _CLIENT_KINDS and len(catalog.backlogs) >= self._backlogs_max
+        if not backlog and (is_crowded or backlog_id in catalog.unloaded):
+            catalog.unloaded[backlog_id] = key_of(kind, name)
+            return self._leave(record)
         news = not backlog or backlog.settings != settings
         if not backlog:
             if kind + name in self._named:  # likewise
@@ -284,6 +317,8 @@ class Recovery:
                     backlog.add(seq, weight, options)
                     if seq in backlog.flight:
                         backlog.flight[seq] = weight if options & 3 else -weight
+                elif backlog is None and data[at] | data[at + 1] << 8 in self._catalog.unloaded:
+                    held = weight
                 at += 3
             if kind & KEPT:
                 live += weight if self._retain(data[start:stop], index, offset + start) else held
@@ -298,7 +333,11 @@ class Recovery:
         retained, topic = self._store.retained, topic_of(record)
         weight = weight_of(record) if has_payload(record) else 0
         slot, old = retained.find(topic)
-        retained.replace(topic, slot, old, index, offset, weight)
+        if weight and not old and retained.count >= self._retained_max:
+            retained.is_whole = False
+        elif old or weight:
+            move = retained.plan(topic, slot, index, offset)
+            retained.replace(move, weight_of(old) if old else 0, weight)
         return weight > 0
 
 

@@ -8,20 +8,26 @@ slot for life, which lets a scan pause and resume.
 from binascii import crc32
 
 from midge.compat import TYPE_CHECKING, const
-from midge.store.records import KEPT, MESSAGE, STAMPED, topic_of, weight_of
+from midge.store.records import KEPT, MESSAGE, STAMPED, topic_of
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
+    from typing import TypeAlias
 
     from midge.store.log import Log
     from midge.store.sieve import Sieve
 
+    # A bucket, a slot in it, and the entry to put there.
+    Move: TypeAlias = tuple[list[int], int, int]
+
 TAG_BITS = const(8)
+TOPIC_BYTES = const(5)  # of a board's heap
 _BUCKET_ENTRIES = const(32)  # when the index is full
 
 
 class RetainedIndex:
     tag_bits = TAG_BITS
+    is_whole = True  # Otherwise the heap is too small, and compaction keeps what is not in it.
 
     def __init__(self, log: "Log", topics_max: int) -> None:
         self._log = log
@@ -49,36 +55,26 @@ class RetainedIndex:
         entries, entry = self._buckets[bucket], self._entry(index, offset, tag)
         return entries.index(entry) if entry in entries else -1
 
-    def replace(
-        self,
-        topic: bytes,
-        slot: int,
-        old: "memoryview | None",
-        index: int,
-        offset: int,
-        weight: int,
-    ) -> None:
-        """Make a record the value in place of what find() gave; with no weight, clear the topic."""
-        if old:
-            self._log.garbage += weight_of(old)
-            self.size -= weight_of(old)
-        self.size += weight
-        if weight:
-            self.put(topic, slot, index, offset)
-        elif old:
-            self._buckets[self.hash(topic)[0]][slot] = 0
-            self.count -= 1
+    def plan(self, topic: bytes, slot: int, index: int, offset: int) -> "Move":
+        """Prepare to point the topic's slot, or if that is -1 a new one, at a record.
 
-    def put(self, topic: bytes, slot: int, index: int, offset: int) -> None:
-        """Point the topic's slot, or if that is -1 a new one, at a record."""
+        All the heap is taken here, so that the index can follow the log without fail.
+        """
         bucket, tag = self.hash(topic)
         entries = self._buckets[bucket]
         if slot < 0:
             if 0 not in entries:  # one more block of heap; append() would double the list
                 entries = self._buckets[bucket] = entries + [0, 0, 0, 0]
             slot = entries.index(0)
-            self.count += 1
-        entries[slot] = self._entry(index, offset, tag)
+        return entries, slot, self._entry(index, offset, tag)
+
+    def replace(self, move: "Move", old_weight: int, weight: int) -> None:
+        """Make a record the value, in place of one of that weight. With none, clear the topic."""
+        entries, slot, entry = move
+        self._log.garbage += old_weight
+        self.size += weight - old_weight
+        self.count += (weight > 0) - (entries[slot] != 0)
+        entries[slot] = entry if weight else 0
 
     def next_copy(self) -> bytes:
         """Return a topic whose value came from another node, or nothing. The caller clears it."""

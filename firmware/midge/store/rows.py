@@ -7,6 +7,14 @@ MicroPython's arrays have no insert(), pop() or remove(), but keep their room th
 from array import array
 
 
+class _Spans:
+    def __getitem__(self, span: slice) -> slice:
+        return span
+
+
+SPANS = _Spans()  # MicroPython has no slice(), and row[start:end] takes heap at each use.
+
+
 def empty_row(room: int) -> "array[int]":
     row = array("H", range(room))
     splice(row, 0, room)

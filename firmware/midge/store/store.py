@@ -48,7 +48,7 @@ if TYPE_CHECKING:
 _RECORD_OVERHEAD = const(256)  # beyond the packet: header, destinations and a receipt
 _CHUNK_BYTES_MIN = const(64)
 _RESERVE = const(-1)  # in place of the headroom to spare: a write that may even use the reserve
-_FAILURES = OSError, MemoryError, RuntimeError  # the last is a full stack
+_FAILURES = OSError, RuntimeError  # the last is a full stack
 
 
 def _dearness(backlog: "Backlog") -> int:
@@ -57,8 +57,6 @@ def _dearness(backlog: "Backlog") -> int:
 
 
 class Store:
-    is_short = False  # long backlogs are missing messages for want of it
-
     def __init__(
         self, medium: "Medium", trie: "Trie", clock: "Clock", limits: "Limits", monitor: "Monitor"
     ) -> None:
@@ -69,9 +67,10 @@ class Store:
             from midge.store.sieve import SketchedIndex
 
             index = SketchedIndex
-        self.retained = index(log, limits.retained)
+        self.retained = index(log, min(limits.retained, medium.count * medium.segment_bytes // 64))
         self.compactor = Compactor(self.catalog, self.retained)
         self.size = medium.count * medium.segment_bytes
+        self.is_short = False  # long backlogs are missing messages for want of it
         self.headroom = medium.count // 8  # segments
         # Told of each message that has given way, and whether it was Guaranteed.
         self.on_shed: Callable[[Backlog, bool], object] = lambda backlog, was_guaranteed: None
@@ -117,30 +116,32 @@ class Store:
             self._make_room(
                 lead + size, message.qos > 0, 0 if targets or message.size else _RESERVE
             )
-        slot, old = self.retained.find(message.topic) if kept else (-1, None)
         at, offset, seq = log.unsynced, log.offset + lead, log.seq + 1
+        if kept:
+            slot, old = self.retained.find(message.topic)
+            old_weight = records.weight_of(old) if old else 0
+            move = self.retained.plan(message.topic, slot, log.order[-1], offset)
         if receipt:
             at = records.write_record(log.pending, at, records.RECEIPT, state)
         at = records.write_message(
             log.pending, at, seq, message, targets, extras, kept, self._clock
         )
-        log.advance(at)
-        message.seq = log.seq = seq
+        message.seq = seq
+        log.advance(at)  # Nothing below needs heap, so RAM cannot fall behind the log.
+        log.seq = seq
         if receipt:
             receipt[0].marks = receipt[1]
             log.garbage += lead
             log.urgent = True
         weight = size + (message.upload and message.size)
-        for backlog, options in targets.items():
-            backlog.add(seq, weight, options, offset)
-            if backlog.kind and options & 3:
+        for backlog in targets:
+            backlog.add(seq, weight, targets[backlog], offset)
+            if backlog.kind and targets[backlog] & 3:
                 log.urgent = True
         if kept:
             log.urgent |= message.qos > 0
             self.retained.has_new_copies |= bool(message.stamp)
-            self.retained.replace(
-                message.topic, slot, old, log.order[-1], offset, message.size and weight
-            )
+            self.retained.replace(move, old_weight, message.size and weight)
 
     def add_chunks(self, message: Message, data: "Buffer") -> None:
         """Append more of a large payload. Call end_upload() afterwards, whatever happens."""
@@ -151,8 +152,9 @@ class Store:
             room = min(log.segment_bytes - log.offset, log.record_bytes - log.unsynced)
             piece, data = data[: room - CHUNK_OVERHEAD], data[room - CHUNK_OVERHEAD :]
             if not message.upload:
+                message.upload = 0  # Its place is made first, in case the heap has none.
+                self.compactor.pinned.append(log.seq + 1)
                 message.upload = log.seq + 1
-                self.compactor.pinned.append(message.upload)
             self._append_chunk(message.upload, piece)
 
     def end_upload(self, message: Message) -> None:
@@ -176,15 +178,15 @@ class Store:
         """
         if (backlog.kind, backlog.name, backlog.settings) != (kind, name, settings):
             growth = len(name + settings)
-            size = record_size(pack_definition(backlog)) + growth + 1
+            size = record_size(pack_definition(backlog, kind, name, settings))
             growth += -len(backlog.name + backlog.settings) if backlog.kind else DEFINE_BYTES
             # A full store must let in the consumer that can drain it, whatever it now asks for.
             if (backlog.kind or is_vital) and self.reserve(growth) <= self.reserve():
                 self._make_room(size, True, _RESERVE)
             else:
                 self._make_room(size, True, 0 if is_vital else self.headroom // 4, growth)
+            self._change(backlog, records.DEFINE, pack_definition(backlog, kind, name, settings))
             backlog.kind, backlog.name, backlog.settings = kind, name, settings
-            self._change(backlog, records.DEFINE, pack_definition(backlog))
             self.catalog.size += growth
 
     def subscribe(self, backlog: "Backlog", compiled: bytes, options: int, tag: int) -> None:
@@ -208,8 +210,9 @@ class Store:
         if backlog.kind:
             parts = (pack("<H", backlog.id),)
             self._make_room(record_size(parts), False, _RESERVE)
+            share = self.catalog.size_of(backlog)
             self._change(backlog, records.DELETE, parts)
-            self.catalog.size = max(0, self.catalog.size - self.catalog.size_of(backlog))
+            self.catalog.size = max(0, self.catalog.size - share)
             backlog.kind = b""
         self.catalog.forget(backlog)
         self.is_short &= not backlog.size
@@ -277,8 +280,8 @@ class Store:
         return 6 + 5 * ((self.catalog.size + growth) // self._catalog_bytes_per_segment)
 
     def _change(self, backlog: "Backlog", kind: int, parts: "tuple[bytes, ...]") -> None:
+        self.catalog.single[backlog] = self.log.bases[-1]  # first, as it may need heap
         self.catalog.write(kind, parts)
-        self.catalog.single[backlog] = self.log.bases[-1]
         self.log.urgent = True
 
     def _append_chunk(self, upload: int, data: "Buffer") -> None:
@@ -386,9 +389,9 @@ class Store:
         self.progress()
         try:
             self.compactor.step()
-        except _FAILURES as error:
+        except Exception as error:
             self.log.garbage += self.log.segment_bytes  # so that tidy() takes over, from the loop
-            raise self._failure(error)
+            raise self._failure(error) if isinstance(error, _FAILURES) else error
 
     def _failure(self, error: Exception) -> StoreError:
         text = "cannot write to the store: %s" % error

@@ -31,17 +31,21 @@ def zeros(count: int) -> "array[int]":
 class Pool:
     """Equal records in one array, each named by the index of its first word. 0 names none."""
 
-    def __init__(self, width: int, room: int) -> None:
-        self.words = zeros((1 + room) * width)
+    def __init__(self, width: int) -> None:
+        self.words = zeros(4 * width)
         self.used = 0
         self._width = width
         self._free = 0  # a chain of records given back: zero, but for the link in their first word
 
+    def room(self) -> int:
+        return len(self.words) // self._width - 1 - self.used
+
     def reserve(self, count: int) -> None:
         """Make sure that `count` records can be taken without allocating."""
-        if (self.used + count) * self._width >= len(self.words):
+        if count > self.room():
             # Small steps: a board's heap may have no room for twice the array.
-            self.words.extend(zeros((self.used // 8 + 4) * self._width))
+            more = max(count - self.room(), self.used // 8 + 4)
+            self.words.extend(zeros(more * self._width))
 
     def take(self) -> int:
         self.used += 1
@@ -59,19 +63,33 @@ class Pool:
 
 
 class Tree:
-    def __init__(self, room: int) -> None:
-        """Start with room for so many typical filters."""
-        self.nodes = Pool(_NODE_WORDS, room + room // 4 + 3)
+    def __init__(self) -> None:
+        self.nodes = Pool(_NODE_WORDS)
         self.nodes.take()  # the root
         self.mask = 7
-        while self.mask < room - 1:
-            self.mask += self.mask + 1
         self.buckets = zeros(self.mask + 1)
         self.stems = 1  # bit n: some wildcard follows a stem of n bytes, modulo 16
-        self.text = bytearray(room * _LABEL_BYTES + 1)
+        self.text = bytearray(16)
         self._text_at = 1  # where the search for room goes on; no label is at 0
         self.trail = zeros(16)
         self.trail_words = 16
+
+    def set_aside(self, count: int) -> None:
+        """Grow to hold so many typical filters in all."""
+        self.nodes.reserve(count + count // 4 + 3 - self.nodes.used)
+        self.text.extend(bytes(max(0, count * _LABEL_BYTES - len(self.text))))
+        self._spread(count + count // 4)
+
+    def has_room(self, label_bytes: int, filters: int) -> bool:
+        """Tell whether so many more filters fit without growing, with so much text among them."""
+        return self.nodes.room() >= 2 * filters and self._find_gap(label_bytes) >= 0
+
+    def reserve(self, label_bytes: int, filters: int) -> None:
+        """Grow before a change and not during it, so that a MemoryError breaks no link."""
+        self.nodes.reserve(2 * filters)
+        self._spread(self.nodes.used)
+        if self._find_gap(label_bytes) < 0:
+            self.text.extend(bytes(label_bytes + len(self.text) // 8))
 
     def walk(self, buffer: "bytes | bytearray | memoryview", start: int, end: int) -> int:
         """Fill the trail for a topic, and return the words used: see kernels.walk."""
@@ -90,7 +108,7 @@ class Tree:
     def find(self, path: bytes, create: bool = False) -> int:
         """Return the node for a path, or 0. The caller gives a created node its value."""
         if create:
-            self._reserve_nodes()
+            self.reserve(0, 1)
         node = ROOT
         while path:
             child = self._child(node, path)
@@ -190,29 +208,31 @@ class Tree:
         for level in label.split(b"/"):
             if level.endswith(b"\xfc"):
                 self.stems |= 1 << (len(level) - 1 & 15)
-        text, gap = self.text, bytes(len(label))
-        start = text.find(gap, self._text_at)
-        if start < 0:
-            start = text.find(gap, 1)
+        text, start = self.text, self._find_gap(len(label))
         if start < 0:
             start = len(text)
             text.extend(bytes(len(label) + start // 8))
+        text[start : start + len(label)] = label[:-1] + b"\xff"
         self._text_at = start + len(label)
-        text[start : self._text_at] = label[:-1] + b"\xff"
         return start
+
+    def _find_gap(self, size: int) -> int:
+        gap = bytes(size)
+        start = self.text.find(gap, self._text_at)
+        return start if start >= 0 else self.text.find(gap, 1)
 
     def _erase_label(self, node: int) -> None:
         start = self.nodes.words[node + LABEL]
-        end = self.text.find(b"\xff", start) + 1
-        self.text[start:end] = bytes(end - start)
+        for at in range(start, self.text.find(b"\xff", start) + 1):  # A slice would need heap.
+            self.text[at] = 0
 
-    def _reserve_nodes(self) -> None:
-        """Grow before a change and not during it, so that a MemoryError breaks no link."""
-        self.nodes.reserve(2)
-        # A small table may be half again over-full, which the room set aside counts on.
-        if self.nodes.used > len(self.buckets) + min(len(self.buckets) // 2, 512) + 2:
-            self.buckets = zeros(2 * len(self.buckets))
-            self.mask = len(self.buckets) - 1
+    def _spread(self, nodes: int) -> None:
+        """Have buckets enough for so many nodes. A small table may be twice over-full."""
+        size = len(self.buckets)
+        while nodes > size + min(size, 512):
+            size *= 2
+        if size > len(self.buckets):
+            self.buckets, self.mask = zeros(size), size - 1
             for node in range(ROOT + _NODE_WORDS, len(self.nodes.words), _NODE_WORDS):
                 if self.nodes.words[node + LABEL]:
                     self._file(node)

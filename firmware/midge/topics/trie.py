@@ -15,22 +15,44 @@ if TYPE_CHECKING:
 
 _TAG = const(2)
 _CELL_WORDS = const(3)
+_SHORT_BYTES = const(24)
 
 
 class Trie:
-    def __init__(self, room: int = 0) -> None:
-        """Set room aside for so many subscriptions. It grows beyond that if it has to.
-
-        A board's heap soon has no gap large enough for these arrays, however much is free.
-        """
+    def __init__(self) -> None:
         self.count = 0
-        self._room = room
-        self.tree = Tree(room)
-        self.cells = Pool(_CELL_WORDS, room + 1)  # one for each subscription
+        self._room = 0  # subscriptions for which room has been set aside
+        self.tree = Tree()
+        self.cells = Pool(_CELL_WORDS)  # one for each subscription
         self.hits = zeros(0)
         self.places = zeros(0)
         # For each subscriber, its filters as node << 1 | is an exception.
         self._held: dict[int, list[int]] = {}
+
+    def set_aside(self, count: int) -> None:
+        """Grow to hold so many typical subscriptions in all, and never shrink below that."""
+        self._room = count
+        self.cells.reserve(count - self.count)
+        self.tree.set_aside(count)
+
+    def heap_bytes(self) -> int:
+        tree = self.tree
+        words = len(self.cells.words) + len(tree.nodes.words) + len(tree.buckets) + self.count
+        return 4 * words + len(tree.text)
+
+    def make_room(self, compiled: bytes, spare: int, most_bytes: int) -> bool:
+        """Prepare for a filter and so many short ones, unless that takes more than most_bytes."""
+        label_bytes = len(compiled) + 1 + _SHORT_BYTES * spare
+        if self.cells.room() > spare and self.tree.has_room(label_bytes, 1 + spare):
+            return True
+        if self.heap_bytes() + label_bytes > most_bytes:
+            return False
+        try:
+            self.cells.reserve(1 + spare)
+            self.tree.reserve(label_bytes, 1 + spare)
+        except MemoryError:
+            return False
+        return True
 
     def match(self, buffer: "Buffer", start: int, end: int) -> int:
         """Match the topic in buffer[start:end], and return n for self.hits[:n].
@@ -100,7 +122,7 @@ class Trie:
         return True
 
     def remove_all(self, subscriber: int) -> None:
-        for key in self._held.pop(subscriber, ()):
+        for key in self._held.pop(subscriber, ()):  # Nothing here can fail for want of heap.
             self._drop(key, subscriber)
         self._shrink()
 
@@ -125,9 +147,10 @@ class Trie:
 
     def _shrink(self) -> None:
         """Once three quarters of the room is unused, move to smaller arrays."""
-        if len(self.cells.words) > (4 * self.count + self._room + 16) * _CELL_WORDS:
+        if len(self.cells.words) > (4 * self.count + 2 * self._room + 16) * _CELL_WORDS:
             try:
-                small = Trie(self._room)
+                small = Trie()
+                small.set_aside(self._room)
                 for subscriber in self._held:
                     for compiled, options, tag in self.filters(subscriber):
                         small.add(compiled, subscriber, options, tag)
