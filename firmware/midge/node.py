@@ -16,7 +16,7 @@ from midge.topics.trie import Trie
 
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from typing import Any, Protocol
+    from typing import Protocol
 
     from midge.clock import Clock
     from midge.limits import Limits
@@ -73,16 +73,18 @@ class Node:
         agenda, log = self.agenda, self.store.log
         is_lazy_due = self.clock.uptime != self._chores_at and self._do_chores()
         if self.monitor.events:
-            self._attempt(Node._publish_events, self)
+            self._attempt(Node._publish_events)
         if agenda.actions:
             agenda.run_actions()
-        is_sound = not (log.urgent or is_lazy_due) or self._commit(is_lazy_due)
+        is_sound = True
+        if log.urgent or is_lazy_due:
+            is_sound = self._attempt(Node.flush if is_lazy_due else Node._commit)
         agenda.run_workers()
         self._tick_services()
         if is_sound and (log.garbage >= log.segment_bytes or self.store.compactor.sweeping):
-            is_sound = self._attempt(Node._tidy, self)
+            is_sound = self._attempt(Node._tidy)
         if self.monitor.is_heap_short:
-            self._attempt(Node._report_shortage, self)
+            self._attempt(Node._report_shortage)
         elif is_sound:
             is_due = agenda.workers is not None or agenda.actions or log.urgent
             return 0 if is_due else self._wait_ms
@@ -94,10 +96,10 @@ class Node:
         self.router.retainer.flush()
         self.store.commit()
 
-    def _attempt(self, step: "Callable[[Any], object]", argument: object) -> bool:
+    def _attempt(self, step: "Callable[[Node], object]") -> bool:
         """Take a step that may fail for want of heap or flash. The store reports its own faults."""
         try:
-            step(argument)
+            step(self)
         except MemoryError:
             self.monitor.is_heap_short = True
         except StoreError:
@@ -116,18 +118,22 @@ class Node:
                 self.monitor.is_heap_short = True
         return self.clock.uptime - self._flushed_at >= self.limits.lazy_seconds
 
-    def _commit(self, everything: bool) -> bool:
-        if everything:
-            return self._attempt(Node.flush, self)
-        return self._attempt(Store.commit, self.store)
+    def _commit(self) -> None:
+        self.store.commit()
 
     def _tick_services(self) -> None:
         self._wait_ms = _IDLE_MS
         for service in self.services:
-            try:
-                self._wait_ms = min(self._wait_ms, service.tick(self.clock.now))
-            except MemoryError:
-                self.monitor.is_heap_short = True
+            wait_ms = self._tick(service)
+            if wait_ms < self._wait_ms:
+                self._wait_ms = wait_ms
+
+    def _tick(self, service: "Service") -> int:
+        try:
+            return service.tick(self.clock.now)
+        except MemoryError:
+            self.monitor.is_heap_short = True
+        return _RETRY_MS
 
     def _tidy(self) -> None:
         if self.store.tidy():

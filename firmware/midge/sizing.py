@@ -77,11 +77,11 @@ def fit_tables(server: "Server", sockets: int, set_aside: int) -> None:
     connections = limits.clients + _SPARE_CONNECTIONS
     # The spare ones are short visits, which the room for a turn can bear.
     sessions, filters, retained = shares(room - lasting - limits.clients * client_bytes)
-    limits.sessions = max(1, min(limits.sessions, sessions))
-    limits.retained = max(16, min(limits.retained, retained))
-    limits.filter_bytes = max(2048, min(limits.filter_bytes, filters))
+    limits.sessions = min(limits.sessions, max(1, sessions))
+    limits.retained = min(limits.retained, max(16, retained))
+    limits.filter_bytes = min(limits.filter_bytes, max(2048, filters))
     typical = limits.filter_bytes // _FILTER_BYTES
-    limits.subscriptions = min(limits.subscriptions, typical - _SPARE_FILTERS)
+    limits.subscriptions = min(limits.subscriptions, max(0, typical - _SPARE_FILTERS))
     limits.queues = min(limits.queues, max(4, sessions // 4))
     limits.consumers = min(limits.consumers, max(8, sessions // 2))
     try:  # Now, as a heap that has been in use has no gap for these arrays.

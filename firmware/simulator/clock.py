@@ -20,7 +20,7 @@ _real: "Any" = time
 
 class Time:
     def __init__(self, control: "Any") -> None:
-        self.control = control  # each line is a number of milliseconds to skip
+        self.control = control  # each line has the milliseconds to skip, and the least step
         self.owed_ms = self._least_step_ms = 0
         self._answer_due = False
         self._skipped_ms = 0
@@ -69,8 +69,9 @@ class Time:
         return wait_ms
 
     def obey(self) -> None:
-        self.owed_ms += int(self.control.readline())
-        self._least_step_ms = self.owed_ms // _STEPS_MAX
+        skip_ms, step_ms = map(int, self.control.readline().split())
+        self.owed_ms += skip_ms
+        self._least_step_ms = max(step_ms, self.owed_ms // _STEPS_MAX)
         self._answer_due = True
 
 

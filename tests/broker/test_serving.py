@@ -45,7 +45,7 @@ def test_what_was_acknowledged_outlives_a_kill(start, connect, version):
     assert [(m.payload, m.retain) for m in display.wait_for(1)] == [(b"99", True)]
 
 
-def test_a_full_backlog_refuses_its_publishers_and_starves_nobody_else(start, connect):
+def test_a_full_backlog_tells_its_publishers_and_starves_nobody_else(start, connect):
     node = start(size=64 * 1024, backlog_percent=5)
     with connect(node.port, "absent", persistent=True) as absent:
         absent.subscribe("#")
@@ -56,9 +56,10 @@ def test_a_full_backlog_refuses_its_publishers_and_starves_nobody_else(start, co
     assert accepted > 10
     assert reasons == [0] * accepted + [0x97] * (40 - accepted)
     assert len(switch.wait_for(40)) == 40
-    assert "b'absent' is 80% full" in node.process.output
-    with pytest.raises(ConnectionError):
-        connect(node.port, version=4).publish("door", b"x" * 100)
+    assert "'absent' is 80% full" in node.process.output
+    assert connect(node.port, version=4).publish("door", b"x" * 100) == 0
+    with pytest.raises(ConnectionError):  # Nobody took it, so it is left with its publisher.
+        connect(node.port, version=4).publish("window", b"x" * 100)
 
     absent = connect(node.port, "absent", persistent=True)
     assert [int(m.payload) for m in absent.wait_for(accepted)] == list(range(accepted))

@@ -364,7 +364,7 @@ def case_the_last_messages_come_although_a_full_log_moves_on():
         board.broker.poll()
     board.wait()
     assert numbers(heard) == list(range(396, 420))
-    assert "limits.retained" in error_of(MidgeError, board.listen, "$replay/last:1025/#")
+    assert "limits.retained" in error_of(MidgeError, board.listen, "$replay/last:200001/#")
 
 
 def case_replay_says_what_it_no_longer_has():

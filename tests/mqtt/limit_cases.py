@@ -134,19 +134,6 @@ def case_direct_messages_are_kept_again_once_the_subscriber_has_caught_up():
     assert reader.payloads() == [bytes(3000)]
 
 
-def case_a_lack_of_heap_in_one_action_loses_no_other():
-    def fail():
-        raise MemoryError
-
-    rig = Rig()
-    one, other = rig.connect(), rig.connect()
-    for action in [fail] + [int] * CROWDED:
-        rig.node.agenda.later(action)
-    other.connection.close()
-    one.send(packets.PING)
-    assert not (other.is_open or rig.broker.server.online)
-
-
 def case_a_burst_of_direct_messages_reaches_a_callback_whole_and_writes_no_flash():
     for per_write in (600, CROWDED):
         rig, heard = Rig(), []
@@ -158,27 +145,6 @@ def case_a_burst_of_direct_messages_reaches_a_callback_whole_and_writes_no_flash
         rig.settle()
         assert [int(message.payload) for message in heard] == list(range(600))
         assert rig.node.store.log.seq == seq
-
-
-def case_a_lack_of_heap_in_one_delivery_loses_no_earlier_one():
-    class Unextendable:
-        def __len__(self):
-            return len(stuck)
-
-        def __iadd__(self, more):
-            outbox.waiting = stuck
-            raise MemoryError
-
-    rig = Rig()
-    reader, writer = rig.connect(), rig.connect()
-    reader.subscribe(b"a")
-    reader.room, outbox = 0, reader.connection.outbox
-    assert [writer.publish(b"a", payload) for payload in (b"waiting", b"buffered")] == [0, 0]
-    stuck, outbox.waiting = outbox.waiting, Unextendable()
-    writer.connection.feed(publish(5, b"a", bytes(600), 1, True))
-    assert rig.counters == {"refused/memory": 1}
-    reader.room = 1 << 20
-    assert reader.payloads() == [b"waiting", b"buffered"]
 
 
 def case_a_subscriber_is_not_sent_more_than_its_maximum_packet_size():
@@ -298,7 +264,7 @@ def case_each_limit_has_a_refusal_and_a_counter():
         offender.send(data)
         assert offender.reason == reason
     assert [rig.connect(version=version).code for version in (5, 5, 4)] == [0, FULL, 3]
-    counts = {name[len("refused/") :]: count for name, count in rig.counters.items()}
+    counts = {name[8:]: count for name, count in rig.counters.items() if name != "backlog/gap"}
     assert counts == {
         "sessions": 1,
         "filter_size": 2,

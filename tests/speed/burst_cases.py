@@ -154,11 +154,11 @@ def history(seed, burst_bytes):
 
 
 def compare(seed):
-    """Return how many messages were delivered, and how many a full backlog refused."""
+    """Return how many messages were delivered, and how many a full backlog missed."""
     slow = list(history(seed, 0))
     for step, fast in enumerate(history(seed, random.choice([300, 2048]))):
         assert fast == slow[step], f"seed {seed}, step {step}"
-    return slow[-1][-1], slow[-1][2].get("refused/backlog_full", 0)
+    return slow[-1][-1], slow[-1][2].get("dropped/backlog_full", 0)
 
 
 def totals(seeds):

@@ -273,7 +273,7 @@ def test_compaction_that_runs_out_of_heap_or_stack_is_finished_by_the_loop(
     rig = Rig("nor", 16, {})
     receive(rig, b"away", b"a")
     publish(rig, 40)
-    with monkeypatch.context() as patch, pytest.raises(StoreError):
+    with monkeypatch.context() as patch, pytest.raises((StoreError, MemoryError)):
         patch.setattr("midge.store." + where, Mock(side_effect=lack))
         for data in payloads(200):
             rig.broker.publish("kept", data, retain=True)

@@ -201,8 +201,7 @@ class Compactor:
             needed = bool(record and self._is_queued(record, seq_of(record)))
             if record and not needed:
                 value = self._retained.find(topic_of(record))[1]
-                needed = (
-                    read_message(value).upload == upload if value else not self._retained.is_whole
-                )
+                is_unloaded = not (value or self._retained.is_whole)
+                needed = is_unloaded or bool(value and read_message(value).upload == upload)
             self._verdicts[upload] = needed
         return self._verdicts[upload]

@@ -89,7 +89,7 @@ class Tree:
         self.nodes.reserve(2 * filters)
         self._spread(self.nodes.used)
         if self._find_gap(label_bytes) < 0:
-            self.text.extend(bytes(label_bytes + len(self.text) // 8))
+            self.text.extend(bytes(label_bytes + 1 + len(self.text) // 8))
 
     def walk(self, buffer: "bytes | bytearray | memoryview", start: int, end: int) -> int:
         """Fill the trail for a topic, and return the words used: see kernels.walk."""
@@ -211,13 +211,13 @@ class Tree:
         text, start = self.text, self._find_gap(len(label))
         if start < 0:
             start = len(text)
-            text.extend(bytes(len(label) + start // 8))
+            text.extend(bytes(len(label) + 1 + start // 8))
         text[start : start + len(label)] = label[:-1] + b"\xff"
         self._text_at = start + len(label)
         return start
 
     def _find_gap(self, size: int) -> int:
-        gap = bytes(size)
+        gap = bytes(size + 1)  # One more, as a label may start with a zero of its own.
         start = self.text.find(gap, self._text_at)
         return start if start >= 0 else self.text.find(gap, 1)
 

@@ -9,6 +9,7 @@ from midge_host.processes import Midge, free_port, wait_until
 from midge_host.testing.client import Client
 
 _ADVANCED = "midge: time advanced"
+_STEP_SECONDS_MAX = 86400  # The ticks wrap, so the board must look at them every few days.
 _TRACEBACK = "Traceback (most recent call last)"
 
 
@@ -75,15 +76,20 @@ class SimulatedBoard:
         """Return the first line printed since the last boot that holds text."""
         return self._process.wait_for(text)
 
-    def advance_time(self, seconds: float) -> None:
-        """Let that much of the board's time pass at once. Timers fire on the way, in order."""
+    def advance_time(self, seconds: float, step: float = 0) -> None:
+        """Let that much of the board's time pass at once. Timers fire on the way, in order.
+
+        A step of so many seconds makes a long time pass sooner, and lets timers be that late.
+        """
         if seconds < 0:
             raise ValueError("time cannot go back")
+        if not 0 <= step <= _STEP_SECONDS_MAX:
+            raise ValueError("a step is at most a day")
         process = self._process
         before = process.lines.count(_ADVANCED)
         pipe = os.open(self._folder / "clock", os.O_RDWR)  # Never blocks, even with no reader.
         try:
-            os.write(pipe, b"%d\n" % round(seconds * 1000))
+            os.write(pipe, b"%d %d\n" % (round(seconds * 1000), round(step * 1000)))
             wait_until(
                 lambda: process.lines.count(_ADVANCED) > before or process.popen.poll() is not None,
                 "the board's time to pass",
