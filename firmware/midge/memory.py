@@ -28,3 +28,13 @@ class Memory:
         for table, entry_bytes in self.tables:
             spare -= len(table) * entry_bytes
         return spare
+
+    def lend(self, count: int) -> bool:
+        """As take(), but for what is soon repaid."""
+        if count > self.spare():
+            return False
+        self.lendable -= count
+        return True
+
+    def repay(self, count: int) -> None:
+        self.lendable += count

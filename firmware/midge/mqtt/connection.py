@@ -121,7 +121,7 @@ class Connection(Worker):
 
     def _restore_held(self) -> int:
         held, self.held = self.held, b""
-        self.node.memory.lendable += len(held)
+        self.node.memory.repay(len(held))
         return copy(self.node.inbox, 0, held, 0, len(held))
 
     def _read(self, end: int) -> None:
@@ -349,7 +349,7 @@ class Connection(Worker):
 
     def closed(self, reason: int) -> None:
         """Let go of everything. After a MemoryError this is called again."""
-        self.node.memory.lendable += len(self.held)
+        self.node.memory.repay(len(self.held))
         self.held = b""
         if self._alias_bytes:
             self.node.memory.give(self._alias_bytes)

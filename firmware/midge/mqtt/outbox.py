@@ -64,8 +64,7 @@ class Outbox:
         if self.upload or self.broken or size > spare or self.borrowed + size > min(most, 64 << 10):
             return False
         self.borrowed += size
-        memory.lendable -= size
-        return True
+        return memory.lend(size)
 
     def put(self, data: "Buffer") -> None:
         if self.used + len(data) <= self.size:
@@ -145,7 +144,7 @@ class Outbox:
 
     def _repay(self, still_needed: int) -> None:
         if self.borrowed > still_needed:
-            self._node.memory.lendable += self.borrowed - still_needed
+            self._node.memory.repay(self.borrowed - still_needed)
             self.borrowed = still_needed
             self._drained *= still_needed > 0
 
