@@ -98,7 +98,7 @@ def case_a_connect_may_be_longer_than_the_buffer():
     for version in (3, 4, 5):
         for size in (700, 1024, 2048, 4000):
             rig = Rig(limits=SMALL)
-            reader = rig.connect()
+            lendable, reader = rig.node.memory.lendable, rig.connect()
             reader.subscribe(b"#")
             data = connect(b"c", version, will=will, login=(b"ann", b"t" * size))
             data += publish(version, b"early", b"x")
@@ -107,16 +107,18 @@ def case_a_connect_may_be_longer_than_the_buffer():
                 peer.send(data[at : at + 333])
             peer.hang_up()
             assert peer.code == 0 and reader.payloads() == [b"x", will[1]]
-            assert rig.node.memory.free == rig.node.memory.size
+            assert rig.node.memory.lendable == lendable
 
 
 def case_one_that_is_too_long_gets_an_answer():
     rig = Rig(limits=SMALL, users=[{"name": "ann", "password": HASH}])
+    memory = rig.node.memory
+    lendable = memory.lendable
     codes = [login(rig, b"ann", b"c", bytes(9000), version=version).code for version in (3, 4, 5)]
     assert codes == [3, 3, 0x95] and rig.counters == {"refused/connect_size": 3}
     assert login(rig, b"ann", b"c", bytes(3000)).code == 0x86
     rig.open().send(connect(login=(b"ann", bytes(3000)))[:2000])
     rig.wait(12)
-    assert rig.node.memory.free == rig.node.memory.size
-    rig.node.memory.take(rig.node.memory.free - 2000)
+    assert memory.lendable == lendable
+    memory.lend(memory.spare() - 2000)
     assert login(rig, b"ann", b"c", bytes(3000)).code == 0x97

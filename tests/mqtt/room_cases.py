@@ -183,6 +183,17 @@ def case_a_device_that_is_on_its_way_back_after_a_cut_goes_last():
     assert sessions(rig) == [b"device", b"run-2"]
 
 
+def case_sessions_give_their_filters_up():
+    rig = Rig(limits={"subscriptions": 4})
+    abandon(rig, b"bare")
+    abandon(rig, b"holds", b"a", b"b")
+    abandon(rig, b"empty", b"c", b"d")
+    rig.broker.publish("a")
+    peer = rig.connect()
+    assert [peer.subscribe(text) for text in (b"1", b"2", b"3")] == [1, 1, FULL]
+    assert sessions(rig) == [b"bare", b"holds"]
+
+
 def case_a_full_store_is_taken_back_from_a_session_that_has_been_away_for_a_week():
     rig = Rig(32, limits={"backlog_percent": 100})
     abandon(rig, b"empty", b"cmd")
@@ -254,6 +265,14 @@ def case_a_slot_is_kept_for_the_administrator_on_the_network_and_on_the_cable():
     assert [login(rig, b"ann").code for _ in range(2)] == [0, FULL]
 
 
+def case_filters_are_kept_for_the_administrator():
+    rig = Rig(limits={"subscriptions": 8}, users=[user("ann"), user("root", admin=True)])
+    for peer in (login(rig, b"ann"), rig.connect(b"fan", listener=CABLE)):
+        assert [peer.subscribe(b"%d" % number) for number in range(20)][-1] == FULL
+    for admin in (login(rig, b"root"), rig.connect(b"midge-cli-1", listener=CABLE)):
+        assert admin.subscribe(b"$SYS/status/#", 0) == 0
+
+
 def case_and_for_the_midge_command_where_there_are_no_users():
     rig = Rig(limits={"clients": 1})
     assert [rig.connect(name).code for name in (b"a", b"b", b"midge-cli-1")] == [0, FULL, 0]
@@ -261,16 +280,17 @@ def case_and_for_the_midge_command_where_there_are_no_users():
 
 def case_all_devices_may_restart_at_once():
     rig = Rig(limits={"clients": 4}, users=[user("ann")])
+    lendable = rig.node.memory.lendable
     names = [b"device-%d" % number for number in range(4)]
     for _ in range(2):
         peers = [rig.open() for _ in names]
         for place, peer in enumerate(peers):
             peer.send(packets.connect(names[place], login=(b"ann", b"passwd")))
         assert [peer.code for peer in peers] == [0] * 4
-    assert rig.node.memory.free == rig.node.memory.size
+    assert rig.node.memory.lendable == lendable
 
 
-def case_long_ids_are_counted_and_never_stop_a_start():
+def case_long_ids_are_counted():
     rig = Rig()
     memory = rig.node.memory
     memory.take(memory.free - 500)
@@ -279,7 +299,7 @@ def case_long_ids_are_counted_and_never_stop_a_start():
     rig.connect(b"%0256d" % 0).hang_up()
     assert memory.free == 500 - 224
     rig.power_cycle()
-    assert len(sessions(rig)) == 2 and rig.node.memory.free == rig.node.memory.size - 224
+    assert len(sessions(rig)) == 2
 
 
 def case_sessions_are_listed_and_removed_without_messaging():

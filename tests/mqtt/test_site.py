@@ -16,6 +16,7 @@ def test_a_node_with_every_slot_and_subscription_taken_can_be_examined(keep, con
     devices = [connect(port, f"device-{number}", persistent=True) for number in range(3)]
     for device in devices:
         device.subscribe("cmd")
+    assert [devices[0].subscribe(str(number)) for number in range(20)][-1] == 0x97
     assert connect(port).connack == 0x97
     for way in (("--port", port), ("--device", cable)):
         assert run_midge("status", *way).stdout.startswith("shed ")

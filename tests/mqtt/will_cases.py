@@ -265,16 +265,24 @@ def case_a_full_store_leaves_no_dead_device_online():
             assert state(rig) != b"online", (is_early, len(payload))
 
 
-def case_a_long_will_is_counted_and_stored():
-    rig = Rig(limits={"buffer_bytes": 1024})
-    free, reader = rig.node.memory.free, watcher(rig)
-    lamp = rig.connect(b"lamp", will=will(payload=bytes(3000)))
-    assert rig.node.memory.free < free - 2800
-    lamp.hang_up()
-    assert reader.payloads() == [bytes(3000)] and rig.node.memory.free == free
-    device(rig, will=will(payload=b"x" * 3000))
+def case_a_long_will_waits_on_flash():
+    rig, extra = Rig(limits={"buffer_bytes": 1024}), b"\x09" + packets.text(b"p" * 300)
+    watcher(rig).hang_up()
+    for payload in (b"a" * 3000, b"b" * 3000, b"b" * 3000):
+        lamp = rig.connect(b"lamp", will=will(payload=payload, properties=extra))
+        assert len(lamp.connection.will.text) < 50
     rig.power_cycle()
-    assert watcher(rig).payloads() == [b"online", b"x" * 3000]
+    heard = [(message.payload, message.properties) for message in watcher(rig).take()]
+    assert heard == [(b"a" * 3000, extra)] + [(b"b" * 3000, extra)] * 2
+
+
+def case_a_client_that_is_not_let_in_leaves_no_will():
+    rig = Rig(limits={"clients": 1})
+    rig.connect()
+    for payload in (b"offline", bytes(1000)):
+        assert rig.connect(will=will(payload=payload)).code == 0x97
+    rig.power_cycle()
+    assert state(rig) is None
 
 
 def case_more_wills_than_one_record_can_list_stay_in_ram():
@@ -296,7 +304,7 @@ def case_the_will_of_a_client_that_gave_way_waits_for_its_keepalive():
         (0, None, b"online"),
     ):
         rig = Rig(limits={"clients": 1})
-        free = rig.node.memory.free
+        lendable = rig.node.memory.lendable
         device(rig, keepalive=keepalive)
         rig.wait(6)
         rig.connect(b"newcomer").hang_up()
@@ -305,4 +313,4 @@ def case_the_will_of_a_client_that_gave_way_waits_for_its_keepalive():
         if returns_as:
             rig.connect(returns_as, will=will()).send(packets.GOODBYE)
         rig.wait(3)
-        assert state(rig) == expected and rig.node.memory.free == free
+        assert state(rig) == expected and rig.node.memory.lendable == lendable

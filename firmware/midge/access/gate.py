@@ -95,9 +95,15 @@ class Gate:
         ticks = self._server.node.clock.ticks
         started = ticks()
         while self._login or self._start_next():
-            verdict = next(self._verdicts)
-            if verdict is not None:
-                self._finish(verdict, now)
+            assert self._login
+            client = self._login[0]
+            try:
+                verdict = next(self._verdicts)
+                if verdict is not None:
+                    self._finish(verdict, now)
+            except MemoryError:  # which has ended the generator too
+                self._login = None
+                client.starve()
             if ticks_diff(ticks(), started) >= _SLICE_MS:
                 return 0
         return _PAUSE_MS // 10
@@ -112,9 +118,10 @@ class Gate:
         for login in self._waiting:
             _, request, user, is_known = login
             if (user, is_known) not in self._paused:
-                self._waiting.remove(login)
-                self._login, password = login, user.password
+                password = user.password
                 self._verdicts = password.verify(request.password) if password else iter((False,))
+                self._waiting.remove(login)
+                self._login = login
                 return True
         return False
 
@@ -139,8 +146,6 @@ class Gate:
                 self._enter(client, request, user)
             except ProtocolError as error:
                 client.refuse(*error.args)
-            except MemoryError:
-                client.refuse(FULL, "memory")
             client.feed(early)
 
     def _enter(self, client: "Client", request: "Connect", user: "Guest") -> None:

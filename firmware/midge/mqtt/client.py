@@ -4,14 +4,13 @@ from struct import pack
 
 from midge.clock import random_id
 from midge.compat import TYPE_CHECKING, const, ticks_diff
-from midge.errors import MidgeError
+from midge.errors import MidgeError, StoreError
 from midge.mqtt.connection import Connection, check_topic
 from midge.mqtt.guest import GUEST
 from midge.mqtt.handshake import Connect, connack, read_version
 from midge.mqtt.receipts import find_mark, with_id, without_id
 from midge.mqtt.session import GAP
 from midge.mqtt.subscribing import Subscribing
-from midge.mqtt.wills import Will, pack_will
 from midge.mqtt.wire import MALFORMED, PROTOCOL_ERROR, ProtocolError, Reader, sized
 from midge.routing.router import ACCEPTED, FORBIDDEN, FULL, SKIPPED
 
@@ -23,6 +22,7 @@ if TYPE_CHECKING:
     from midge.mqtt.outbox import Stream
     from midge.mqtt.server import Server
     from midge.mqtt.session import Session
+    from midge.mqtt.wills import Will
     from midge.store.backlog import Backlog
     from midge.store.store import Receipt
 
@@ -44,7 +44,6 @@ _ID_NOT_FOUND = const(0x92)
 _RECEIVE_MAXIMUM_EXCEEDED = const(0x93)
 _TOO_LARGE = const(0x95)
 _CONNECT_BYTES_MAX = const(8192)  # unless the node's buffer is larger
-_USUAL_WILL_BYTES = const(192)  # a connection's own memory covers so much
 _EARLY_MESSAGES = const(16)  # kept off the fast path, which would not notice a birth among them
 # The reasons that a client may give.
 _PUBACK_REASONS = b"\0\x10\x80\x83\x87\x90\x91\x97\x99"
@@ -100,13 +99,13 @@ class Client(Connection):
             raise ProtocolError(PROTOCOL_ERROR if is_well_formed else MALFORMED)
 
     def borrow(self, size: int) -> bool:
-        is_taken = self.node.memory.take(size)
+        is_taken = self.node.memory.lend(size)
         self.borrowed += size * is_taken
         return is_taken
 
     def _repay(self) -> None:
         if self.borrowed:
-            self.node.memory.give(self.borrowed)
+            self.node.memory.repay(self.borrowed)
             self.borrowed = 0
 
     def blame(self, counter: str, what: bytes) -> None:
@@ -119,8 +118,8 @@ class Client(Connection):
         """Close, and count why. A client with no session yet may be named by the caller."""
         session = self.session
         who = client_id if session is None else session.client_id
-        self.node.monitor.blame("refused/" + cause, who, what)
         self.close(reason)
+        self.node.monitor.blame("refused/" + cause, who, what)
 
     def _start_long_connect(self, reader: Reader) -> None:
         start, size = reader.at, reader.end - reader.at + reader.more
@@ -175,8 +174,6 @@ class Client(Connection):
         session.attach(self, min(request.receive_max, 0x7FFF))
         if will is not None:
             self.will = will
-            if self.borrowed:  # it may outlast the connection
-                will.borrowed, self.borrowed = self.borrowed, 0
             server.wills.add(will)
             if self.burst is not None:
                 self.burst, self._early_messages = None, _EARLY_MESSAGES
@@ -188,10 +185,10 @@ class Client(Connection):
             return None
         if not (self._address(message) and self.node.router.match(message.topic, self) >= 0):
             raise ProtocolError(FORBIDDEN, "forbidden", client_id, message.topic)
-        text = pack_will(message, request.will_delay, self.user.name, client_id)
-        if len(text) > _USUAL_WILL_BYTES and not self.borrow(len(text) - _USUAL_WILL_BYTES):
-            raise ProtocolError(FULL, "memory", client_id, message.topic)
-        return Will(text, client_id)
+        try:
+            return self.server.wills.make(message, request.will_delay, self.user.name, client_id)
+        except StoreError:
+            raise ProtocolError(FULL, "will_storage", client_id, message.topic) from None
 
     def _address(self, message: "Message") -> bool:
         """Give a message the topic that the router knows. Return False if no client may."""
@@ -252,7 +249,7 @@ class Client(Connection):
             raise ProtocolError(_RECEIVE_MAXIMUM_EXCEEDED, "window")
         return None if marks is None else (backlog, marks)
 
-    def _prepare_birth(self, will: Will, message: "Message") -> bool:
+    def _prepare_birth(self, will: "Will", message: "Message") -> bool:
         if self._early_messages:
             self._early_messages -= 1
             if not self._early_messages:
@@ -345,11 +342,7 @@ class Client(Connection):
 
     def _catch_up(self, session: "Session") -> bool:
         outbox = self.outbox
-        try:
-            more = session.work()
-        except MemoryError:
-            more = False
-            self.starve()
+        more = session.work()
         blocked = outbox.is_backed_up()
         more |= super().work() or (blocked and not outbox.is_backed_up())
         session.streaming = outbox.upload > 0

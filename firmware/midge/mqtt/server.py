@@ -154,7 +154,9 @@ class Server:
 
     def _create(self, client: Client, client_id: bytes, expiry: int) -> Session:
         """Make a session. If there is no room to keep it, it lasts only as long as its client."""
-        is_lasting = expiry and self._find_session_room(client.user.vpn)
+        # One that did not fit this heap is still on flash, and must not be replaced.
+        is_unloaded = self.node.store.catalog.is_unloaded(KIND, client_id)
+        is_lasting = expiry and not is_unloaded and self._find_session_room(client.user.vpn)
         session = self.sessions[client_id] = Session(self.node.router, client_id)
         session.user = client.user
         if not self._charge(session):

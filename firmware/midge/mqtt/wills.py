@@ -2,6 +2,7 @@
 
 A will on flash is a message, which one backlog for all of them keeps in flight. The client id is
 no part of it unless there is a delay, so a device that returns under any id finds its record.
+Of a long will, RAM keeps only an abridged form.
 
 A will that is new since the start is written and erased at once. One that has been here before
 belongs to a device that comes and goes, so its record follows a few seconds behind.
@@ -17,6 +18,7 @@ from midge.errors import StoreError, StoreFull
 from midge.message import Message
 from midge.mqtt.wire import Reader, sized
 from midge.store.chunks import pieces
+from midge.store.log import Cursor
 from midge.store.records import read_message
 
 if TYPE_CHECKING:
@@ -29,6 +31,8 @@ if TYPE_CHECKING:
 
 _KIND = b"W"
 _RETAIN = const(4)
+_ABRIDGED = const(8)  # so that it can never equal a short will
+_USUAL_BYTES = const(192)  # of a packed will, which its connection's own memory covers
 _NEVER = const(0x3FFFFFFF)
 _RETRY_SECONDS = const(60)
 _LINGER_SECONDS = const(60)  # for the record of a will that is published time and again
@@ -49,15 +53,15 @@ def new_record(router: "Router", kind: bytes) -> "Backlog":
     return record
 
 
-def pack_will(message: Message, delay: int, user: bytes, client_id: bytes) -> bytes:
-    flags = message.qos | message.retain * _RETAIN
+def _pack(message: Message, delay: int, user: bytes, client_id: bytes, flags: int = 0) -> bytes:
+    flags |= message.qos | message.retain * _RETAIN
     head = sized(message.topic) + sized(client_id if delay else b"") + sized(user)
     head += sized(message.properties) + pack(">BIq", flags, delay, message.expiry)
     return head + message.payload
 
 
 def _unpack(text: bytes) -> "tuple[Message, int, bytes, bytes]":
-    """Return the arguments of pack_will()."""
+    """Return the arguments of _pack()."""
     reader = Reader(memoryview(text))
     reader.end = len(text)
     topic, client_id, user, properties = [reader.binary() for _ in range(4)]
@@ -67,6 +71,15 @@ def _unpack(text: bytes) -> "tuple[Message, int, bytes, bytes]":
     return message, delay, user, client_id
 
 
+def _abridge(text: bytes) -> bytes:
+    """Put a checksum in the place of a long will's properties and payload."""
+    if len(text) <= _USUAL_BYTES:
+        return text
+    message, delay, user, client_id = _unpack(text)
+    message.properties, message.payload = b"", pack(">II", crc32(text), len(text))
+    return _pack(message, delay, user, client_id, _ABRIDGED)
+
+
 class Will:
     # Times are in seconds of uptime.
     due_at = _NEVER  # set once its connection has ended
@@ -74,7 +87,7 @@ class Will:
     opened_at = 0  # until its birth, and then _NEVER
     replaced_at = -_NEVER  # when another connection opened that seems to be the same device's
     store_at = 0
-    borrowed = 0  # bytes of node.memory
+    is_abridged = False
     is_excused = False  # the broker closed its connection, so the client may well be up
     is_known = False
 
@@ -105,22 +118,34 @@ class Wills:
             self._recover(self._backlog)
 
     def _recover(self, backlog: "Backlog") -> None:
-        store = self._node.store
         while backlog.unread():
-            store.progress()
-            if record := backlog.next(self._node.limits.turn_records, 0, False):
-                message = read_message(record)
-                parts = pieces(store.log, message) if message.upload else (message.payload,)
-                text = b"".join([bytes(part) for part in parts])
-                if len(text) < message.size or text in self._records:  # damaged, or there twice
-                    backlog.release(message.seq)
+            self._node.store.progress()
+            if backlog.next(self._node.limits.turn_records, 0, False):
+                seq = backlog.cursor.seq
+                whole = self._read(seq)
+                text = _abridge(whole)
+                if not text or text in self._records:  # damaged, or there twice
+                    backlog.release(seq)
                     continue
                 _, delay, _, client_id = _unpack(text)
                 will, session = Will(text, client_id), self._sessions.get(client_id)
+                will.is_abridged = text is not whole
                 will.due_at = 0 if session is None else session.left_at + delay + 1
-                self._records[text] = message.seq
+                self._records[text] = seq
                 self._wills.append(will)
         self._node.agenda.later(self.check_times)  # by then there are rules, links and callbacks
+
+    def make(self, message: Message, delay: int, user: bytes, client_id: bytes) -> Will:
+        """Return a will for add(). Raises StoreError if it is long, and cannot be stored."""
+        whole = _pack(message, delay, user, client_id)
+        will = Will(_abridge(whole), client_id)
+        if will.text is not whole:
+            will.is_abridged = True
+            if will.text not in self._records:
+                self._write(will.text, whole)
+                self._erase_at[will.text] = 0  # in case the client is not let in
+                self._node.agenda.later(self.erase_records)
+        return will
 
     def add(self, will: Will) -> None:
         """Take the will of a client that has connected."""
@@ -175,9 +200,8 @@ class Wills:
         """Start a will's delay. An excused client first has so long to come back."""
         uptime, delay = self._node.clock.uptime, _unpack(will.text)[1]
         will.heard_at = uptime - (silent_seconds and silent_seconds + _ROUNDING_SECONDS)
-        if excused_seconds and not will.is_excused and self._node.memory.take(_OWN_BYTES):
+        if excused_seconds and not will.is_excused and self._node.memory.lend(_OWN_BYTES):
             will.is_excused = True
-            will.borrowed += _OWN_BYTES
         delay += excused_seconds * will.is_excused
         # Uptime counts whole seconds, so only a larger figure proves that a time has passed.
         will.due_at = min(uptime + delay + 1, _NEVER - 1) if delay else uptime
@@ -230,7 +254,7 @@ class Wills:
         node = self._node
         try:
             if will.text not in self._records:
-                self._write(will.text)
+                self._write(will.text, will.text)
             will.store_at = _NEVER
         except StoreFull:
             will.store_at = node.clock.uptime + _RETRY_SECONDS
@@ -240,8 +264,8 @@ class Wills:
             return False
         return True
 
-    def _write(self, text: bytes) -> None:
-        store, message = self._node.store, Message(b"$will", text, 1)
+    def _write(self, text: bytes, whole: bytes) -> None:
+        store, message = self._node.store, Message(b"$will", whole, 1)
         backlog = self._backlog = self._backlog or new_record(self._node.router, _KIND)
         if backlog.count >= store.log.record_bytes // 8:
             raise StoreFull  # as the backlog's state lists them all, in one record
@@ -250,8 +274,22 @@ class Wills:
         backlog.flight[message.seq] = backlog.size - size
         self._records[text] = message.seq
 
+    def _read(self, seq: int) -> bytes:
+        """Return a packed will from the flash, or nothing if that is damaged."""
+        log = self._node.store.log
+        record = Cursor(log, seq - 1).read(seq)
+        if not record:
+            return b""
+        message = read_message(record)
+        parts = pieces(log, message) if message.upload else (message.payload,)
+        whole = b"".join([bytes(part) for part in parts])
+        return whole if len(whole) == message.size else b""
+
     def _publish(self, will: Will) -> None:
-        message, _, user, _ = _unpack(will.text)
+        whole = self._read(self._records.get(will.text, 0)) if will.is_abridged else will.text
+        if not whole:
+            return self._drop(will, 0)
+        message, _, user, _ = _unpack(whole)
         if self.allows and not self.allows(user, message.topic):
             self._node.monitor.blame("refused/forbidden", will.client_id, message.topic)
         elif will.replaced_at < will.heard_at:
@@ -284,4 +322,4 @@ class Wills:
             self._erase_at[text] = node.clock.uptime + linger_seconds * will.is_known
             node.agenda.later(self.erase_records)  # not now, as a takeover may want the record
         self._wills.remove(will)
-        node.memory.give(will.borrowed)
+        node.memory.repay(_OWN_BYTES * will.is_excused)
