@@ -138,6 +138,7 @@ class Device:
 
     def __init__(self, number: int) -> None:
         self.topic, self._qos = b"state/%d" % number, number % 3
+        self._payload = b"offline" * (1, 1, 1, 340)[number]  # The last is stored in chunks.
         self.wire: Wire | None = None
         self.has_left = False  # It said goodbye, and "online" may stay until it has settled.
         self.is_born = False  # On this connection, and acknowledged.
@@ -147,7 +148,7 @@ class Device:
         """Connect and say so. The connection before stays open, as after a restart."""
         hello = b"\0\4MQTT\5" + bytes([0x26 | self._qos << 3]) + b"\0\2\0"  # Keepalive 2 s.
         hello += sized(b"%d" % noise.below(1 << 20))
-        will = b"\0" + sized(self.topic) + sized(b"offline")
+        will = b"\0" + sized(self.topic) + sized(self._payload)
         self.is_born, self.wire = False, Wire(rig, self._on_packet)
         self.wire.send(0x10, hello + will)
         rig.settle()
@@ -176,10 +177,11 @@ class Wills(Traffic):
     """Devices come and go. None is up after a cut, so none may then be found online."""
 
     mix = ("publish", "consume", "visit", "visit", "leave", "pass_time")
+    segments = 20
 
     def __init__(self) -> None:
         super().__init__()
-        self.devices = [Device(number) for number in range(3)]
+        self.devices = [Device(number) for number in range(4)]
 
     def settings(self) -> "dict[str, Any]":
         return {"limits": {"backlog_percent": 20, "window": 4, "retained": 64, "clients": 16}}
