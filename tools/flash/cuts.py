@@ -92,7 +92,7 @@ class Run:
 
 def _copy(value: "Any", copies: "dict[int, Any]") -> "Any":
     """Copy deeply, as far as workloads need; MicroPython has no copy module."""
-    if value is None or isinstance(value, (int, bytes, str, tuple)):
+    if value is None or isinstance(value, (bool, int, bytes, str, tuple)):
         return value
     if isinstance(value, Wire):
         return None
