@@ -16,6 +16,11 @@ class Message:
     stamp = b""  # where it entered the mesh, if that was another node
     upload = 0  # set when the payload is in the store as chunks: the first one's number
 
+    # Of a neighbour's retained value:
+    is_repair = False  # it was asked for, and is no new publication
+    is_passing = False  # it is delivered, but no copy is kept here
+    audience: "list[int] | None" = None  # the destinations that it is for, if not all
+
     # Known once stored:
     seq = 0
     boot = 0

@@ -1,5 +1,7 @@
 """What crosses a link, and what becomes of it in an outage."""
 
+import json
+
 import pytest
 
 from midge.clock import EPOCH
@@ -164,8 +166,21 @@ def test_a_full_destination_makes_the_link_wait_and_keeps_the_order(mesh, chain)
     assert inbox.payloads == numbers(100)
 
 
-def test_a_full_spool_refuses_publishers_but_still_serves_local_subscribers(mesh, chain):
-    root, esp = chain(2, uplink={"quota": 1000})
+def test_a_full_spool_stops_nothing_and_its_gap_follows_what_it_held(mesh, chain):
+    root, esp, pico = chain(3, uplink={"quota": 1000})
+    above, local = root.listen("tank", "$SYS/mesh/gap/+"), pico.listen("tank")
+    unplug(mesh, 1)
+    stored = [payload for payload in numbers(100) if pico.broker.publish("tank", payload)]
+    plug_in(mesh, 1)
+    mesh.settle()
+    assert local.payloads == numbers(100)
+    assert 5 < len(stored) < 100 and above.payloads[:-1] == stored
+    assert above.received[-1].topic == b"$SYS/mesh/gap/pico"
+    assert json.loads(above.payloads[-1])["count"] == 100 - len(stored)
+
+
+def test_a_spool_can_be_set_to_refuse_its_publishers(mesh, chain):
+    root, esp = chain(2, uplink={"quota": 1000, "when_full": "refuse"})
     above, local = root.listen("tank"), esp.listen("tank")
     unplug(mesh)
     with pytest.raises(StoreFull, match="uplink"):

@@ -1,3 +1,4 @@
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -33,29 +34,39 @@ def test_a_message_uses_only_the_links_towards_its_subscribers(mesh):
     assert sent == [(1, 0), (0, 1), (0, 0)]
 
 
-def test_interest_is_merged_and_withdrawn_with_its_last_subscriber(mesh, chain):
-    root, esp, pico = chain(3)
-    narrow, again = pico.listen("a/b", "a/+/c", "z"), esp.listen("z")
+def test_interest_is_merged_on_the_way_down_and_withdrawn_with_its_last_subscriber(mesh, chain):
+    root, esp, pico = chain(3, uplink=SILENT)
+    narrow, again = root.listen("a/b", "a/+/c", "z"), esp.listen("z")
     mesh.settle()
-    assert texts(root, "esp") == ["a/+/c", "a/b", "z"]
+    assert texts(pico) == ["a/+/c", "a/b", "z"]
     wide = esp.listen("a/#")
     mesh.settle()
-    assert texts(root, "esp") == ["a/#", "z"]
+    assert texts(pico) == ["a/#", "z"]
     for inbox, left in (wide, ["a/+/c", "a/b", "z"]), (narrow, ["z"]), (again, []):
         inbox.cancel()
         mesh.settle()
-        assert texts(root, "esp") == left
+        assert texts(pico) == left
+
+
+@pytest.mark.parametrize("wide", ["#", "+/valve", "c*/valve", "cmd/#"])
+@pytest.mark.parametrize("depth", [1, 2])
+def test_a_watcher_hides_no_filter_from_the_root(mesh, chain, wide, depth):
+    sites = chain(3)
+    sites[2].listen("cmd/valve")
+    sites[depth].listen(wide, durable=True)
+    mesh.settle()
+    assert texts(sites[0], "esp") == sorted([wide, "cmd/valve"])
 
 
 def test_a_clean_filter_does_not_hide_a_durable_one(mesh, chain):
-    root, esp = chain(2)
-    esp.listen("a/#")
-    esp.listen("a/b", durable=True)
+    root, esp = chain(2, uplink=SILENT)
+    root.listen("a/#")
+    root.listen("a/b", durable=True)
     mesh.settle()
-    assert texts(root, "esp") == ["a/#", "a/b"]
+    assert texts(esp) == ["a/#", "a/b"]
     mesh.cables[0].weather.cut = True
-    root.boot()
-    assert texts(root, "esp") == ["a/b"]
+    esp.boot()
+    assert texts(esp) == ["a/b"]
 
 
 def test_a_durable_filter_that_ended_during_an_outage_is_withdrawn(mesh, chain):
@@ -70,15 +81,15 @@ def test_a_durable_filter_that_ended_during_an_outage_is_withdrawn(mesh, chain):
 
 
 def test_no_message_is_missed_while_a_wide_filter_comes_and_goes(mesh, chain):
-    root, esp = chain(2)
-    inbox = esp.listen("a/b")
+    root, esp = chain(2, uplink=SILENT)
+    inbox = root.listen("a/b")
     mesh.settle()
     for number in range(600):
         if number % 200 == 0:
-            wide = esp.listen("a/#")
+            wide = root.listen("a/#")
         elif number % 200 == 100:
             wide.cancel()
-        root.publish("a/b", b"%d" % number)
+        esp.publish("a/b", b"%d" % number)
         mesh.run(1)
     mesh.settle()
     assert inbox.payloads == [b"%d" % number for number in range(600)]
@@ -110,21 +121,21 @@ filters = st.builds(
 
 @settings(max_examples=60)
 @given(st.lists(st.tuples(filters, st.integers(1, 3), st.booleans()) | st.integers(0), max_size=14))
-def test_the_parent_always_holds_a_smallest_cover_of_the_childs_filters(changes):
+def test_a_child_always_holds_a_smallest_cover_of_its_parents_filters(changes):
     mesh = Mesh()
-    root, esp = mesh.add("root"), mesh.add("esp")
+    root, esp = mesh.add("root"), mesh.add("esp", uplink=SILENT)
     mesh.join(esp, root)
     mesh.start()
     inboxes = []
     for change in changes:
         if isinstance(change, tuple):
             text, level, pause = change
-            inboxes.append((esp.listen(text, durable=level == 3, qos=int(level > 1)), level))
+            inboxes.append((root.listen(text, durable=level == 3, qos=int(level > 1)), level))
             mesh.run(100 * pause)
         elif inboxes:
             inboxes.pop(change % len(inboxes))[0].cancel()
     mesh.settle()
-    trie, told = esp.broker.node.router.trie, asked(root, "esp").items()
+    trie, told = root.broker.node.router.trie, asked(esp).items()
     wanted = {(entry[0], level) for inbox, level in inboxes for entry in trie.filters(inbox.id)}
     assert set(told) <= wanted
     for narrow, level in wanted:

@@ -1,12 +1,16 @@
 """Neighbours whose limits differ: nothing acknowledged is lost, and no link waits for ever."""
 
+import json
+
 import pytest
 
 from midge.errors import MidgeError, StoreFull
+from midge.mesh.interest import is_anchored
 from midge.mesh.peer import Peer
 from midge.message import Message
 from midge.store.chunks import pieces
 from midge.store.records import read_message
+from midge.topics.filters import matches
 from tests.mesh.test_delivery import plug_in, unplug
 from tests.mesh.test_interest import asked, texts
 
@@ -63,31 +67,30 @@ def test_a_clean_subscriber_only_misses_what_its_node_cannot_take(mesh, chain, t
     assert root.broker.node.monitor.counters["dropped/too_large_for_link"] == 1
 
 
-def test_the_link_waits_while_the_dead_queue_is_full(mesh, chain):
+def test_a_full_dead_queue_does_not_stop_the_link(mesh, chain):
     root, esp = chain(2, root={"messaging": True}, limits={"packet_bytes": 4000})
-    inbox = esp.listen("a", durable=True)
+    inbox, gaps = esp.listen("a", durable=True), esp.listen("$SYS/mesh/gap/+")
     mesh.settle()
     for payload in bytes(20000), b"before", b"x" * 20000, b"after":
         root.publish("a", payload)
-    mesh.run(10000)
-    assert inbox.payloads == [b"before"]
-    assert sum("is full" in line for line in root.log) == 1
-    root.attempt(root.broker.messaging.queues.by_address[b"$queue/dead"].backlog.clear)
     mesh.settle()
     assert inbox.payloads == [b"before", b"after"]
-    assert dead_messages(root) == [("a", b"x" * 20000)]
+    assert [json.loads(gap)["count"] for gap in gaps.payloads] == [1]
+    (loss,) = root.broker.node.router.losses.unseen()
+    assert (loss["name"], loss["guaranteed"]) == ("esp", 1)
+    assert dead_messages(root) == [("a", bytes(20000))]
 
 
-def test_what_the_parent_cannot_take_is_refused_even_while_it_is_away(mesh, chain):
-    _, esp = chain(2, root={"limits": {"buffer_bytes": 768, "packet_bytes": 4000}})
-    unplug(mesh)
-    esp.boot()
+def test_what_the_parent_cannot_take_stops_nothing_here(mesh, chain):
+    root, esp = chain(2, root={"limits": {"buffer_bytes": 768, "packet_bytes": 4000}})
+    above, local = root.listen("a"), esp.listen("a")
     wordy = Message(b"a", b"", 1)
     wordy.properties = b"\x03\x03\x20" + b"x" * 800
-    for message in wordy, Message(b"a", bytes(4001), 1):
-        with pytest.raises(StoreFull, match="parent's limits"):
-            esp.broker.route(message)
-    assert not esp.spool().backlog.count
+    for message in wordy, Message(b"a", bytes(4001), 1), Message(b"a", b"next", 1):
+        esp.attempt(lambda message=message: esp.broker.route(message))
+    mesh.settle()
+    assert (local.payloads, above.payloads) == ([b"", bytes(4001), b"next"], [b"next"])
+    assert dead_messages(esp) == [("a", b""), ("a", bytes(4001))]
 
 
 def test_a_middle_node_keeps_what_its_parent_cannot_take(mesh, chain):
@@ -153,6 +156,16 @@ def test_widening_makes_no_clean_filter_durable(mesh, chain):
         b"valve/a"
     ]
     assert "#" in texts(root, "esp")
+
+
+def test_widening_hides_no_filter_from_an_upstream_broker(mesh, chain):
+    root, esp, pico = chain(3)
+    esp.broker.node.limits.subscriptions = esp.broker.node.router.trie.count + 6
+    topics = [f"room/{n}" for n in range(6)] + [f"{stem}/valve" for stem in "abcdefg"]
+    pico.listen("#", *topics)
+    mesh.settle()
+    anchored = [compiled for compiled in asked(root, "esp") if is_anchored(compiled)]
+    assert all(any(matches(each, topic.encode()) for each in anchored) for topic in topics)
 
 
 def test_a_filter_that_has_stood_in_still_brings_its_retained_values(mesh, chain):
@@ -221,7 +234,7 @@ def test_a_spool_outlives_its_link_until_it_is_empty_or_forgotten(mesh, chain):
     assert inbox.payloads == [b"kept"]
     restart([], b"forgotten")
     forget = esp.broker.server.commands["node/forget"]
-    with pytest.raises(MidgeError, match="no unused spool"):
+    with pytest.raises(MidgeError, match="no unclaimed backlog"):
         forget(Request("other"))
     assert forget(Request("uplink")) == 1
     assert esp.broker.node.backlogs(b"U") == []

@@ -53,8 +53,8 @@ class SerialPort:
         if count:
             try:
                 self.link.feed(inbox[:count], self._clock.now)
-            except MemoryError:  # a channel may have missed bytes; starting again loses nothing
-                self.link.reset()
+            except MemoryError:
+                pass  # The frames in these bytes are sent again.
         else:  # a terminal that has hung up is always ready, so look again in a second
             self._loop.forget(source)
 

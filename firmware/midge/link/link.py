@@ -70,8 +70,8 @@ class Channel:
     def close(self) -> None:
         """Close after what was written. The number is free once the far end has closed too."""
         if self.sink:
-            self.sink = None
             self.link.queue.append([self.number, b"", _WAITING, 0])
+            self.sink = None
 
 
 class Link:
@@ -82,6 +82,7 @@ class Link:
     slack_ms = 5  # added to the measured round trip before a resend
     on_up: "Callable[[Link], None] | None" = None
     on_channel: "Callable[[Channel], Sink | None] | None" = None  # opened by the far end
+    must_reset = False  # a channel may have missed bytes, or a reset was cut short
     frames_sent = frames_resent = frames_damaged = resets = 0
 
     def __init__(self, send: "Callable[[bytes], None]", frame_bytes: int, frames: int) -> None:
@@ -96,12 +97,12 @@ class Link:
     def reset(self) -> None:
         """Go down, closing every channel. The handshake starts again by itself."""
         self.resets += self.up
-        self.up = False
+        self.up, self.must_reset = False, True
         self._nonce = self._nonce % _NONCE + 1
         self._theirs = 0
-        channels, self._channels = self._channels, {}
-        for channel in channels.values():
+        for channel in self._channels.values():
             self._hang_up(channel)
+        self._channels = {}
         self.queue: list[list] = []  # type: ignore[type-arg]
         self._blocked: list[Channel] = []
         self._held: dict[int, bytes] = {}  # arrived early, by sequence number
@@ -109,6 +110,7 @@ class Link:
         self._turn = self._timeouts = self._waiting_since = 0
         self._ack_due = False
         self.round_trip_ms = self._jitter_ms = 0
+        self.must_reset = False
 
     def open(self, sink: "Sink | None", number: int = 0) -> "Channel | None":
         """Open a channel, by default a client's. Only the parent end opens channels."""
@@ -141,14 +143,22 @@ class Link:
                         self._blocked.append(channel)
                     break
                 last = [channel.number, b"", _WAITING, 0]
-                queue.append(last)
             piece = data[taken : taken + self._frame_bytes - len(last[_DATA])]
             last[_DATA] += piece
+            if not (queue and queue[-1] is last):  # not before: an empty frame closes a channel
+                queue.append(last)
             taken += len(piece)
         return taken
 
     def receive(self, frame: bytes, now: int) -> None:
         """Take one frame from the carrier."""
+        try:
+            if not self.must_reset:
+                self._take(frame, now)
+        except MemoryError:  # Starting again loses nothing that was acknowledged.
+            self.must_reset = True
+
+    def _take(self, frame: bytes, now: int) -> None:
         size = len(frame) - _CRC_BYTES
         greeting = size == _GREETING_BYTES and _HELLO <= frame[0] <= _WELCOME
         # Seeding the checksum with both nonces rejects echoes and frames of an earlier session.
@@ -173,7 +183,7 @@ class Link:
     def tick(self, now: int) -> int:
         """Send what is due, and return the milliseconds until more could be."""
         silence = ticks_diff(now, self._heard_at) if self.up else _PROBE_MS
-        if silence >= _DEAD_MS:
+        if silence >= _DEAD_MS or self.must_reset:
             self.reset()
         wait = _PROBE_MS - silence
         if wait > 0:
@@ -228,18 +238,17 @@ class Link:
             if not channel.sink:
                 self.queue.append([number, b"", _WAITING, 0])
         if not data:
-            del self._channels[number]
             self._hang_up(channel)
+            del self._channels[number]
         elif channel.sink:
             channel.sink.feed(data)
         if len(self.queue) > 4 * _LAST_CLIENT:
             self.reset()  # the far end keeps opening channels and confirms no close
 
     def _hang_up(self, channel: Channel) -> None:
-        sink = channel.sink
+        if channel.sink:
+            channel.sink.close()
         channel.close()
-        if sink:
-            sink.close()
 
     def _confirm(self, expected: int, held: int, now: int) -> None:
         queue = self.queue

@@ -53,9 +53,9 @@ class SealedLink(Link):
     def start_session(self, nonces: bytes, child: bool) -> None:
         keys = hkdf(self._secret, nonces, b"session", 100)
         up, down = (keys[:16], Hmac(keys[16:48])), (keys[48:64], Hmac(keys[64:96]))
+        session, self.nonce = bytes((SEALED,)) + keys[96:], os.urandom(NONCE_BYTES)
         self._sending, self._receiving = (up, down) if child else (down, up)
-        self.session = bytes((SEALED,)) + keys[96:]
-        self.nonce = os.urandom(NONCE_BYTES)
+        self.session = session
         self._counter = self.newest = 0
         self._seen = 1  # bit n: the counter n before the newest
 

@@ -62,9 +62,9 @@ class Downlinks:
         clock = self._node.clock
         news = path, clock.boot_date, clock.uptime // _NEWS_SECONDS
         if news != self._told:
-            self._told = news
             for peer in self._boots:
                 self._tell_news(peer)
+            self._told = news
 
     def tick(self, now: int) -> int:
         wait = 1000
@@ -74,22 +74,22 @@ class Downlinks:
 
     def on_control(self, peer: Peer, kind: str, fields: "list[Any]") -> None:
         if kind == "join" and not peer.started:
-            self._join(peer, b"" + fields[0], fields[1] + 0, fields[2])
+            self._join(peer, b"" + fields[0], fields[1] + 0, fields[2:])
         elif kind == "drained":
             peer.is_drained = True
         else:
             raise ValueError
 
-    def _join(self, peer: Peer, name: bytes, boot: int, terms: "list[Any]") -> None:
+    def _join(self, peer: Peer, name: bytes, boot: int, fields: "list[Any]") -> None:
         node = self._node
         try:
             self._check(peer.link, name, boot)
             if name not in self.children:
-                self.children[name] = Forwarder(node, _KIND, name, None)
+                self.children[name] = self._spool_for(name)
             forwarder = self.children[name]
             if isinstance(forwarder.port, Peer):  # it has moved to another carrier
                 forwarder.port.close()
-            peer.start(forwarder, name, terms)
+            peer.start(forwarder, fields[0], fields[1:])
         except MidgeError as error:
             if self._complaints.get(peer.link) != str(error):
                 self._complaints[peer.link] = str(error)
@@ -99,14 +99,21 @@ class Downlinks:
         self._complaints.pop(peer.link, "")
         self._boots[peer], forwarder.peer_name = boot, name
         self._tell_news(peer)
-        peer.tell("welcome", node.name.encode(), peer.terms(forwarder, False))
+        peer.tell("welcome", node.name.encode(), peer.terms(forwarder, False), ())
         node.agenda.later(self._announce, name)
+
+    def _spool_for(self, name: bytes) -> Forwarder:
+        for spool in self._node.router.neighbours:  # left by a join that ran out of heap
+            if isinstance(spool, Forwarder) and not spool.leads_up and spool.hop == name:
+                return spool
+        return Forwarder(self._node, _KIND, name, None)
 
     def on_closed(self, peer: Peer) -> None:
         if self._peers.get(peer.link) is peer:
             self._peers[peer.link] = None
-        if self._boots.pop(peer, None) is not None and not peer.forwarder.online:
-            self._announce(peer.name)
+        if peer in self._boots and not peer.forwarder.online:
+            self._announce(peer.forwarder.hop)
+        self._boots.pop(peer, 0)
 
     def _check(self, link: "Link", name: bytes, boot: int) -> None:
         node = self._node
@@ -123,10 +130,13 @@ class Downlinks:
             raise MidgeError("another board of that name is connected; rename one")
 
     def _greet(self, link: "Link") -> None:
-        channel = link.open(None, CHANNEL)
-        if channel:
-            channel.sink = self._peers[link] = peer = Peer(self._node, link, channel, self)
-            peer.tell("hello", VERSION)
+        try:
+            channel = link.open(None, CHANNEL)
+            if channel:
+                channel.sink = self._peers[link] = peer = Peer(self._node, link, channel, self)
+                peer.tell("hello", VERSION)
+        except MemoryError:  # Nothing else would close the channel.
+            link.must_reset = True
 
     def _tell_news(self, peer: Peer) -> None:
         clock = self._node.clock

@@ -38,7 +38,7 @@ def fetch(node: "Node") -> "Iterator[None]":
     for forwarder in [neighbour for neighbour in neighbours if neighbour.leads_up]:
         peer = forwarder.port
         if forwarder.link:
-            while forwarder.port is peer and not forwarder.interest.is_idle():
+            while forwarder.link and forwarder.port is peer and not peer.reconciler.has_asked():
                 yield
             number = peer.fetch_asked = peer.fetch_asked + 1
             peer.tell("fetch", number)

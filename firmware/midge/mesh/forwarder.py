@@ -12,10 +12,11 @@ from struct import unpack
 from midge.compat import TYPE_CHECKING, const
 from midge.errors import MidgeError
 from midge.mesh.interest import DIRECT, DURABLE, Interest, may_cross
-from midge.mesh.stamp import is_handed_back
+from midge.mesh.stamp import PARENT, is_handed_back
 from midge.mqtt.connection import check_topic
 from midge.routing.destination import DROP, KEEP, NOW
 from midge.routing.subscriber import Subscriber
+from midge.store.backlog import SKIP
 from midge.store.records import read_message
 from midge.topics.filters import EITHER, compile_filter, is_exception, matches
 
@@ -31,6 +32,8 @@ if TYPE_CHECKING:
     from midge.routing.router import Router
 
     class Port(Protocol):
+        merges: bool  # a wide filter is advertised in place of the narrower ones that it covers
+
         def wake(self) -> None:
             """Have the forwarder's work() called after the commit."""
 
@@ -48,10 +51,13 @@ if TYPE_CHECKING:
         def sweep(self, done: bool) -> None:
             """Bracket a pass over all filters. One that it leaves out is withdrawn."""
 
+        def ask_again(self, asker: Destination, compiled: bytes) -> None:
+            """Have the retained values that are not kept here sent again; all, with no filter."""
+
 
 LASTING = const(0x20)  # an option bit: the message outlives the connection
+GAP = b"$SYS/mesh/gap/"  # and the name of the node whose spool has missed messages
 _RELEASES_MAX = const(256)  # that a power cut may undo; a peer's marks make that harmless
-_MARGIN_BYTES = const(1024)
 _HEAD_BYTES = const(61)  # of a PUBLISH with a long stamp, beyond its topic, route and properties
 
 
@@ -74,9 +80,12 @@ class Forwarder(Subscriber):
     link: "Link | None" = None  # under the port, if that is a peer
     peer_name = b""
     direct_mark: "Sequence[int]" = ()  # like the backlog's marks, but for Direct messages
-    overran = False  # the spool has been too full to keep everything
+    # Filters for what the neighbour sends whether or not it is asked; None if it has not said.
+    unasked: "Sequence[bytes] | None" = None
+    overran = False  # the spool has missed messages, and so perhaps retained values
+    gap_options = LASTING | 1
     _state: "StateTopics | None" = None
-    connected_at = deleted_at = _delivered_to = 0  # sequence numbers
+    connected_at = _delivered_to = 0  # sequence numbers
     _releases = 0
     _saves_direct = False  # for the message being routed
 
@@ -95,11 +104,13 @@ class Forwarder(Subscriber):
                 raise
         if not router.neighbours:
             _follow_interest(router)
-        router.neighbours.append(self)
         self.leads_up = settings is not None
+        self._node_name = node.name
+        self.hop = PARENT if self.leads_up else name  # in the route of what comes from it
+        self.deleted_at = self.backlog.newest  # for all that is known of what the spool holds
         settings = settings or {}
         self.backlog.quota = settings.get("quota", self.backlog.quota)
-        self.backlog.drop_oldest = settings.get("when_full") == "drop_oldest"
+        self.set_when_full(settings.get("when_full", SKIP))
         texts = settings.get("export", ["#"] * self.leads_up)
         self.export = [compile_filter(text.encode(), EITHER) for text in texts]
         if settings.get("state"):
@@ -110,6 +121,7 @@ class Forwarder(Subscriber):
         for compiled in self.export:
             if not self.want(compiled, self.level(compiled)):
                 router.monitor.event("link/filter_refused", "no room to export %r" % compiled, True)
+        router.neighbours.append(self)
 
     def connect(self, port: "Port", delivered_to: int = 0) -> None:
         """Start sending, after the messages that the neighbour is known to have."""
@@ -120,11 +132,12 @@ class Forwarder(Subscriber):
         self.rewind()
 
     def disconnect(self) -> None:
-        self.port = self.interest = self.link = None
+        self.interest = self.link = None
         self.online = False
         for compiled, _, level in list(self.router.trie.filters(self.id)):
             if level != DURABLE:
                 self.want(compiled, 0)
+        self.port = None  # last, as a peer repeats all this until it has been done
 
     def remove(self) -> None:
         super().remove()
@@ -177,21 +190,24 @@ class Forwarder(Subscriber):
         if self.port:
             self.port.wake()
 
+    def starve(self) -> bool:
+        if self.link:
+            self.link.must_reset = True
+        return False  # What it was handed has not been stored, so its publisher has to keep it.
+
     def pick(self, message: "Message", options: int, origin: object) -> "Destination | None":
         self._saves_direct = self.leads_up and options & LASTING > 0
         is_wanted = origin is not self and (self.online or options & LASTING)
         if not (is_wanted and may_cross(message.topic)):
             return None
-        # What a neighbour hands over has been acknowledged already, and is left to oversize.py.
-        may_refuse = self.leads_up and message.qos and options & 3 and self.backlog.settings
-        if may_refuse and origin not in self.router.neighbours and not self.carries(message):
-            self.router.refuse(1, "too_large_for_link", "it is beyond the parent's limits")
+        if message.is_repair and self.leads_up and self.backlog.settings:
+            self.overran = True  # It is offered instead, as the parent may have a newer value.
+            self.wake()
             return None
         return self
 
     def plan(self, message: "Message", qos: int) -> int:
         backlog = self.backlog
-        self.overran |= backlog.size + message.size + _MARGIN_BYTES > backlog.quota
         if qos or (message.retain and not message.size):
             return KEEP
         is_large = message.upload or message.size > 2 * self.router.limits.buffer_bytes
@@ -210,6 +226,46 @@ class Forwarder(Subscriber):
         # Peers set the backlog's settings when they first meet; a stranger has nothing to forget.
         return LASTING | 1 if self.backlog.settings and not self.hides(message.topic) else 0
 
+    def gap_topic(self) -> bytes:
+        return GAP + self._node_name.encode()
+
+    def lose(self, cause: str, topic: bytes, is_guaranteed: bool) -> None:
+        """Record a message that was wanted beyond the link, and will not get there."""
+        backlog = self.backlog
+        self.router.monitor.blame(cause, backlog.name, topic)
+        self.router.losses.note(backlog.kind, backlog.name, 1, is_guaranteed)
+        self.router.losses.save()
+
+    def ask_for_retained(self, asker: "Destination", compiled: bytes) -> None:
+        if self.port and asker is not self and may_cross(compiled) and compiled[:1] != b"\xfe":
+            self.port.ask_again(asker, compiled)
+
+    def take_retained(self, message: "Message") -> None:
+        """Decide whether a value from the neighbour gets a copy here."""
+        retainer, interest = self.router.retainer, self.interest
+        if interest and message.size and not retainer.get(message.topic):
+            is_fresh = interest.keeps_fresh(message)
+            if not (is_fresh and retainer.has_room(message)):
+                message.is_passing = True
+                self.router.store.retained.lacks_copies |= is_fresh or bool(
+                    interest.matching(message.topic)
+                )
+
+    def drop_copy(self, topic: bytes) -> None:
+        for other in self.router.neighbours:
+            # A parent takes what is exported to be fresh, and would hand it down over a newer one.
+            is_uplink = other.leads_up and other.backlog.settings and other is not self
+            if is_uplink and isinstance(other, Forwarder) and other.exports(topic):
+                return
+        self.router.retainer.drop(topic)
+
+    def exports(self, topic: bytes) -> bool:
+        return any(matches(compiled, topic) for compiled in self.export)
+
+    def has_replaced(self, topic: bytes) -> bool:
+        """Tell whether the neighbour is known to hold a value whose copy is no longer here."""
+        return False
+
     def hides(self, topic: bytes) -> bool:
         """Tell whether not even the name of a topic may reach the neighbour."""
         is_excepted = any(is_exception(f) and matches(f[1:], topic) for f in self.export)
@@ -219,8 +275,7 @@ class Forwarder(Subscriber):
         return self.port is not None and self.port.has_room(qos)
 
     def deliver(self, message: "Message", options: int) -> None:
-        assert self.port and self.interest
-        self.interest.hurry()  # a reply to this message may depend on a new filter
+        assert self.port
         self.port.forward(message, False)
 
     def work(self) -> bool:
@@ -229,9 +284,11 @@ class Forwarder(Subscriber):
             port = self.port
             if self.interest and self.has_room(0) and self.interest.step():
                 continue
-            if not backlog.unread():
-                return False
-            if not (port and port.has_room(1)) or backlog.window_is_full(router.store.window):
+            is_pruning = self.interest and self.interest.prune()
+            has_room = port and port.has_room(1) and not backlog.window_is_full(router.store.window)
+            if not (port and has_room and backlog.unread()):
+                if is_pruning:
+                    continue
                 return False
             if self._state and self._state.look_ahead():
                 continue
@@ -249,8 +306,10 @@ class Forwarder(Subscriber):
         if message.seq <= self._delivered_to:
             return False
         if message.seq <= self.connected_at and not lasts:
-            self.router.monitor.count("dropped/link_down")
+            self.lose("dropped/link_down", message.topic, options & 3 > 0)
             return False
+        if message.topic.startswith(GAP) and not message.stamp:
+            self.overran = True
         is_weak = message.retain and is_handed_back(message)
         if is_weak and not self.router.retainer.get(message.own().topic):
             return False  # deleted while it waited

@@ -17,7 +17,8 @@ def install(broker: "Broker", settings: "dict[str, Any]") -> None:
     if upward is not None:
         from midge.mesh.uplink import Uplink
 
-        export = list(upward.get("export", ["#"])) + ["$SYS/mesh/presence/+"] * has_children
+        export = list(upward.get("export", ["#"]))
+        export += ["$SYS/mesh/presence/+", "$SYS/mesh/gap/+"] * has_children
         uplink = Uplink(broker, dict(upward, export=export))
         for carrier in upward.get("via", ()):
             _open(broker, carrier, uplink.attach)

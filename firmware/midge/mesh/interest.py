@@ -1,19 +1,24 @@
 """Tells one neighbour which filters are wanted on this side of it.
 
 What it was told is not remembered, as the trie already holds the
-answer: a changed filter is looked up again and its verdict sent. A filter that
-a wider one covers is withdrawn, but only once the wider one has been sent.
+answer: a changed filter is looked up again and its verdict sent. Where the port merges,
+a filter that a wider one covers is withdrawn, but only once the wider one has been sent.
+
+A copy of one of the neighbour's retained values goes with the last filter that kept it fresh.
 """
 
 from midge.compat import TYPE_CHECKING, const
 from midge.kernels import EXCEPTION, HIT, NEXT, PARENT, VALUE
+from midge.mesh.stamp import came_from, is_from_upstream
+from midge.store.records import read_message
 from midge.topics.covers import covers
-from midge.topics.filters import is_exact, is_exception
+from midge.topics.filters import is_exact, is_exception, matches
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
 
     from midge.mesh.forwarder import Forwarder, Port
+    from midge.message import Message
 
 # How much a filter is wanted. 0 is not at all.
 DIRECT = const(1)
@@ -30,8 +35,17 @@ def may_cross(topic: bytes) -> bool:
     return topic[:7] != b"$admin/"
 
 
+def is_anchored(compiled: bytes) -> bool:
+    """Tell whether a filter is one that a bridge passes on to its upstream brokers."""
+    first = compiled.split(b"/", 1)[0]
+    return first[:1] != b"$" and first[-1:] < b"\xfc"
+
+
 class Interest:
     """Lives as long as one connection, and starts with a full pass."""
+
+    _must_prune = False
+    _pruning: "Iterator[memoryview] | None" = None
 
     def __init__(self, forwarder: "Forwarder", port: "Port") -> None:
         self._forwarder = forwarder
@@ -44,12 +58,15 @@ class Interest:
         self._has_hurried = False
 
     def changed(self, compiled: bytes) -> None:
-        if self._changes is not None and self._concerns(compiled):
-            if compiled not in self._changes:
-                self._changes.append(compiled)
-            self._has_hurried = False
-            if len(self._changes) > _CHANGES_MAX:
-                self._changes = None
+        """Have a filter looked up again, or all of them if it is empty."""
+        changes, self._changes = self._changes, None  # which is right, too, if the heap runs out
+        if changes is not None and compiled:
+            if self._concerns(compiled) and compiled not in changes:
+                changes.append(compiled)
+            if len(changes) <= _CHANGES_MAX:
+                self._changes = changes
+        self._has_hurried = False
+        if self._changes != []:
             self._port.wake()
 
     def hurry(self) -> None:
@@ -73,6 +90,34 @@ class Interest:
         self._steps = None
         return True
 
+    def keeps_fresh(self, message: "Message") -> bool:
+        """Tell whether the neighbour will say when a retained value of its own side changes."""
+        topic, unasked = message.topic, self._forwarder.unasked
+        if unasked is None or any(matches(compiled, topic) for compiled in unasked):
+            return True
+        filters = self.matching(topic)
+        return any(map(is_anchored, filters)) if is_from_upstream(message) else bool(filters)
+
+    def prune(self) -> bool:
+        """Look at one retained value. Return False if there was nothing left to do."""
+        if self._must_prune and not self._pruning:
+            self._router.retainer.flush()
+            self._pruning, self._must_prune = self._router.store.retained.scan(), False
+        for record in self._pruning or ():
+            message = read_message(record)
+            if message.stamp:
+                self._drop_if_stale(message.topic)
+            return True
+        self._pruning = None
+        return self._must_prune
+
+    def _drop_if_stale(self, topic: bytes) -> None:
+        retainer = self._router.retainer
+        message = retainer.get(topic)
+        if message and came_from(message, self._forwarder.hop) and not self.keeps_fresh(message):
+            self._router.store.retained.lacks_copies |= bool(self.matching(topic))
+            self._forwarder.drop_copy(topic)
+
     def _concerns(self, compiled: bytes) -> bool:
         return not is_exception(compiled) and may_cross(compiled) and self._port.wants(compiled)
 
@@ -83,7 +128,7 @@ class Interest:
         else:
             self._changes, self._hiding, self._last = [], set(), (b"", 0)
             self._port.sweep(False)
-        if not wide or wide in self._hiding or self._may_cover_others(wide):
+        if not wide or wide in self._hiding or (self._port.merges and self._may_cover_others(wide)):
             self._hiding.discard(wide)
             for number in list(self._router.destinations):
                 for narrow in [entry[0] for entry in self._router.trie.filters(number)]:
@@ -94,6 +139,10 @@ class Interest:
             self._settle(wide, True)
         else:
             self._port.sweep(True)
+        if wide and is_exact(wide):
+            self._drop_if_stale(wide)
+        elif self._forwarder.unasked is not None and not (wide and wide in self.matching(wide)):
+            self._must_prune = True
 
     def _may_cover_others(self, wide: bytes) -> bool:
         """Tell whether the trie branches after a filter's leading text, and so a pass is due."""
@@ -104,9 +153,9 @@ class Interest:
 
     def _settle(self, compiled: bytes, may_be_known: bool) -> None:
         if self._concerns(compiled):
-            wanted = self._matching(compiled)
+            wanted = self.matching(compiled)
             widest, level = compiled, wanted.get(compiled, 0)
-            for other, other_level in wanted.items():
+            for other, other_level in wanted.items() if self._port.merges else ():
                 if 0 < level <= other_level and covers(other, widest):
                     widest, level = other, other_level
             if (widest, level) != self._last and (level or may_be_known):
@@ -117,7 +166,7 @@ class Interest:
                 if may_be_known:
                     self._port.advertise(compiled, 0)
 
-    def _matching(self, compiled: bytes) -> "dict[bytes, int]":
+    def matching(self, compiled: bytes) -> "dict[bytes, int]":
         """Return the levels of the filters that match this one's text, as all that cover it do."""
         trie, wanted = self._router.trie, {}
         tree, cells = trie.tree, trie.cells.words

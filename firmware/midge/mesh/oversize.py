@@ -1,7 +1,7 @@
 """What becomes of a message that is beyond a neighbour's limits. Loaded by the first one.
 
 If it is owed to a durable subscriber, it moves to the queue `dead`, and the link goes on.
-While there is no room there, it stays in the spool and the link waits.
+If there is no room there either, it is recorded as a gap.
 """
 
 from midge.cbor import dumps
@@ -22,21 +22,26 @@ _QUEUE_KIND = b"Q"
 _QUEUE_PREFIX = b"$queue/"
 
 
-def set_aside(broker: "Broker", peer: "Peer", message: "Message", held: bool) -> bool:
-    """Return False if the message has to stay in the spool."""
-    forwarder, monitor = peer.forwarder, broker.node.monitor
+def set_aside(
+    broker: "Broker", peer: "Peer", message: "Message", held: bool, is_repair: bool
+) -> bool:
+    """Return False if the flash is failing, so that the message has to stay in the spool."""
+    forwarder, monitor, topic = peer.forwarder, broker.node.monitor, message.topic
     options, seq = forwarder.backlog.options if held else 0, message.seq
-    text = "a message on %r is beyond the limits of %r" % (message.topic, forwarder.peer_name)
-    if message.retain and not message.size and not peer.fits(message.topic):
+    if message.retain and not message.size and not peer.fits(topic):
         pass  # the deletion of a value that the neighbour cannot have
-    elif not (options & LASTING and options & 3):
-        monitor.event("dropped/too_large_for_link", text, True)
-    elif _bury(broker, forwarder.peer_name, message.own()):
-        monitor.event("link/dead", text + "; see `midge queue browse dead`", True)
+    elif is_repair:  # A gap would have it offered again.
+        monitor.blame("dropped/too_large_for_link", forwarder.backlog.name, topic)
+    elif options & LASTING and options & 3 and _bury(broker, forwarder.peer_name, message.own()):
+        text = "a message on %r is beyond the limits of %r; see `midge queue browse dead`"
+        monitor.event("link/dead", text % (topic, forwarder.peer_name), True)
     else:
-        if not (monitor.recent and monitor.recent[-1][1] == "link/waiting"):
-            monitor.event("link/waiting", text + ", and the queue `dead` is full", True)
-        return False
+        forwarder.lose("dropped/too_large_for_link", topic, options & 3 > 0)
+    if options & 3:
+        try:
+            broker.node.store.commit()  # or a later mark could skip this one after a power cut
+        except StoreError:
+            return False
     forwarder.release(seq if held else 0)
     return True
 
@@ -45,17 +50,14 @@ def _bury(broker: "Broker", neighbour: bytes, message: "Message") -> bool:
     store, levels = broker.node.store, message.topic.split(b"/")
     # A VPN's message stays in that VPN: see access/vpn.py.
     root = b"$vpn/" + levels[1].rstrip(b"$") + b"$/" if levels[0] == b"$vpn" else b""
+    if hasattr(broker, "messaging"):
+        source = Backlog(store.log, 0, set())  # only its name is read
+        source.name = root + _QUEUE_PREFIX + neighbour
+        return broker.messaging.queues.bury(message, source, b"dead", b"too_large")
     try:
-        if hasattr(broker, "messaging"):
-            source = Backlog(store.log, 0, set())  # only its name is read
-            source.name = root + _QUEUE_PREFIX + neighbour
-            is_kept = broker.messaging.queues.bury(message, source, b"dead", b"too_large")
-        else:
-            is_kept = _keep_for_later(broker.node, root + _QUEUE_PREFIX + b"dead", message)
-        store.commit()  # or the mark of a later message could skip this one after a power cut
+        return _keep_for_later(broker.node, root + _QUEUE_PREFIX + b"dead", message)
     except StoreError:
         return False
-    return is_kept
 
 
 def _keep_for_later(node: "Node", address: bytes, message: "Message") -> bool:

@@ -6,6 +6,8 @@ and the other skips what is already there. So a hop makes no duplicates.
 
 After one refusal the receiver refuses everything until the sender has gone
 back and says so with DUP. That keeps the order without pausing the channel.
+
+A peer that runs out of heap closes, and the next one starts again from the marks.
 """
 
 from struct import pack
@@ -33,6 +35,7 @@ if TYPE_CHECKING:
     from midge.mqtt.outbox import Stream
     from midge.mqtt.wire import Reader
     from midge.node import Node
+    from midge.routing.destination import Destination
 
     class Owner(Protocol):
         """The parent's or the child's half of the hello."""
@@ -54,12 +57,19 @@ _REPAIR = const(3)  # in place of a QoS: a retained value, which the receiver ma
 _LIMIT_MAX = const(0x3FFFFFFF)
 
 
+def _check_filter(compiled: bytes) -> None:
+    text = b"/" + compiled
+    text = (text[:-1] if text.endswith(b"/\xfd") else text + b"/").replace(b"\xfc/", b"/")
+    if not compiled or check_text(text, 0, len(text)) < 0:
+        raise ValueError
+
+
 class Peer(Connection):
     publish_properties = Connection.publish_properties + bytes((STAMP,))
-    forwarder: "Forwarder"  # these three are set by start()
-    name: bytes
+    forwarder: "Forwarder"  # these are set by start()
     reconciler: Reconciler
-    started = False
+    started = merges = False
+    knows_again = False  # the far end understands that control packet
     is_drained = False  # the child has handed over all that it held when it joined
     _refusing = _refused = _stuck = _went_back = False
     _overflow: "Overflow | None" = None
@@ -82,8 +92,16 @@ class Peer(Connection):
         marks = forwarder.backlog.marks, forwarder.direct_mark
         return [bounds, limits.topic_aliases, marks, exports_all]
 
-    def start(self, forwarder: "Forwarder", name: bytes, terms: "list[Any]") -> None:
+    def start(self, forwarder: "Forwarder", terms: "list[Any]", more: "list[Any]") -> None:
+        """Take the last fields of a join or a welcome. The first release sends no more."""
         bounds, aliases, marks, self._exports_all = terms
+        unasked = [b"" + compiled for compiled in more[0]] if more else None
+        for compiled in unasked or ():
+            _check_filter(compiled)
+        self.knows_again = bool(more)
+        forwarder.unasked = unasked or (() if more or forwarder.leads_up else None)
+        # A parent gets every filter, since a wide one may go no further or be refused upstream.
+        self.merges = not forwarder.leads_up
         bounds = [bounds[n] & _LIMIT_MAX for n in range(4)]
         self._topic_bounds = bounds[2:]
         self.aliases_max = min(aliases, self.node.limits.topic_aliases)
@@ -92,7 +110,7 @@ class Peer(Connection):
         delivered_to = max(self._find(*mark) if mark else 0 for mark in marks)
         backlog = forwarder.backlog
         self.node.store.define(backlog, backlog.kind, backlog.name, pack("<4I", *bounds))
-        self.forwarder, self.name = forwarder, name
+        self.forwarder = forwarder
         self.reconciler = Reconciler(self)
         self.started = True
         forwarder.connect(self, delivered_to)
@@ -105,7 +123,10 @@ class Peer(Connection):
         return seq if record and record[2] & MESSAGE and read_message(record).boot == boot else 0
 
     def tell(self, *fields: object) -> None:
-        self.send(packet(_CONTROL, dumps(fields)), True)
+        try:
+            self.send(packet(_CONTROL, dumps(fields)), True)
+        except MemoryError:
+            self.starve()
 
     def fits(self, topic: bytes) -> bool:
         return check_topic(topic, *self._topic_bounds)
@@ -116,7 +137,10 @@ class Peer(Connection):
             self._refused, self._stuck, self._went_back = False, False, True
             self.forwarder.rewind()
         if self._overflow:
-            self._overflow.retry()
+            try:
+                self._overflow.retry()
+            except MemoryError:
+                self.starve()
 
     # The forwarder's port
 
@@ -137,18 +161,29 @@ class Peer(Connection):
     def sweep(self, done: bool) -> None:
         self.tell("sweep", done)
 
-    def forward(self, message: "Message", held: bool, is_repair: bool = False) -> None:
-        topic = message.topic
-        if not self.forwarder.carries(message):
-            self._stuck |= held  # first, as there may be no heap for the import
-            from midge.mesh.oversize import set_aside
+    def ask_again(self, asker: "Destination", compiled: bytes) -> None:
+        self.reconciler.ask_again(asker.id, compiled)
 
-            if set_aside(self._owner.broker, self, message, held) and held:
-                self._stuck = False
-            return
+    def forward(self, message: "Message", held: bool, is_repair: bool = False) -> None:
+        try:
+            if self.forwarder.interest and not held:
+                self.forwarder.interest.hurry()  # a reply to this may depend on a new filter
+            if self.is_open and self.forwarder.carries(message):
+                self._publish(message, held, is_repair or message.audience is not None)
+            elif self.is_open:
+                self._stuck |= held  # first, as there may be no heap for the import
+                from midge.mesh.oversize import set_aside
+
+                if set_aside(self._owner.broker, self, message, held, is_repair) and held:
+                    self._stuck = False
+        except MemoryError:  # The stamps and aliases of the two ends may differ now.
+            self.starve()
+
+    def _publish(self, message: "Message", held: bool, is_repair: bool) -> None:
+        topic = message.topic
         if topic.startswith(b"$SYS/node/") and not held:  # it does not wait for room
             outbox, limits = self.outbox, self.node.limits
-            waiting = len(outbox.waiting) + len(outbox.held) + message.size
+            waiting = outbox.waiting_bytes() + message.size
             if waiting > limits.buffer_bytes + 2 * limits.send_bytes:
                 return self.node.monitor.count("dropped/slow_subscriber")
         qos = _REPAIR if is_repair else message.qos
@@ -189,11 +224,15 @@ class Peer(Connection):
             if fields[0]:
                 for compiled in self.stale or ():
                     self.forwarder.want(compiled, 0)
-                self.reconciler.offer()
+                self.reconciler.offer_afresh(b"")
             else:
                 self._overflow = None
             filters = self.node.router.trie.filters(self.forwarder.id)
             self.stale = None if fields[0] else {entry[0] for entry in filters}
+        elif self.started and kind == "again":
+            if fields[0] != b"":
+                _check_filter(fields[0])
+            self.reconciler.offer_afresh(fields[0])
         elif self.started and kind in ("offer", "ask"):
             self.reconciler.on_control(kind, *fields)
         elif self.started and kind in ("fetch", "fetched"):
@@ -204,23 +243,28 @@ class Peer(Connection):
             self._owner.on_control(self, kind, fields)
 
     def _on_filter(self, compiled: bytes, level: int) -> None:
-        text = b"/" + compiled
-        text = (text[:-1] if text.endswith(b"/\xfd") else text + b"/").replace(b"\xfc/", b"/")
-        if not compiled or check_text(text, 0, len(text)) < 0 or level & ~DURABLE:
+        _check_filter(compiled)
+        if level & ~DURABLE:
             raise ValueError
         if self.stale is not None:
             self.stale.discard(compiled)
-        elif level and not self.forwarder.level(compiled):
-            self.reconciler.offer(compiled)
+        elif level and (self._overflow or not self.forwarder.level(compiled)):
+            self.reconciler.offer_afresh(compiled)
         if self._overflow or not self.forwarder.want(compiled, level):
             from midge.mesh.overflow import Overflow
 
             self._overflow = self._overflow or Overflow(self)
             self._overflow.want(compiled, level)
+        if compiled.startswith(b"$owner/"):
+            from midge.mqtt.inbox import contest
+
+            contest(self.node.router, compiled)
 
     def apply_properties(self, message: "Message", properties: "dict[int, Any]") -> None:
         super().apply_properties(message, properties)
-        self._qos, self._mark, message.stamp = self._decoder.decode(properties[STAMP], self.name)
+        self._qos, self._mark, message.stamp = self._decoder.decode(
+            properties[STAMP], self.forwarder.hop
+        )
 
     def on_publish(self, message: "Message", packet_id: int, duplicate: bool) -> None:
         if not message.stamp:
@@ -228,6 +272,7 @@ class Peer(Connection):
         if not packet_id:
             self._route(message, False)
             return
+        self.reconciler.on_held()
         if duplicate or not self._refusing:
             self._refusing = not self._route(message, True)
         if self._refusing:
@@ -240,14 +285,6 @@ class Peer(Connection):
         router, forwarder = self.node.router, self.forwarder
         message.qos = self._qos % _REPAIR if held else 0
         is_promise = held and (message.qos or (message.retain and not message.size))
-        if message.upload < 0:
-            router.monitor.count("refused/store_full" if is_promise else "dropped/store_full")
-            return not is_promise
-        if message.retain and not (
-            router.retainer.has_room(message) and router.allows(message, None)
-        ):
-            message.retain = False  # waiting would not help, and would hold up the link
-            router.monitor.count("dropped/retained_limit")
         is_news = not message.retain or self.reconciler.admits(message, self._qos == _REPAIR)
         receipt = (forwarder.backlog, self._mark) if is_promise else None
         if is_news and may_cross(message.topic):

@@ -7,6 +7,9 @@ each, a batch at a time, and the other asks for the values that should win.
 
 The parent's value wins, unless it has none or got it from this child. A copy
 that was handed down and comes back up may be old, so it only fills a gap.
+
+A node that cannot keep every value asks again for each new subscriber, and
+passes what comes only to those who have asked.
 """
 
 from binascii import crc32
@@ -33,11 +36,14 @@ _DOUBT = const(2)  # the parent sent it while a child's value may have been on t
 _TOPICS_MAX = const(32)  # that wait to be offered; beyond these, everything is
 _BATCH_BYTES = const(256)
 _ENTRY_BYTES = const(10)
+_ROUND_SECONDS = const(10)  # of quiet, after which those who asked are taken to have had it all
 
 
 class Reconciler:
     has_sent = False  # a retained message, on this connection
-    _offers_all = _asks_all = _awaits_answer = False
+    _offers_all = _asks_all = _awaits_answer = _has_deleted = _was_offered = False
+    _again: "bytes | None" = None  # the filter to ask for; empty for all
+    _askers: "list[int] | None" = None  # None: everyone, as after an outage
     _scan: "Iterator[memoryview] | None" = None
     _offered: "Sequence[Any] | None" = None  # by the far end, and not answered yet
 
@@ -48,7 +54,7 @@ class Reconciler:
         self._topics: dict[bytes, bool] = {}  # to offer; True if in doubt
         self._owed: list[bytes] = []  # topics whose value is to be sent
         self._batch: list[tuple[bytes, int, int]] = []
-        self._shed_to = peer.forwarder.backlog.shed_to
+        self._busy_at = self._router.clock.uptime  # of the latest question, offer or answer
         self._after = 0  # nothing is compared until the spool has delivered up to here
 
     def offer(self, compiled: bytes = b"", in_doubt: bool = False) -> None:
@@ -60,22 +66,52 @@ class Reconciler:
             self._asks_all |= in_doubt
         self._after = self._forwarder.backlog.newest
 
+    def offer_afresh(self, compiled: bytes) -> None:
+        """Serve a new subscriber at the far end, also with what this node has no copy of."""
+        self.offer(compiled)
+        self._forwarder.ask_neighbours(compiled)
+
+    def ask_again(self, asker: int, compiled: bytes) -> None:
+        router = self._router
+        if not self._stays_busy():
+            self._askers = []
+        if self._askers is not None and asker not in self._askers:
+            self._askers.append(asker)
+        is_here = compiled and is_exact(compiled) and router.retainer.get(compiled)
+        if router.store.retained.lacks_copies and not is_here:
+            self._again = compiled if self._again in (None, compiled) else b""
+            self._peer.wake()
+
+    def on_held(self) -> None:
+        """The far end may still be draining its spool, and offers only after that."""
+        if self._askers is None and not self._was_offered:
+            self._busy_at = self._router.clock.uptime
+
     def admits(self, message: Message, is_repair: bool) -> bool:
-        """Tell whether a retained message from the far end is worth routing."""
-        leads_up, is_weak = self._forwarder.leads_up, is_handed_back(message)
-        if (is_repair or is_weak) and not self._forwarder.has_delivered(self._forwarder.deleted_at):
+        """Tell whether a retained message from the far end is worth routing, and mark it so."""
+        forwarder, topic = self._forwarder, message.topic
+        leads_up, is_weak = forwarder.leads_up, is_handed_back(message)
+        self._has_deleted |= not message.size
+        if (is_repair or is_weak) and not forwarder.has_delivered(forwarder.deleted_at):
             # It may have crossed its own deletion, so compare again once that has arrived.
-            self._asks_all, self._after = True, self._forwarder.backlog.newest
+            self._asks_all, self._after = True, forwarder.backlog.newest
             return False
-        ours = self._value(message.topic) if is_repair or is_weak else None
+        ours = self._value(topic) if is_repair or is_weak else None
         is_small = not (message.upload or (ours and ours.upload))
         if is_repair and is_small and (ours.payload if ours else b"") == message.payload:
             return False
         if is_weak and ours and not (leads_up and PARENT in hops(ours)):
-            self.offer(message.topic, leads_up)
+            self.offer(topic, leads_up)
             return False
-        if leads_up and (self.has_sent or self._forwarder.backlog.count):
-            self.offer(message.topic, True)
+        if not (leads_up or ours) and (is_weak or is_repair) and self._is_outdated(message):
+            return False
+        forwarder.take_retained(message)
+        if is_repair:
+            message.is_repair = not message.is_passing
+            if self._stays_busy() and self._router.store.retained.lacks_copies and not ours:
+                message.audience = self._askers
+        if leads_up and not message.is_passing and (self.has_sent or forwarder.backlog.count):
+            self.offer(topic, True)
         return True
 
     def on_control(self, kind: str, entries: "list[Any]", asks_all: bool = False) -> None:
@@ -87,12 +123,20 @@ class Reconciler:
         if kind == "offer" and self._offered is None:
             self._offered = [(topic, digest, whose) for topic, digest, whose in entries]
             self._offers_all |= bool(asks_all)
+            if not self._stays_busy():
+                self._askers = None
+            self._was_offered = True
         elif kind == "ask" and self._awaits_answer:
             self._awaits_answer = False
             self._owed += [entry[0] for entry in entries]
         else:
             raise ValueError
         self._after = self._forwarder.backlog.newest
+
+    def has_asked(self) -> bool:
+        """Tell whether the far end has been told all that is wanted of it."""
+        interest = self._forwarder.interest
+        return self._again is None and (not interest or interest.is_idle())
 
     def is_idle(self) -> bool:
         """Tell whether the far end has been offered everything, and sent what it asked for."""
@@ -101,8 +145,14 @@ class Reconciler:
 
     def work(self) -> bool:
         forwarder, backlog = self._forwarder, self._forwarder.backlog
-        if not backlog.count and (forwarder.overran or backlog.shed_to != self._shed_to):
-            forwarder.overran, self._shed_to = False, backlog.shed_to
+        if self._again is not None and forwarder.interest and forwarder.interest.is_idle():
+            if self._peer.knows_again:
+                self._peer.tell("again", self._again)
+            else:
+                self._asks_all = True
+            self._again = None
+        if forwarder.overran and not backlog.unread():
+            forwarder.overran = False
             self.offer()
         if not forwarder.has_delivered(self._after):
             return False
@@ -118,6 +168,25 @@ class Reconciler:
                 return False
         return True
 
+    def _stays_busy(self) -> bool:
+        """Prolong the round of asking. Return False if it had ended, and so starts anew."""
+        last, uptime = self._busy_at, self._router.clock.uptime
+        self._busy_at = uptime
+        return uptime - last < _ROUND_SECONDS or self._offered is not None
+
+    def _is_outdated(self, message: Message) -> bool:
+        """Tell whether a child's value must not fill the gap that a dropped copy has left."""
+        if is_handed_back(message) and hops(message)[-1] != PARENT:
+            return True  # Only an ancestor's own value is safe, as that is never dropped.
+        neighbours: list[Any] = self._router.neighbours
+        return any(neighbour.has_replaced(message.topic) for neighbour in neighbours)
+
+    def _may_hand_back(self, topic: bytes) -> bool:
+        message, interest = self._value(topic), self._forwarder.interest
+        if not (message and interest and hops(message)[-1] == PARENT):
+            return False
+        return is_handed_back(message) or interest.keeps_fresh(message)
+
     def _value(self, topic: bytes) -> "Message | None":
         message = self._router.retainer.get(topic)
         return message.own() if message and not message.expired() else None
@@ -130,7 +199,7 @@ class Reconciler:
         for piece in pieces(self._router.store.log, message) if message.upload else ():
             digest = crc32(piece, digest)
         digest = crc32(message.payload, digest) or 1
-        is_yours = came_from(message, self._peer.name) or is_handed_back(message)
+        is_yours = came_from(message, self._forwarder.hop) or is_handed_back(message)
         return digest, _YOURS if is_yours else _MINE
 
     def _is_wanted(self, topic: bytes) -> bool:
@@ -157,7 +226,8 @@ class Reconciler:
         batch = self._batch
         if topic and (in_doubt or self._is_wanted(topic)) and self._may_send(topic):
             digest, whose = self._describe(topic)
-            if digest or in_doubt:
+            is_copy = whose == _YOURS and self._forwarder.leads_up
+            if in_doubt or (digest and (not is_copy or self._may_hand_back(topic))):
                 batch.append((topic, digest, _DOUBT if in_doubt and whose else whose))
         is_last = not (self._topics or self._scan) and (batch or self._asks_all)
         if is_last or sum(len(entry[0]) + _ENTRY_BYTES for entry in batch) > _BATCH_BYTES:
@@ -189,7 +259,10 @@ class Reconciler:
         store, forwarder = self._router.store, self._forwarder
         message = self._value(topic)
         if not message:
-            if forwarder.leads_up:
+            # Where copies give way, having none does not mean that the value has been deleted.
+            if forwarder.leads_up or (
+                self._router.store.retained.lacks_copies and not self._has_deleted
+            ):
                 return
             message = Message(topic, b"", 0, True)
         elif message.upload and not is_intact(store.log, message):

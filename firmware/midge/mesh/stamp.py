@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from midge.node import Node
 
 PARENT = b".."  # its name in a route
+UPSTREAM = b"@"  # starts the name of an upstream broker
 
 _STAMP = const("<IIIHI")  # boot id, uptime, date, the sequence number's low and high parts
 _ROUTE_AT = const(18)
@@ -49,6 +50,10 @@ def hops(message: "Message") -> "list[bytes]":
 
 def came_from(message: "Message", neighbour: bytes) -> bool:
     return hops(message)[0] == neighbour
+
+
+def is_from_upstream(message: "Message") -> bool:
+    return hops(message)[-1].startswith(UPSTREAM)
 
 
 def is_handed_back(message: "Message") -> bool:

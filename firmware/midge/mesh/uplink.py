@@ -1,10 +1,10 @@
 """A child's half of the hello: one parent, over the first of its carriers that answers."""
 
 from midge.clock import EPOCH
-from midge.compat import TYPE_CHECKING
+from midge.compat import TYPE_CHECKING, const
 from midge.mesh.forwarder import Forwarder
 from midge.mesh.peer import CHANNEL, VERSION, Peer
-from midge.mesh.stamp import PARENT
+from midge.topics.filters import is_exception
 
 if TYPE_CHECKING:
     from typing import Any
@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from midge.broker import Broker
     from midge.link.link import Channel, Link, Sink
     from midge.mesh.downlinks import Downlinks
+
+_EXPORT_BYTES = const(200)  # of filters in a join, which has to fit the parent's buffer
 
 
 class Uplink:
@@ -48,7 +50,7 @@ class Uplink:
         elif kind == "refused":
             self._give_up(peer, "it says %r" % fields[0])
         elif kind == "welcome" and peer is self._joining and not peer.started:
-            peer.start(self.forwarder, PARENT, fields[1])
+            peer.start(self.forwarder, fields[1], fields[2:])
             self.forwarder.peer_name, self._complaint = b"" + fields[0], ""
             node.monitor.event("link/up", "joined %r" % fields[0])
         elif kind == "news" and peer is self._joining:
@@ -68,9 +70,9 @@ class Uplink:
         if peer.started:
             self._node.monitor.event("link/down", "lost %r" % self.forwarder.peer_name)
         if peer is self._joining:
-            self._joining = None
             if self.downlinks:
                 self.downlinks.set_path([])
+            self._joining = None
             self._choose()
 
     def _on_channel(self, channel: "Channel") -> "Sink":
@@ -84,12 +86,15 @@ class Uplink:
         if self._joining and ready and ready[0] is not self._joining:
             self._joining.close()  # and choose again once it has closed
         elif ready and not self._joining:
-            self._joining = peer = ready[0]
-            forwarder = self.forwarder
+            peer, forwarder = ready[0], self.forwarder
             # What a leaf exports anyway, its parent need not ask for.
             exports_all = b"\xfd" in forwarder.export and not self.downlinks
+            export = [compiled for compiled in forwarder.export if not is_exception(compiled)]
+            if sum(map(len, export)) > _EXPORT_BYTES:
+                export = [b"\xfd", b"$\xfc/\xfd"]  # The parent then keeps every copy.
             name, boot = self._node.name.encode(), self._node.clock.boot
-            peer.tell("join", name, boot, peer.terms(forwarder, exports_all))
+            peer.tell("join", name, boot, peer.terms(forwarder, exports_all), export)
+            self._joining = peer
 
     def _give_up(self, peer: Peer, complaint: str) -> None:
         if complaint != self._complaint:
@@ -99,8 +104,10 @@ class Uplink:
 
     def _each_second(self) -> None:
         peer, forwarder = self._joining, self.forwarder
-        if peer and peer.started:
+        if not peer:
+            self._choose()  # in case the heap ran out the last time
+        elif peer.started:
             peer.retry()
             if not peer.is_drained and forwarder.has_delivered(forwarder.connected_at):
-                peer.is_drained = True
                 peer.tell("drained")
+                peer.is_drained = True

@@ -196,7 +196,7 @@ class Client(Connection):
         # A Mosquitto bridge keeps its state and its will under the one open part of $SYS.
         if topic[0] == 0x24 and not topic.startswith(b"$SYS/broker/connection/"):  # $
             first = topic.split(b"/", 1)[0]
-            if first in (b"$SYS", b"$admin", b"$vpn", b"$share", b"$lend", GAP):
+            if first in (b"$SYS", b"$admin", b"$vpn", b"$share", b"$lend", b"$owner", GAP):
                 return False
             if first == b"$inbox" and message.retain:  # it would outlast the inbox's owner
                 return False

@@ -35,7 +35,8 @@ GAP = b"$gap"  # where a session is told what it has missed
 SHARED = const(0x20)  # the option of a message that came by way of one
 _UPPER_HALF = const(0x8000)
 _DUP = const(0x08)
-_CLOSED = (b"$vpn", b"$admin", b"$share", b"$queue", b"$lend")  # first levels of no plain filter
+# The first levels of no plain filter.
+_CLOSED = (b"$vpn", b"$admin", b"$share", b"$queue", b"$lend", b"$owner")
 
 
 class Session(Subscriber):
@@ -91,6 +92,10 @@ class Session(Subscriber):
         if first == b"$inbox" and (whole or b"/".join(levels[:2]) != self.inbox()):
             raise Forbidden
         self.user.check(self, compiled, whole)
+        if first == b"$inbox" and self.router.neighbours:
+            from midge.mqtt.inbox import claim
+
+            claim(self, self.user.inward(self.inbox()), self.user.name)
         return compiled
 
     def inbox(self) -> bytes:

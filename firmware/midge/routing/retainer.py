@@ -6,12 +6,12 @@ seconds, where a newer one replaces it.
 
 from midge.compat import TYPE_CHECKING, const
 from midge.errors import StoreError
+from midge.message import Message
 from midge.store.records import read_message
 
 if TYPE_CHECKING:
     from midge.clock import Clock
     from midge.limits import Limits
-    from midge.message import Message
     from midge.monitor import Monitor
     from midge.store.store import Store
 
@@ -78,6 +78,11 @@ class Retainer:
             self._waiting_bytes += ram_bytes(message)
             if self._waiting_bytes > self._limits.buffer_bytes:
                 self.flush()
+
+    def drop(self, topic: bytes) -> None:
+        """Forget a value on this node alone."""
+        if self.get(topic):
+            self.settle(Message(topic, b"", 0, True), True)
 
     def flush(self) -> None:
         while self.waiting:

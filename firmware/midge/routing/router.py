@@ -37,6 +37,8 @@ def _ignore(*_: object) -> None:
 
 
 class Router:
+    guards_inboxes = False  # see mqtt/inbox.py
+
     def __init__(
         self, name: str, store: "Store", clock: "Clock", limits: "Limits", monitor: "Monitor"
     ) -> None:
@@ -155,8 +157,11 @@ class Router:
         stored: "dict[Backlog, int]",
     ) -> None:
         """Sort the trie's hits into those who take the message now, later, or not at all."""
+        audience = message.audience
         for place in range(count):
             hit = self.trie.hits[place]
+            if audience is not None and hit >> 8 not in audience:
+                continue
             destination = self.destinations.get(hit >> 8)
             if destination is not None:
                 destination = destination.pick(message, hit & 0xFF, origin)
@@ -186,9 +191,14 @@ class Router:
                 stored[neighbour.backlog] = options
             elif options:
                 self.admission.miss(neighbour.backlog, message.qos, "backlog_full")
+        if message.is_passing:
+            return False
         if message.upload >= 0 and self.retainer.has_room(message) and self.allows(message, None):
             return True
-        if not message.stamp:  # A copy of another node's value is only a cache.
+        if message.stamp:  # A copy of another node's value is only a cache.
+            self.store.retained.lacks_copies = True
+            self.retainer.drop(message.topic)
+        else:
             self.admission.miss(None, message.qos, "retained_limit")
         return False
 

@@ -15,6 +15,7 @@ from midge.topics.filters import is_exact, is_exception
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
+    from typing import Any
 
     from midge.routing.router import Router
     from midge.store.backlog import Backlog
@@ -87,6 +88,17 @@ class Subscriber(Destination):
 
     def want_retained(self, compiled: bytes, options: int) -> None:
         """Have the retained messages that match a filter sent."""
+        self.ask_neighbours(compiled)
+        self.scan_for(compiled, options)
+
+    def ask_neighbours(self, compiled: bytes) -> None:
+        """Have them send the values that this node has no copy of."""
+        neighbours: list[Any] = self.router.neighbours
+        for neighbour in neighbours:
+            neighbour.ask_for_retained(self, compiled)
+
+    def scan_for(self, compiled: bytes, options: int) -> None:
+        """Have those sent that are on this node."""
         router = self.router
         if is_exact(compiled):
             found = bool(router.retainer.get(compiled))
@@ -135,7 +147,7 @@ class Subscriber(Destination):
         scan.results = scan.results or scan.run()
         for message, options in scan.results:
             if message and message.expired():
-                self.router.retainer.settle(Message(message.topic, b"", 0, True), True)
+                self.router.retainer.drop(message.topic)
             elif message and self._is_wanted(message, scan) and self._is_deliverable(message):
                 qos = min(message.qos, options & 3)
                 self.send_retained(message, options & ~3 | AS_PUBLISHED | qos)

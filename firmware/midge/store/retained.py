@@ -26,6 +26,7 @@ _BUCKET_ENTRIES = const(32)  # when the index is full
 
 
 class RetainedIndex:
+    lacks_copies = False  # of some values that other nodes have, and this one wanted
     tag_bits = TAG_BITS
     is_whole = True  # Otherwise the heap is too small, and compaction keeps what is not in it.
 
@@ -81,6 +82,7 @@ class RetainedIndex:
         while True:
             for record in self._search:
                 if record[2] & STAMPED:
+                    self.lacks_copies = True
                     return topic_of(record)
             if not self.has_new_copies:
                 return b""

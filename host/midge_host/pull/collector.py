@@ -4,6 +4,7 @@ from midge.mesh import stamp
 from midge.mesh.peer import Peer
 from midge.message import Message
 from midge.routing.agenda import Worker
+from midge.routing.destination import Destination
 from midge_host.bridge.app import Bridge, log
 from midge_host.pull.table import Table
 from midge_host.upstream.spools import in_full
@@ -13,6 +14,8 @@ _CHECK_MS = 100
 
 class Collector(Worker):
     """A Forwarder's port, which subscribes to nothing and stops the bridge when all is in."""
+
+    merges = False
 
     def __init__(self, bridge: Bridge, table: Table, boards: int) -> None:
         self.count = 0
@@ -48,6 +51,9 @@ class Collector(Worker):
 
     def sweep(self, done: bool) -> None:
         """A file holds no filters to withdraw."""
+
+    def ask_again(self, asker: Destination, compiled: bytes) -> None:
+        """Nor any retained values to send."""
 
     def work(self) -> bool:
         more = self._spool.work()

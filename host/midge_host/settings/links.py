@@ -69,4 +69,4 @@ class Uplink(Section):
     export: list[Filter] | None = None
     state: list[Filter] | None = None
     quota: Size | None = None
-    when_full: Literal["refuse", "drop_oldest"] | None = None
+    when_full: Literal["skip", "refuse", "drop_oldest"] | None = None

@@ -84,7 +84,7 @@ class Upstream(Section):
 
     window: int = Field(100, ge=1, le=1000)
     quota: Size | None = None
-    when_full: Literal["refuse", "drop_oldest"] = "refuse"
+    when_full: Literal["skip", "refuse", "drop_oldest"] = "skip"
 
     @property
     def addresses(self) -> list[Address]:

@@ -5,13 +5,13 @@ import logging
 from pathlib import Path
 
 from midge.broker import Broker
-from midge.mesh.forwarder import Forwarder
 from midge_host.settings.upstreams import Address, Upstream
 from midge_host.upstream.client import tls_context
 from midge_host.upstream.history import History
 from midge_host.upstream.memory import Memory
 from midge_host.upstream.presence import Presence
 from midge_host.upstream.session import Session
+from midge_host.upstream.spools import Spool
 from midge_host.upstream.suspicion import Suspicion
 from midge_host.upstream.translation import Outgoing, Translator
 
@@ -30,7 +30,7 @@ class Connector:
     """`address` is the one in use or tried last. `problem` says why it is not connected."""
 
     def __init__(
-        self, broker: Broker, settings: Upstream, spool: Forwarder, presence: Presence, folder: Path
+        self, broker: Broker, settings: Upstream, spool: Spool, presence: Presence, folder: Path
     ) -> None:
         self._tls = tls_context(settings)
         self.broker = broker
@@ -40,7 +40,7 @@ class Connector:
         self.presence = presence
         self.address = settings.url
         self.problem: str | None = None
-        self.memory = Memory(folder, settings.name)
+        self.memory = spool.memory = Memory(folder, settings.name)
         self.client_id = settings.client_id or self.memory.client_id
         self.translator = Translator(settings, broker.node, self.memory.bridge_id)
         self.suspicion = Suspicion()

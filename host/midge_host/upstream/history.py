@@ -7,6 +7,7 @@ That value is owed, on disk, until the broker has it.
 
 from midge.compat import ticks_diff
 from midge.mesh import stamp
+from midge.mesh.forwarder import GAP
 from midge.message import Message
 from midge.node import Node
 from midge.store.backlog import Backlog
@@ -92,4 +93,5 @@ class History:
     def _is_old(self, message: Message) -> bool:
         clock = self._node.clock
         date = stamp.read(message, clock)[2]
-        return not date or clock.date() - date > self._after_seconds
+        is_reading = not message.topic.startswith(GAP)
+        return is_reading and (not date or clock.date() - date > self._after_seconds)

@@ -1,6 +1,6 @@
 """What comes down one upstream connection.
 
-A Guaranteed message is acknowledged once it is on disk. If a destination is full it waits here,
+A Guaranteed message is acknowledged once it is on disk. If the router says so it waits here,
 and so does the broker. Nothing that the bridge sent up comes back in.
 """
 
@@ -28,6 +28,7 @@ _ECHO_MS = 10_000  # of silence, after which an echo is not coming
 _ECHOES_MAX = 100_000
 _COPIES_MS = 1000
 _IDLE_MS = 1000
+INBOUND = b"I"  # in the record of losses, in place of a backlog's kind
 
 
 class Inbound:
@@ -48,6 +49,9 @@ class Inbound:
         self._translator = translator
         self._subscriptions = subscriptions
         self._echoes = memory.echoes
+        self._unsent = memory.unsent
+        self._orphans = memory.orphans
+        self._told_orphans: list[bytes] = []  # to forget after the commit
         self._deposits = deposits
         self._mirror = Mirror(memory.mirrored, deposits, subscriptions, window, node.clock.now)
         self._waiting: deque[tuple[Message | None, MQTTMessage | None]] = deque()
@@ -101,6 +105,8 @@ class Inbound:
             for arrived in self._routed:
                 self._client.acknowledge(arrived)
             self._routed.clear()
+            while self._told_orphans and not self._waiting:
+                self._orphans.put(self._told_orphans.pop(), 0)
             if not self._spool.backlog.count:
                 self._contested.clear()
         for topic in self._mirror.deleted(now, bool(self._waiting)):
@@ -116,7 +122,12 @@ class Inbound:
     def _delete(self, topic: bytes) -> None:
         local = self._node.router.retainer.get(topic)
         is_theirs = local and stamp.came_from(local, self._translator.route)
-        if is_theirs or self._deposits.is_held(topic):
+        if not local and self._orphans.get(topic):
+            deletion = self._translator.stamped(Message(topic, b"", 1, True))
+            deletion.audience = []  # It goes to the boards, but nobody here has had the value.
+            self._enqueue(deletion, None)
+            self._told_orphans.append(topic)
+        elif is_theirs or self._deposits.is_held(topic):
             # Theirs stays noted, in case a crash undoes this; the next check finds nothing here.
             self._enqueue(self._translator.stamped(Message(topic, b"", 1, True)), None)
         else:
@@ -142,9 +153,8 @@ class Inbound:
 
     def _route(self, message: Message) -> int:
         router = self._node.router
-        if message.retain and not router.retainer.has_room(message):
-            message.retain = False  # Waiting would not help.
-            router.monitor.count("dropped/retained_limit")
+        if message.retain:
+            self._spool.take_retained(message)
         if message.retain and not message.size:
             self._deposits.forget(message.topic)
         if message.retain and self._spool.backlog.count:
@@ -165,13 +175,21 @@ class Inbound:
         if not self._fits(message):
             text = f"a message on {arrived.topic[:80]!r} from upstream is beyond our limits"
             monitor.event("dropped/upstream_limits", text, True)
+            self._note_loss(arrived)
         elif not self._subscriptions.admits(message.topic):
             monitor.count("dropped/not_imported")
         elif self._subscriptions.is_stale(arrived, message.topic):
-            monitor.count("dropped/link_down")
+            monitor.blame("dropped/link_down", self._spool.backlog.name, message.topic)
+            if self._subscriptions.covers(message.topic):
+                self._note_loss(arrived)
         elif self._is_news(arrived, message):
             return message
         return None
+
+    def _note_loss(self, arrived: MQTTMessage) -> None:
+        losses = self._node.router.losses
+        losses.note(INBOUND, self._spool.backlog.name, 1, arrived.qos > 0)
+        losses.save()
 
     def _fits(self, message: Message) -> bool:
         limits = self._node.limits
@@ -216,12 +234,15 @@ class Inbound:
         """A value that the broker merely repeats must not undo what has happened here since."""
         local, backlog = self._node.router.retainer.get(theirs.topic), self._spool.backlog
         if not local:
-            return is_changed or not backlog.count  # Our deletion may be on its way up.
+            if self._unsent.get(theirs.topic):
+                return False
+            # Our deletion may be on its way up.
+            return is_changed or self._spool.has_delivered(self._spool.deleted_at)
         if local.payload == theirs.payload:
             return False
         if stamp.came_from(local, self._translator.route):
             return True
-        return is_changed and not backlog.holds(local.seq, 1)
+        return is_changed and not (backlog.holds(local.seq, 1) or self._unsent.get(theirs.topic))
 
     def _recover_retain_flag(self, live: Message) -> None:
         """MQTT 3.1.1 sets it only on what it repeats to a new subscription."""

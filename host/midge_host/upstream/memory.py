@@ -110,6 +110,8 @@ class Memory:
             self.mirrored = Notes(database, upstream, "mirrored")  # see Mirror
             self.deposited = Notes(database, upstream, "deposited")  # see Deposits
             self.contested = Notes(database, upstream, "contested")  # see Inbound
+            self.unsent = Notes(database, upstream, "unsent")  # see Spool
+            self.orphans = Notes(database, upstream, "orphan")  # likewise
             self.owed = Owed(path, upstream)  # see History
             # The same at every start. Every broker takes an id of up to 23 letters and digits.
             self.client_id = f"midge{self._identity(self.facts):016x}"

@@ -1,8 +1,8 @@
 """What goes up one upstream connection, within the broker's limits.
 
 A spooled message is released when the broker has acknowledged it, or when it has refused it for
-good and a copy is in the `dead` queue. Anything else is sent again, and so is whatever followed
-it, so that an older message is never the last word.
+good and it is in the `dead` queue or on record as lost. Anything else is sent again, and so is
+whatever followed it, so that an older message is never the last word.
 """
 
 import logging
@@ -168,7 +168,7 @@ class Outbound:
                 self._retries[outgoing.topic] = outgoing, self._clock.now
             return self._complain(f"it refuses messages for now: {reason}")
         if reason.is_failure:
-            self._broker.node.monitor.count("dropped/upstream_refused")
+            self._lose(outgoing, False)
         if outgoing.on_settled:
             outgoing.on_settled()
 
@@ -193,7 +193,7 @@ class Outbound:
         monitor, topic = self._broker.node.monitor, outgoing.topic
         name, suspicion = self._spool.backlog.name.decode(), self._suspicion
         if not spooled:
-            monitor.count("dropped/upstream_refused")
+            self._lose(outgoing, False)
             if outgoing.on_settled:
                 outgoing.on_settled()
             if suspicion.suspect == topic and suspicion.strikes:
@@ -205,4 +205,13 @@ class Outbound:
             text = f"{name} refused a message on {topic!r} ({cause})"
             monitor.event("upstream/dead", f"{text}; see `midge queue browse dead`", True)
         else:
-            self._pause(spooled, "it refuses a message for good, but the queue `dead` is full")
+            self._lose(outgoing, True)
+            self._release(spooled)
+            self._complain("it refuses messages for good, and the queue `dead` is full")
+
+    def _lose(self, outgoing: Outgoing, was_spooled: bool) -> None:
+        topic, spool = outgoing.topic.encode(), self._spool
+        if outgoing.is_report:  # The record of a gap, if refused in turn, must not start another.
+            spool.router.monitor.blame("dropped/upstream_refused", spool.backlog.name, topic)
+        else:
+            spool.lose("dropped/upstream_refused", topic, was_spooled and outgoing.qos > 0)

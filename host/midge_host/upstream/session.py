@@ -10,6 +10,7 @@ from paho.mqtt.reasoncodes import ReasonCode
 from midge.mesh import stamp
 from midge.message import Message
 from midge.routing.agenda import Worker
+from midge.routing.destination import Destination
 from midge.store.records import read_message
 from midge_host.upstream.client import Client
 from midge_host.upstream.deposits import Deposits
@@ -27,6 +28,7 @@ _RESTORING = b"restoring"  # a fact: the broker has yet to be given our retained
 
 class Session(Worker):
     is_open = was_accepted = False
+    merges = True  # A broker may send a copy for each filter that matches.
 
     def __init__(self, connector: "Connector", mqtt5: bool) -> None:
         self._connector = connector
@@ -80,7 +82,9 @@ class Session(Worker):
 
     def on_answer(self, packet_id: int, reason: ReasonCode) -> None:
         if not self._outbound.on_answer(packet_id, reason):
-            self._subscriptions.on_answer(packet_id, reason)
+            was_refused = self._subscriptions.on_answer(packet_id, reason)
+            if was_refused and self._spool.interest:
+                self._spool.interest.changed(b"")  # for the narrower filters that it stood for
         self.wake()
 
     # The forwarder's port, with the three methods that on_accepted() adds
@@ -92,8 +96,16 @@ class Session(Worker):
     def has_room(self, qos: int) -> bool:
         return not self._is_behind and self._outbound.has_room(qos)
 
+    def ask_again(self, asker: Destination, compiled: bytes) -> None:
+        if self._node.store.retained.lacks_copies:
+            self._subscriptions.ask_again(compiled)
+            self.wake()
+
     def forward(self, message: Message, held: bool) -> None:
+        if self._spool.interest and not held:
+            self._spool.interest.hurry()  # A reply to this may depend on a new filter.
         message = in_full(self._node, message)
+        self._spool.on_forwarded(message)
         if self._translator.has_been_up(message):
             return self._break_ring(message, held)
         is_history = self._history and self._history.takes(message)
@@ -120,7 +132,11 @@ class Session(Worker):
                 break
         else:
             return True
-        return self._spool.work()
+        has_more = self._spool.work()
+        self._spool.catch_up()
+        if self._spool.interest and self._spool.interest.is_idle():
+            self._subscriptions.withdraw_unwanted()
+        return has_more
 
     def tick(self, now: int) -> int:
         wait = min(self._inbound.tick(now), self._outbound.tick(now))

@@ -1,23 +1,112 @@
 """The bridge's spools: one for each upstream broker, or one that waits while there is none."""
 
 import logging
+from contextlib import suppress
 from copy import copy
+from itertools import islice
 
 from midge.broker import Broker
 from midge.errors import StoreError
 from midge.mesh import stamp
-from midge.mesh.forwarder import Forwarder
+from midge.mesh.forwarder import GAP, LASTING, Forwarder
 from midge.message import Message
+from midge.mqtt.inbox import inbox_of
 from midge.node import Node
+from midge.routing.destination import KEEP, Destination
 from midge.store.chunks import pieces
 from midge.store.records import read_message
+from midge.topics.filters import matches
 from midge_host.settings.upstreams import Upstream
+from midge_host.upstream.memory import Memory
 from midge_host.upstream.translation import Filters
 
 KIND = b"B"
 WAITING = b"(waiting)"  # which no upstream can be called
+_SET, _DELETED = 1, 2  # what last happened to a retained topic
+_CATCH_UP_MAX = 200  # retained values at a time
 
 log = logging.getLogger("midge")
+
+
+class Spool(Forwarder):
+    """An upstream's forwarder. It remembers the retained topics that it may have skipped."""
+
+    memory: Memory | None = None  # once there is a connector
+
+    def __init__(self, node: Node, upstream: Upstream | None) -> None:
+        """With no upstream, it keeps everything until there is one."""
+        keys = {"quota", "when_full"}
+        settings = upstream.model_dump(include=keys, exclude_none=True) if upstream else {}
+        settings["export"] = [*(upstream.export if upstream else ["#"]), GAP.decode() + "+"]
+        name = upstream.name.encode() if upstream else WAITING
+        super().__init__(node, KIND, name, settings)
+        self._node = node
+        self.hop = stamp.UPSTREAM + name
+        self.unasked = Filters(upstream.imports).compiled if upstream else None
+
+    def pick(self, message: Message, options: int, origin: object) -> Destination | None:
+        if inbox_of(message.topic) and self._is_read_in_the_mesh(message.topic):
+            return None  # Any client of the broker could read it there.
+        return super().pick(message, options, origin)
+
+    def plan(self, message: Message, qos: int) -> int:
+        plan, backlog = super().plan(message, qos), self.backlog
+        if message.retain and self.memory:
+            is_tight = (
+                2 * (backlog.size + message.size) > backlog.quota or self._node.store.is_short
+            )
+            is_at_risk = plan == KEEP and (is_tight or not self.online)
+            if is_at_risk or self.memory.unsent.get(message.topic):
+                self.memory.unsent.put(message.topic, _SET if message.size else _DELETED)
+        return plan
+
+    def on_forwarded(self, message: Message) -> None:
+        """Note a whole message that is going up."""
+        if message.retain and self.memory and self.memory.unsent.get(message.topic):
+            local = self.router.retainer.get(message.topic)
+            if message.payload == (in_full(self._node, local).payload if local else b""):
+                self.memory.unsent.put(message.topic, 0)
+
+    def catch_up(self) -> None:
+        """Once all that was there has been sent, spool the retained values that were skipped."""
+        unsent, store = self.memory.unsent if self.memory else None, self._node.store
+        if not (unsent and unsent.values) or self.backlog.unread():
+            return
+        seen = []
+        with suppress(StoreError):  # The store has reported it, and the notes stay.
+            for topic, last in islice(unsent.values.items(), _CATCH_UP_MAX):
+                if self.backlog.count and 2 * self.backlog.size > self.backlog.quota:
+                    break
+                local = self.router.retainer.get(topic)
+                if local and not stamp.came_from(local, self.hop):
+                    again = keeping_stamp(self._node, in_full(self._node, local))
+                    store.add(again, {self.backlog: LASTING | 1})
+                elif not local and last == _DELETED:
+                    store.add(Message(topic, b"", 1, True), {self.backlog: LASTING | 1})
+                seen.append(topic)
+            if seen:
+                store.commit()
+                self.wake()
+            for topic in seen:
+                unsent.put(topic, 0)
+
+    def drop_copy(self, topic: bytes) -> None:
+        """A board that is away, or of the first release, keeps its copy until it is deleted."""
+        super().drop_copy(topic)
+        boards = [n for n in self.router.neighbours if isinstance(n, Forwarder) and not n.leads_up]
+        if self.memory and any(not board.online or board.unasked is None for board in boards):
+            self.memory.orphans.put(topic, 1)
+
+    def has_replaced(self, topic: bytes) -> bool:
+        return self.memory is not None and self.memory.mirrored.get(topic) > 0
+
+    def _is_read_in_the_mesh(self, topic: bytes) -> bool:
+        return any(
+            matches(compiled, topic)
+            for reader in self.router.destinations.values()
+            if not reader.leads_up
+            for compiled, _, _ in self.router.trie.filters(reader.id)
+        )
 
 
 def in_full(node: Node, message: Message) -> Message:
@@ -35,30 +124,21 @@ def bury(broker: Broker, spool: Forwarder, message: Message, cause: str) -> bool
     return broker.messaging.queues.bury(dead, spool.backlog, b"dead", cause.encode())
 
 
-def open_spools(broker: Broker, upstreams: list[Upstream]) -> list[Forwarder]:
-    """Return a spool for each upstream, having handed them whatever was waiting for one."""
+def open_spools(broker: Broker, upstreams: list[Upstream]) -> list[Spool]:
+    """Return a spool for each upstream, having handed them whatever was waiting for one.
+
+    That of an upstream which has left the settings stays unclaimed: it was meant for one broker.
+    """
     node = broker.node
-    spools = []
-    for upstream in upstreams:
-        settings = upstream.model_dump(include={"export", "quota", "when_full"}, exclude_none=True)
-        spools.append(Forwarder(node, KIND, upstream.name.encode(), settings))
-    for backlog in node.backlogs(KIND):
-        if backlog.id in node.router.destinations or (backlog.name == WAITING and not upstreams):
-            continue
-        stray = Forwarder(node, KIND, backlog.name, {"export": []})
-        if backlog.name == WAITING:
-            exports = [Filters(upstream.export) for upstream in upstreams]
-            _hand_over(broker, stray, dict(zip(spools, exports, strict=True)))
-        if not backlog.count:
-            stray.remove()
-        else:
-            # They were meant for one broker, so they are not sent to another.
-            text = "%d messages wait for an upstream called %s; configure it to send them"
-            log.warning(text, backlog.count, backlog.name.decode())
-    return spools or [Forwarder(node, KIND, WAITING, {})]
+    spools = [Spool(node, upstream) for upstream in upstreams]
+    if spools and any(backlog.name == WAITING for backlog in node.backlogs(KIND)):
+        waiting = Spool(node, None)
+        _hand_over(broker, waiting, {spool: Filters.of(spool.export) for spool in spools})
+        waiting.remove()
+    return spools or [Spool(node, None)]
 
 
-def _hand_over(broker: Broker, waiting: Forwarder, exports: dict[Forwarder, Filters]) -> None:
+def _hand_over(broker: Broker, waiting: Spool, exports: dict[Spool, Filters]) -> None:
     node, backlog = broker.node, waiting.backlog
     if backlog.count:
         log.info("passing on %d messages that were waiting for an upstream", backlog.count)
@@ -69,7 +149,9 @@ def _hand_over(broker: Broker, waiting: Forwarder, exports: dict[Forwarder, Filt
             message, options = in_full(node, read_message(record, node.clock)), backlog.options
             takers = {s.backlog: options for s in exports if exports[s].match(message.topic)}
             if takers:
-                retained = node.router.retainer.get(message.topic) if message.retain else None
+                # With a stamp, a value of the bridge's own would pass for a copy.
+                is_copy = message.retain and message.stamp
+                retained = node.router.retainer.get(message.topic) if is_copy else None
                 is_retained = retained is not None and retained.seq == message.seq
                 node.store.add(keeping_stamp(node, message), takers, is_retained)
             elif not bury(broker, waiting, message, "not_exported"):

@@ -7,9 +7,9 @@ from itertools import count
 from paho.mqtt.client import MQTTMessage
 from paho.mqtt.reasoncodes import ReasonCode
 
-from midge.mesh.interest import DURABLE
+from midge.mesh.interest import DURABLE, is_anchored
 from midge.topics.covers import covers
-from midge.topics.filters import is_exception, matches
+from midge.topics.filters import is_exact, is_exception, matches
 from midge.topics.trie import Trie
 from midge_host.settings.upstreams import Upstream
 from midge_host.upstream.client import Client
@@ -41,31 +41,31 @@ class Subscriptions:
         self._excepted = [each[1:] for each in self._imports.compiled if is_exception(each)]
         self._wanted: dict[bytes, dict[bytes, int]] = {}  # by the filter that serves them
         self._unconfirmed: set[bytes] = set()  # remembered, and not yet wanted again
+        self._refused: set[bytes] = set()  # by the broker, on this connection
+        self._unwanted: set[bytes] = set()  # held until whatever replaces them has been granted
         self._asked: dict[int, bytes] = {}  # by packet id
         self._asked_by_name: dict[int, bytes] = {}  # only for a topic's retained value
         self.granted: set[bytes] = set()  # of each kind, until the Mirror has seen to them
         self.granted_by_name: set[bytes] = set()
         self._serials = count()
         self._epoch = random.getrandbits(_SERIAL_BITS - 1) + 1
-        self._has_answered = False
+        self._has_answered = self._has_swept = False
         if not client.allowance.session_present:
             remembered.clear()
         self._held = Trie()  # the same filters, for matching
         for wide, level in remembered.values.items():
             self._note(wide, level)
-        for compiled in self._imported:
-            if not any(other != compiled and covers(other, compiled) for other in self._imported):
-                self.advertise(compiled, DURABLE)
+        self._advertise_imports()
 
     def wants(self, compiled: bytes) -> bool:
         """A filter that starts with a wildcard could draw down a whole broker, so it stays here."""
-        is_anchored = compiled[:1] != b"$" and max(compiled.split(b"/")[0], default=0) < 0xFC
-        is_imported = any(covers(each, compiled) for each in self._imported)
-        return self._settings.follow_subscriptions and is_anchored and not is_imported
+        is_imported = any(covers(each, compiled) for each in self._granted_imports())
+        is_possible = is_anchored(compiled) and _widen(compiled) not in self._refused
+        return self._settings.follow_subscriptions and is_possible and not is_imported
 
     def advertise(self, compiled: bytes, level: int) -> None:
         wide = _widen(compiled)
-        is_new = wide not in self._wanted
+        is_new = wide not in self._wanted and wide not in self._unwanted
         served = self._wanted.setdefault(wide, {})
         served[compiled] = level
         self._unconfirmed.discard(compiled)
@@ -73,14 +73,14 @@ class Subscriptions:
             del served[compiled]
         if not served:
             del self._wanted[wide]
-            self._withdraw(wide)
+            if not is_new:
+                self._unwanted.add(wide)
             return
-        is_resumed = self._levels.get(wide) > 0
+        self._unwanted.discard(wide)
         self._note(wide, max(served.values()))
         if is_new:
             # An outage hides changes: brokers save up no Direct messages, and only so many others.
-            packet_id = self._repeat(wide) if is_resumed else self._subscribe(wide, True)
-            self._asked[packet_id] = wide
+            self._asked[self._repeat(wide)] = wide
 
     def sweep(self, done: bool) -> None:
         if not done:
@@ -89,10 +89,28 @@ class Subscriptions:
             return
         for compiled in list(self._unconfirmed):
             self.advertise(compiled, 0)
-        for wide in self._levels.values.keys() - self._wanted.keys():
-            self._withdraw(wide)
+        self._has_swept = True
 
-    def on_answer(self, packet_id: int, reason: ReasonCode) -> None:
+    def withdraw_unwanted(self) -> None:
+        """Call it when all changes have been advertised. A wider filter may yet be refused."""
+        if not self._asked:
+            if self._has_swept:
+                self._unwanted |= self._levels.values.keys() - self._wanted.keys()
+            self._has_swept = False
+            while self._unwanted:
+                self._withdraw(self._unwanted.pop())
+
+    def ask_again(self, compiled: bytes) -> None:
+        """Have the retained values sent again that match a filter, or all if it is empty."""
+        if compiled and is_exact(compiled):
+            if self.covers(compiled):
+                self.ask_for_retained(compiled)
+            return
+        for wide in self._wanted.keys() - self._asked.values():
+            self._asked[self._repeat(wide)] = wide
+
+    def on_answer(self, packet_id: int, reason: ReasonCode) -> bool:
+        """Return True if a filter has been refused."""
         self._has_answered = True
         if (topic := self._asked_by_name.pop(packet_id, None)) and not reason.is_failure:
             self.granted_by_name.add(topic)
@@ -100,9 +118,14 @@ class Subscriptions:
             name, text = self._settings.name, self._text(wide)
             if reason.is_failure:
                 log.warning("%s: may not subscribe to %s: %s", name, text, reason)
-            else:
-                self.granted.add(wide)
-                log.info("%s: subscribed to %s", name, text)
+                self._refused.add(wide)
+                self._wanted.pop(wide, None)
+                self._note(wide, 0)
+                self._advertise_imports()
+                return True
+            self.granted.add(wide)
+            log.info("%s: subscribed to %s", name, text)
+        return False
 
     @property
     def is_asking(self) -> bool:
@@ -138,10 +161,14 @@ class Subscriptions:
         is_asked_for = identifiers == [self._epoch << _SERIAL_BITS | _REPEAT]
         return bool(arrived.retain) and (is_asked_for or not self._client.mqtt5)
 
-    def _subscribe(self, wide: bytes, with_retained: bool) -> int:
-        serial = _REPEAT + 1 + next(self._serials) % ((1 << _SERIAL_BITS) - _REPEAT - 1)
-        identifier = self._epoch << _SERIAL_BITS | serial
-        return self._client.subscribe(self._text(wide), identifier, with_retained)
+    def _granted_imports(self) -> list[bytes]:
+        return [each for each in self._imported if _widen(each) not in self._refused]
+
+    def _advertise_imports(self) -> None:
+        imported = self._granted_imports()
+        for compiled in imported:
+            if not any(other != compiled and covers(other, compiled) for other in imported):
+                self.advertise(compiled, DURABLE)
 
     def _repeat(self, wide: bytes) -> int:
         """Ask for retained values, marked so that they can be told from live messages."""
@@ -152,7 +179,8 @@ class Subscriptions:
         if not self._levels.get(wide):
             client.unsubscribe(text)
         elif client.mqtt5:
-            self._subscribe(wide, False)
+            serial = _REPEAT + 1 + next(self._serials) % ((1 << _SERIAL_BITS) - _REPEAT - 1)
+            client.subscribe(text, self._epoch << _SERIAL_BITS | serial, False)
         return packet_id
 
     def _note(self, wide: bytes, level: int) -> None:

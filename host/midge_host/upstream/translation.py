@@ -9,6 +9,7 @@ from paho.mqtt.packettypes import PacketTypes
 from paho.mqtt.properties import Properties, VariableByteIntegers
 
 from midge.mesh import stamp
+from midge.mesh.forwarder import GAP
 from midge.message import Message
 from midge.messaging.consumer import user_property
 from midge.mqtt.wire import EXPIRY, varint
@@ -55,6 +56,7 @@ class Outgoing:
     properties: bytes = b""
     extras: bytes = b""  # our own properties, which may be left out to make the packet fit
     on_settled: Callable[[], object] | None = None  # once it is taken, or refused for good
+    is_report: bool = False  # the bridge's own news, which no publisher is owed
 
 
 def _pack(source: Properties | None, names: tuple[str, ...]) -> bytes:
@@ -72,7 +74,9 @@ def _pack(source: Properties | None, names: tuple[str, ...]) -> bytes:
 class Translator:
     def __init__(self, settings: Upstream, node: Node, bridge_id: int) -> None:
         self.prefix = settings.prefix
-        self.route = b"@" + settings.name.encode()  # in the stamp of whatever came down from it
+        self.route = (
+            stamp.UPSTREAM + settings.name.encode()
+        )  # in the stamp of whatever came down from it
         self._node = node
         self._cbor = Filters(settings.cbor)
         self._bridge_id = bridge_id
@@ -93,7 +97,7 @@ class Translator:
     def own_retained(self, topic: str, payload: bytes) -> Outgoing:
         """Return a retained message that the bridge itself has to say."""
         topic = self.prefix + topic
-        return Outgoing(topic, payload, 1, True, extras=self.seal(topic, payload))
+        return Outgoing(topic, payload, 1, True, extras=self.seal(topic, payload), is_report=True)
 
     def upward(self, message: Message, section: str = "") -> Outgoing:
         """Translate a message that owns its payload. A section goes before its topic."""
@@ -103,11 +107,14 @@ class Translator:
         if message.expiry >= 0:
             properties += bytes([EXPIRY]) + max(1, message.expiry - message.age).to_bytes(4)
         topic = self.prefix + section + message.topic.decode()
+        if is_gap := message.topic.startswith(GAP):
+            topic = f"{self.prefix}midge/{message.topic.removeprefix(GAP).decode()}/gap"
         retain = message.retain and not section
         pairs = stamp.describe(message, self._node)
         extras = b"".join([user_property(name.encode(), value.encode()) for name, value in pairs])
         extras += self.seal(topic, payload)
-        return Outgoing(topic, payload, min(message.qos, 1), retain, properties, extras)
+        qos = min(message.qos, 1)
+        return Outgoing(topic, payload, qos, retain, properties, extras, is_report=is_gap)
 
     def is_ours(self, arrived: MQTTMessage) -> bool:
         if not (pairs := getattr(arrived.properties, "UserProperty", None)):
