@@ -178,10 +178,8 @@ def test_a_chip_with_psram_gets_the_build_that_uses_it(flash, keep, name, psram,
     ],
 )
 def test_a_board_that_is_too_small_is_not_erased(
-    flash, keep, site, monkeypatch, flash_mib, settings, flags, advice
+    flash, keep, site, flash_mib, settings, flags, advice
 ):
-    booted = releases.Release("ESP32_GENERIC", "1.27.0", "2025-12-09", "another file's hash")
-    monkeypatch.setattr(releases, "BOOTED", [booted])
     offer(site, "esp32", ESP32)
     loader = EspLoader("esp32", FOREIGN, flash_mib=flash_mib)
     assert advice in flash("esp32", keep(loader.serving()), "--yes", *flags, settings=settings)

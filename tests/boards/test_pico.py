@@ -1,21 +1,29 @@
 """Real Pico firmware in the emulator, from `midge flash` to Mosquitto."""
 
+import hashlib
 import itertools
 import re
 import subprocess
+from ast import literal_eval
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from unittest.mock import patch
 
 import pytest
 
 from midge_host import runtimes
 from midge_host.boards import load_board
+from midge_host.build import rp2
+from midge_host.flashing import copying, micropython, releases
+from midge_host.flashing.releases import Release
 from midge_host.paths import FIRMWARE
 from tests.boards import bootsel
+from tests.boards.blank import download_site
 from tests.support import Client, Midge, free_port, run_midge, wait_until
-from tools.pico.emulator import Pico, flash_image
+from tools.pico import install
+from tools.pico.emulator import BLANK, Pico, flash_image
 
 pytestmark = [pytest.mark.pico, pytest.mark.timeout(900)]
 
@@ -192,3 +200,164 @@ def test_new_wifi_settings_end_with_a_full_reset(keep, tmp_path, monkeypatch):
     (tmp_path / "midge.toml").write_text(PICO_W)  # The radio has to go off, too.
     assert "Resetting" in bootsel.flash(pico, tmp_path).output
     wait_until(lambda: pico.state().boots == 3, "a reset", 240)
+
+
+@pytest.fixture
+def official(keep, tmp_path, monkeypatch):
+    """Have the emulator's MicroPython downloaded, as if it were a release that has been booted."""
+    image = bootsel.local_uf2(tmp_path).read_bytes()
+    release = Release("RPI_PICO", "1.25.0", "2025-04-15", hashlib.sha256(image).hexdigest())
+    site = download_site({"/RPI_PICO-20250415-v1.25.0.uf2": (image, None)})
+    monkeypatch.setattr(releases, "BOOTED", [release])
+    monkeypatch.setattr(releases, "DOWNLOADS", keep(site))
+    # The user's own cache must not take this image for an official one.
+    monkeypatch.setattr(micropython, "cached", lambda _, fetch: fetch(tmp_path) or tmp_path)
+    monkeypatch.setattr("midge_host.flashing.installing._RETURN_SECONDS", 10)
+    (tmp_path / "midge.toml").write_text(settings())
+
+
+def test_a_blank_pico_gets_midge_frozen_in_and_new_settings_need_no_image(keep, official, tmp_path):
+    pico = keep(Pico(BLANK))
+    wait_until(lambda: pico.state().halted == "bootsel", "the drive")
+    report = bootsel.flash(pico, tmp_path, "--yes").output
+    assert "with Midge frozen in" in report and "runs build" in report, report
+    assert "Copied 2 files" in report and "answers over the cable" in report
+
+    boots = pico.state().boots
+    (tmp_path / "midge.toml").write_text("messaging = true\n" + settings())
+    report = bootsel.flash(pico, tmp_path).output
+    assert "Copied 1 files" in report and "answers over the cable" in report, report
+    assert pico.state().boots == boots
+
+
+INSPECTION = """
+import gc, os
+from midge import launch
+gc.collect()
+before = gc.mem_free()
+import midge.broker
+gc.collect()
+mine = [open(name, "rb").read() for name in ("main-1.py.old", "notes.txt")]
+print(dict(code=before - gc.mem_free(), free=os.statvfs("/")[4], lib=os.listdir("/lib"), mine=mine))
+"""
+
+
+def retained(keep, connect, pico):
+    proxy, port = start_proxy(keep, pico)
+    client = connect(port)
+    client.subscribe("before")
+    payload = client.wait_for(1)[0].payload
+    proxy.stop()
+    return payload
+
+
+def test_an_upgrade_from_files_keeps_everything_through_interruptions(
+    keep, pico, official, connect, tmp_path
+):
+    proxy, port = start_proxy(keep, pico)
+    assert connect(port).publish("before", "kept", retain=True) < 0x80
+    proxy.stop()
+    as_files = literal_eval(pico.run(INSPECTION))
+
+    def unplugged(uf2):
+        pico.load(bootsel.take_uf2(pico.image(), uf2[: len(uf2) // 1024 * 512]))
+        raise KeyboardInterrupt
+
+    assert bootsel.flash(pico, tmp_path, "--yes", on_the_way=unplugged).exit_code
+    wait_until(lambda: pico.state().halted == "bootsel", "the drive to return with no button")
+
+    def cut_among_the_files(repl, changes):
+        pico.cut_during_write(after=10)
+        apply(repl, changes)
+
+    apply = copying.apply
+    with patch.object(copying, "apply", cut_among_the_files):
+        assert "run `midge flash` again" in bootsel.flash(pico, tmp_path, "--yes").output
+    pico.wait_for_cut()
+    pico.power_on()
+    report = bootsel.flash(pico, tmp_path).output
+    assert "answers over the cable" in report and "Installed" not in report, report
+
+    assert retained(keep, connect, pico) == b"kept"
+    frozen = literal_eval(pico.run(INSPECTION))
+    assert frozen["lib"] == [] and frozen["free"] > as_files["free"] + 50
+    assert frozen["code"] < as_files["code"] / 3
+    assert frozen["mine"] == list(USERS_FILES.values())
+
+    report = bootsel.flash(pico, tmp_path, "--stock").output
+    assert "as files, because --stock was given" in report, report
+    assert retained(keep, connect, pico) == b"kept"
+    assert literal_eval(pico.run(INSPECTION))["lib"] == ["midge"]
+
+
+def swapping(first):
+    """Return a fault for the way to the boot ROM, which spares the files after the first."""
+    faults = [first]
+    return lambda uf2: faults.pop()(uf2) if faults else uf2
+
+
+def with_another_digest(uf2):
+    program = rp2.from_uf2(uf2)
+    return rp2.to_uf2(re.sub(rb"[0-9a-f]{64}\0", b"0" * 64 + b"\0", program))
+
+
+@pytest.mark.parametrize(
+    ("fault", "report"),
+    [(with_another_digest, "reports another build"), (lambda uf2: uf2[:-512], "is silent")],
+    ids=["another build", "no start"],
+)
+def test_the_plain_image_is_put_back_if_the_edited_one_fails(
+    keep, pico, official, tmp_path, fault, report
+):
+    files = rp2.filesystem(rp2.from_uf2(bootsel.local_uf2(tmp_path).read_bytes()))
+    result = bootsel.flash(pico, tmp_path, "--yes", on_the_way=swapping(fault))
+    assert result.exit_code and report in result.output and "put back" in result.output
+    assert pico.run("import midge; print(midge.__file__)") != "midge/__init__.py\n"
+    assert b"precious " * 400 in pico.image()[files.start :]
+
+
+def test_a_board_that_hangs_is_told_the_way_back_and_it_works(keep, pico, official, tmp_path):
+    def hanging(uf2):
+        program = rp2.from_uf2(uf2)
+        return rp2.to_uf2(program[:512] + b"\xfe\xe7" * 4096)  # b .
+
+    result = bootsel.flash(pico, tmp_path, "--yes", on_the_way=hanging)
+    assert result.exit_code and "hold BOOTSEL" in result.output, result.output
+    assert "midge flash --stock" in result.output
+    pico.load(bytes(256) + pico.image()[256:])  # As with the button, the boot ROM stays.
+    wait_until(lambda: pico.state().halted == "bootsel", "the drive")
+    report = bootsel.flash(pico, tmp_path, "--stock", "--yes").output
+    assert "Copied 0 files" in report and "answers over the cable" in report, report
+
+
+def test_an_image_that_would_move_the_filesystem_is_refused(pico, tmp_path):
+    (tmp_path / "midge.toml").write_text(settings())
+    image = bootsel.local_uf2(tmp_path, "pico-w")
+    assert "would be lost" in bootsel.flash(pico, tmp_path, "--yes", "--firmware", image).output
+    assert pico.state().boots == 1
+
+
+def test_firmware_with_midge_compiled_in_gets_only_the_settings(pico, tmp_path):
+    (tmp_path / "midge.toml").write_text(settings())
+    (tmp_path / "own.uf2").write_bytes(rp2.to_uf2(install.frozen_firmware().read_bytes()))
+    report = bootsel.flash(pico, tmp_path, "--yes", "--firmware", "own.uf2").output
+    assert "Copied 1 files" in report and "answers over the cable" in report, report
+    assert "as files" not in report and pico.run("import os; print(os.listdir('lib'))") == "[]\n"
+
+
+def test_a_pico_w_gets_a_new_image_only_for_other_pools(keep, tmp_path):
+    pico = keep(Pico(flash_image({"main.py": b""}, board="pico-w")))
+    own = "--firmware", bootsel.local_uf2(tmp_path, "pico-w"), "--freeze"
+
+    def flash_for(clients, *arguments, name="shed"):
+        text = f"{PICO_W}{WIFI}\nlimits.clients = {clients}\nlisteners = [{{}}]"
+        (tmp_path / "midge.toml").write_text(text.replace("green_house.2", name))
+        return bootsel.flash(pico, tmp_path, "--device", pico.url, "--main=keep", *arguments).output
+
+    assert "sized for 12 clients" in flash_for(12, *own, "--yes")
+    report = flash_for(12, name="barn")
+    assert "Copied 1 files" in report and "Installed" not in report, report
+    assert "as --firmware FILE --freeze" in flash_for(20)
+    assert "sized for 20 clients" in flash_for(20, *own)  # It is the same MicroPython.
+    script = "import midge_image, socket\nprint(len([socket.socket() for _ in range(30)]))"
+    assert pico.run(script) == "30\n"

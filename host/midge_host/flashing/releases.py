@@ -41,6 +41,14 @@ BOOTED = (
         *("RPI_PICO_W", "1.28.0", "2026-04-06"),
         "a0210c9c8a085391cb66f530c298a5a4fb804a9d072289254c24df5fdf210f7a",
     ),
+    Release(
+        *("ESP32_GENERIC", "1.27.0", "2025-12-09"),
+        "aa4be80ec695911ba0f13f7558e559ce540f90efbf40c23b853ca49162136b9f",
+    ),
+    Release(
+        *("ESP32_GENERIC_C3", "1.27.0", "2025-12-09"),
+        "41388c500efaed40ca912e4917421f3fc44a99b708dcb4f68f0892df0425ecf4",
+    ),
 )
 
 
