@@ -173,7 +173,7 @@ def test_a_long_report_comes_in_pages_that_hide_no_loss(open_node, hear):
         session = Session(node.node.router, ("%02d" % number + "é" * 100).encode())
         session.set_expiry(0xFFFFFFFF)
         session.subscribe(b"a", 1)
-        node.node.monitor.blame(f"refused/cause_{number}", b"\xff" * 100, b"t" * 100)
+        node.node.monitor.blame(f"refused/cause_{number}", b"\xff" * 100, b"t" * 3 * number)
     for _ in range(10):
         node.publish("a", bytes(400))
     pages = node.pages()

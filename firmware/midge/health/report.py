@@ -15,7 +15,6 @@ from midge.routing.subscriber import Subscriber
 from midge.store.backlog import DROP_OLDEST, REFUSE
 from midge.store.log import Cursor
 from midge.store.records import MESSAGE_BYTES, read_message
-from midge.topics.filters import filter_text
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
@@ -180,7 +179,7 @@ def _rows(node: "Node", losses: "list[dict[str, Any]]") -> "Iterator[tuple[str, 
         yield "backlogs", "", _describe_backlog(node, holder)
     for name in list(monitor.blamed):
         uptime, who, what = monitor.blamed[name]
-        yield "blamed", name, (uptime, _text(who), _text(filter_text(what)))
+        yield "blamed", name, (uptime, _text(who), _text(what))
     for event in monitor.recent:
         yield "events", "", event
 

@@ -53,6 +53,15 @@ COUNTED = {
     "store/failed": ("failed writes to the store", "Free some disk space, or replace the flash."),
     "store/worn": ("worn-out segments in the store", "Drain it, and replace the flash."),
     "store/damaged": ("damage found in the store", "`midge store` checks a copy of it."),
+    "store/too_large": (
+        "the heap could not load all that the store holds",
+        f"The rest stays on flash. `midge queue sessions{THERE}` lists the sessions; removing one "
+        "discards its messages. Or give the board more heap, and restart it.",
+    ),
+    "heap/short": (
+        "steps that found no heap, and were taken again",
+        "If the application takes more than limits.application_bytes, raise that.",
+    ),
     "board/crashed": ("a crash before this start", "Read /midge-crash.txt on the board."),
     "link/wrong_key": ("a link's key is wrong", "Give both ends the same key for that name."),
     "link/refused": ("a link was refused", "Give each node its own name, and one parent."),
