@@ -23,8 +23,8 @@ from midge_host.health.report import BACKLOG_KINDS
 
 RATED_ERASES = 100_000  # Of the usual W25Q flash.
 _FLASH_BLOCK_BYTES = 4096
-_WILL = b"W"
-_RECORDS = (losses.KIND, _WILL, b"A")  # Kinds that hold no messages; the last times absences.
+_WILLS = b"W"
+_RECORDS = (losses.KIND, _WILLS, b"A")  # Kinds that have no consumer; the last times absences.
 _SOURCE_AT = 24  # In a segment's header.
 
 
@@ -74,21 +74,21 @@ class StoreFolder:
             yield message
 
     def describe(self) -> dict[str, Any]:
-        log = self._log
+        log, wills = self._log, self.node.backlogs(_WILLS)
         erases = [log.erases_of(index, 0) for index in range(log.medium.extent)]
         rate = self._erases_per_second() if log.segment_bytes == _FLASH_BLOCK_BYTES else None
         return {
             "segments": log.medium.extent,
             "segment_bytes": log.segment_bytes,
             "size": self._store.size,
-            "used": sum(weight for _, weight in self._live(self.backlogs, True)),
+            "used": sum(weight for _, weight in self._live(self.backlogs + wills, True)),
             "retained": self._store.retained.count,
             "erases_least": min(erases),
             "erases_most": max(erases),
             "erases_per_day": rate and rate * 86400,
             "life_seconds": rate and max(0, RATED_ERASES - max(erases)) * len(erases) / rate,
             "backlogs": [self._describe_backlog(backlog) for backlog in self.backlogs],
-            "wills": len(self.node.backlogs(_WILL)),
+            "wills": sum(backlog.count for backlog in wills),
             "losses": self.node.router.losses.unseen(),
             "problems": [{"kind": kind, "text": text} for kind, text in self.problems],
         }
