@@ -3,7 +3,8 @@
 An ESP32's Python heap starts small and grows out of the system heap, from which Wi-Fi and the
 sockets also allocate. Left alone it doubles, or takes the largest free block, whatever that
 leaves them, and gc.mem_free() counts that block as free. So claim() grows the heap once, to a
-size that the network can live with, and free() counts no further.
+size that the network can live with, and free() counts no further. In the image that `midge flash`
+freezes, it cannot grow again. In any other, an allocation that finds no gap still makes it grow.
 """
 
 import gc
@@ -15,7 +16,9 @@ from midge.compat import TYPE_CHECKING, const
 if TYPE_CHECKING:
     from typing import Any
 
-_NETWORK_BYTES = const(60 << 10)  # of system heap, for packets on their way in and out
+# Of system heap, for joining a network and for packets on their way in and out. The frozen image
+# needs a multiple of 512 that is less than the heap's first size, 56 KiB.
+NETWORK_BYTES = const(54 << 10)
 _LEAST_GROWTH = const(8 << 10)
 _LEAST_STACK = const(4 << 10)  # that a thread is given
 _FILLER_BYTES = const(256)
@@ -31,6 +34,12 @@ _LARGEST = const(2)
 _gc: "Any" = gc  # CPython's stubs lack mem_free() and mem_alloc().
 _anchors: "list[object]" = []  # one in each added area, since an empty area is given back
 _claimed = _lowest = 0  # bytes
+
+try:
+    __import__("midge_image")
+    _withheld = NETWORK_BYTES
+except ImportError:
+    _withheld = 0
 
 
 def claim(more_for_system: int = 0) -> None:
@@ -49,8 +58,8 @@ def claim(more_for_system: int = 0) -> None:
         _claimed = _size() + psram * 7 // 8
         return
     while True:
-        spare = sum(_column(_INTERNAL, _FREE)) - _NETWORK_BYTES - more_for_system
-        growth = min(_largest_block(), _size())  # what MicroPython would take
+        spare = sum(_column(_INTERNAL, _FREE)) - NETWORK_BYTES - more_for_system
+        growth = min(_on_offer(), _size())  # what MicroPython would take
         if min(spare, growth) < _LEAST_GROWTH:
             break
         if growth > spare:
@@ -94,16 +103,17 @@ def _column(kind: int, column: int) -> "list[int]":
     return [region[column] for region in esp32.idf_heap_info(kind)]
 
 
-def _largest_block() -> int:
-    return max(_column(_ANY, _LARGEST))
+def _on_offer() -> int:
+    """Return what MicroPython may take next, which gc.mem_free() counts even if it is negative."""
+    return max(_column(_ANY, _LARGEST)) - _withheld
 
 
 def _size() -> int:
     """Return the size of the Python heap as it is now."""
     while True:
-        block = _largest_block()
+        block = _on_offer()
         total: int = _gc.mem_alloc() + _gc.mem_free()
-        if block == _largest_block():  # Otherwise the network allocated in between.
+        if block == _on_offer():  # Otherwise the network allocated in between.
             return total - block
 
 
@@ -121,7 +131,7 @@ def _grow() -> None:
 
 
 def _grow_by_at_most(limit: int) -> None:
-    """Grow while no larger block is free. Only a thread's stack can hold system memory so."""
+    """Grow while no more is on offer. Only a thread's stack can hold system memory so."""
     import _thread
 
     def wait() -> None:
@@ -132,7 +142,7 @@ def _grow_by_at_most(limit: int) -> None:
     usual_stack = _thread.stack_size()
     try:
         with lock:
-            while (excess := _largest_block() - limit) > 0:
+            while (excess := _on_offer() - limit) > 0:
                 _thread.stack_size(max(excess, _LEAST_STACK))
                 _thread.start_new_thread(wait, ())
             _grow()

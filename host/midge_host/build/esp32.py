@@ -16,6 +16,7 @@ from esptool.bin_image import ELFSection, LoadFirmwareImage
 
 from midge_host.build import freezer
 from midge_host.build.esp32_code import Reference, riscv_references, xtensa_references
+from midge_host.build.esp32_heap import bound_on_riscv, bound_on_xtensa
 from midge_host.build.image import Image, NoRoomForMachineCode, Refused, Segment, only
 
 _PAGE_BYTES = 1 << 16
@@ -36,12 +37,13 @@ class _Chip(NamedTuple):
     name: str  # as esptool spells it
     offset: int  # of the file in flash
     references: _Search
+    bound_heap: Callable[[Image, Callable[[bytes], int]], None]
 
 
 _CHIPS = {
-    0: _Chip("esp32", 0x1000, xtensa_references),
-    5: _Chip("esp32c3", 0, riscv_references),
-    9: _Chip("esp32s3", 0, xtensa_references),
+    0: _Chip("esp32", 0x1000, xtensa_references, bound_on_xtensa),
+    5: _Chip("esp32c3", 0, riscv_references, bound_on_riscv),
+    9: _Chip("esp32s3", 0, xtensa_references, bound_on_xtensa),
 }
 
 
@@ -66,7 +68,7 @@ def as_image(firmware: bytes) -> Image:
 
 
 def freeze(firmware: bytes, modules: Mapping[str, bytes]) -> bytes:
-    """Return the firmware with modules frozen in. The application stays inside its partition."""
+    """Return the firmware with modules frozen in, and with a bound on the growth of its heap."""
     application = _Application(firmware)
     image, search = application.image, application.chip.references
     data, text = application.mapped("DROM"), application.mapped("IROM")
@@ -77,6 +79,7 @@ def freeze(firmware: bytes, modules: Mapping[str, bytes]) -> bytes:
         machine_code.extend(code + bytes(-len(code) % 4))
         return address
 
+    application.chip.bound_heap(image, place_native)
     frozen = freezer.freeze(image, modules, data.end, place_native)
     room = max(0, -text.end % _PAGE_BYTES - _PREFETCH_BYTES)
     if len(machine_code) > room:
