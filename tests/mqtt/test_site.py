@@ -57,6 +57,22 @@ def test_a_device_that_dies_with_the_board_goes_offline_upstream(
     assert states()["lamp/state"] == b"online"
 
 
+def test_copies_of_retained_values_leave_a_vpn_its_quota():
+    mesh = Mesh()
+    root = mesh.add("root")
+    board = mesh.add("board", vpns=[{"name": "a", "retained": 2}])
+    mesh.join(board, root, baud=115200)
+    mesh.start()
+    board.listen("$vpn/a/#")
+    mesh.settle()
+    for number in range(3):
+        root.publish(f"$vpn/a/theirs/{number}", b"x", 1, True)
+    mesh.settle()
+    assert board.retained("$vpn/a/theirs/2") == b"x"
+    kept = [board.broker.publish(f"$vpn/a/{number}", b"x", 1, True) for number in range(3)]
+    assert kept == [True, True, False]
+
+
 class Sink:
     def write(self, buffer, count):
         return count

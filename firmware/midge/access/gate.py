@@ -13,7 +13,7 @@ from midge.compat import TYPE_CHECKING, const, ticks_diff
 from midge.errors import MidgeError
 from midge.mqtt.guest import CABLE
 from midge.mqtt.wire import ProtocolError
-from midge.routing.router import FORBIDDEN, FULL
+from midge.routing.router import FORBIDDEN
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
@@ -168,5 +168,6 @@ class Gate:
         if clean or not isinstance(user, User):
             return True
         filters = [compiled for compiled, _, _ in session.router.trie.filters(session.id)]
+        filters = [compiled for compiled in filters if not compiled.startswith(b"$owner/")]
         filters += [seat.compiled for seat in session.seats.values()]
         return all(user.may_read(compiled, True) for compiled in filters)

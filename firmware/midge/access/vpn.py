@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from midge.store.backlog import Backlog
 
 _RECOUNT_SECONDS = const(60)
+_OWN_STAMP_BYTES = const(18)  # a longer stamp has a route, so it has come over a link
 
 
 def inward(name: str, text: bytes) -> bytes:
@@ -37,7 +38,9 @@ def _weight(message: "Message") -> int:
 
 
 def _retained_weight(message: "Message | None") -> int:
-    return _weight(message) if message and message.size else 0
+    """A copy of another node's value is a cache that gives way, so it counts for nothing."""
+    is_own = message is not None and len(message.stamp) <= _OWN_STAMP_BYTES
+    return _weight(message) if message and message.size and is_own else 0
 
 
 class Vpn:
@@ -138,9 +141,9 @@ class Vpn:
         self._counted_at = router.clock.uptime
         for record in router.store.retained.scan():
             router.store.progress()
-            if self.owns(topic_of(record)):
+            if self.owns(topic_of(record)) and (weight := _retained_weight(read_message(record))):
                 self._retained += 1
-                self._retained_bytes += _weight(read_message(record))
+                self._retained_bytes += weight
 
 
 class Quotas:
