@@ -167,7 +167,7 @@ def test_a_full_destination_makes_the_link_wait_and_keeps_the_order(mesh, chain)
 
 
 def test_a_full_spool_stops_nothing_and_its_gap_follows_what_it_held(mesh, chain):
-    root, esp, pico = chain(3, uplink={"quota": 1000})
+    root, _, pico = chain(3, uplink={"quota": 1000})
     above, local = root.listen("tank", "$SYS/mesh/gap/+"), pico.listen("tank")
     unplug(mesh, 1)
     stored = [payload for payload in numbers(100) if pico.broker.publish("tank", payload)]
@@ -219,6 +219,7 @@ def test_the_largest_message_crosses_two_hops_both_ways(mesh, chain):
     mesh.settle()
     payload = mesh.dice.data(root.broker.node.limits.packet_bytes)
     pico.publish("up", payload)
+    mesh.settle()
     root.publish("down", payload)
     mesh.settle()
     assert above.payloads == below.payloads == [payload]

@@ -12,7 +12,7 @@ from struct import unpack
 from midge.compat import TYPE_CHECKING, const
 from midge.errors import MidgeError
 from midge.mesh.interest import DIRECT, DURABLE, Interest, may_cross
-from midge.mesh.stamp import PARENT, is_handed_back
+from midge.mesh.stamp import PARENT, came_from, is_handed_back
 from midge.mqtt.connection import check_topic
 from midge.routing.destination import DROP, KEEP, NOW
 from midge.routing.subscriber import Subscriber
@@ -200,9 +200,12 @@ class Forwarder(Subscriber):
         is_wanted = origin is not self and (self.online or options & LASTING)
         if not (is_wanted and may_cross(message.topic)):
             return None
-        if message.is_repair and self.leads_up and self.backlog.settings:
-            self.overran = True  # It is offered instead, as the parent may have a newer value.
-            self.wake()
+        is_peer = message.is_repair and self.backlog.settings
+        if is_peer and (self.leads_up or came_from(message, self.hop)):
+            peer: Any = self.port
+            if peer:  # It is offered instead, as the neighbour may have a newer value.
+                peer.reconciler.offer(message.topic)
+                peer.wake()
             return None
         return self
 
@@ -252,15 +255,7 @@ class Forwarder(Subscriber):
                 )
 
     def drop_copy(self, topic: bytes) -> None:
-        for other in self.router.neighbours:
-            # A parent takes what is exported to be fresh, and would hand it down over a newer one.
-            is_uplink = other.leads_up and other.backlog.settings and other is not self
-            if is_uplink and isinstance(other, Forwarder) and other.exports(topic):
-                return
         self.router.retainer.drop(topic)
-
-    def exports(self, topic: bytes) -> bool:
-        return any(matches(compiled, topic) for compiled in self.export)
 
     def has_replaced(self, topic: bytes) -> bool:
         """Tell whether the neighbour is known to hold a value whose copy is no longer here."""

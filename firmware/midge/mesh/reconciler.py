@@ -15,7 +15,7 @@ passes what comes only to those who have asked.
 from binascii import crc32
 
 from midge.compat import TYPE_CHECKING, const
-from midge.mesh.stamp import PARENT, came_from, hops, is_handed_back
+from midge.mesh.stamp import PARENT, came_from, cut_detour, hops, is_handed_back
 from midge.message import Message
 from midge.mqtt.connection import check_topic
 from midge.store.chunks import is_intact, pieces
@@ -105,6 +105,9 @@ class Reconciler:
             return False
         if not (leads_up or ours) and (is_weak or is_repair) and self._is_outdated(message):
             return False
+        if leads_up and is_repair and cut_detour(message, self._peer.node.name.encode()):
+            if ours and not came_from(ours, PARENT):
+                return False  # The parent's copy may be old, and a child has the original.
         forwarder.take_retained(message)
         if is_repair:
             message.is_repair = not message.is_passing

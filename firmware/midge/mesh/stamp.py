@@ -52,6 +52,16 @@ def came_from(message: "Message", neighbour: bytes) -> bool:
     return hops(message)[0] == neighbour
 
 
+def cut_detour(message: "Message", name: bytes) -> bool:
+    """If a child's value has come back from the parent, give it its old route and say so."""
+    detour = PARENT + b"/" + name + b"/"
+    route = message.stamp[_ROUTE_AT:]
+    is_detour = route.startswith(detour) and PARENT not in route[len(detour) :].split(b"/")
+    if is_detour:
+        message.stamp = message.stamp[:_ROUTE_AT] + route[len(detour) :]
+    return is_detour
+
+
 def is_from_upstream(message: "Message") -> bool:
     return hops(message)[-1].startswith(UPSTREAM)
 
