@@ -42,13 +42,15 @@ class Console:
         return bool(self._line("midge: stopped")) or b"\n>>> " in self._text
 
     def check_broker_answers(self) -> None:
-        self._wait(lambda: self._link.up, _ANSWER_SECONDS)
+        self._wait(lambda: self._link.up or self._has_stopped(), _ANSWER_SECONDS)
         if channel := self._link.open(self):
             channel.write(_CONNECT, len(_CONNECT))
-            self._wait(lambda: self._answer, _ANSWER_SECONDS)
+            self._wait(lambda: self._answer or self._has_stopped(), _ANSWER_SECONDS)
             channel.write(_DISCONNECT, len(_DISCONNECT))
             channel.close()
-            self._wait(lambda: not self._link.queue, 2)
+            self._wait(lambda: not self._link.queue or self._has_stopped(), 2)
+        if stopped := self._line("midge: stopped"):
+            raise CommandError(f"the broker started, and then failed: {stopped}")
         if not self._answer.startswith(_CONNACK):
             raise CommandError("the broker started, but does not answer over the cable")
 
