@@ -30,7 +30,7 @@ def test_each_boards_file_can_be_flashed(init, model):
     assert (
         ("wifi" in flashed)
         == ("listeners" in flashed)
-        == ("messaging" in flashed)
+       
         == board.has_wifi
     )
 

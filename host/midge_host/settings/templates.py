@@ -88,12 +88,12 @@ def for_board(
     else:
         network = "# On a board with Wi-Fi:\n" + _commented(_network(name, "your network"))
     model = f'board = "{board.name}"' if board else '# board = "pico-w"  # found by `midge flash`'
-    messaging = "messaging = true  # queues, requests, and listing or removing sessions\n"
     return f"""\
 # One Midge board. `midge flash` installs these settings, and `midge sim FILE` tries them out.
 name = "{name}"
 {model}
-{messaging * has_network}
+# messaging = true  # queues, requests and replay, for about 11 kB of heap
+
 {network}
 {_users(passwords, passwords_file)}
 {_uplink(parent, key, has_network)}
