@@ -165,7 +165,7 @@ def test_a_udp_board_is_served_and_a_wrong_key_is_named(start, connect):
     assert dashboard.wait_for(1)[0].payload == b"1"
 
 
-def test_a_full_spool_refuses_publishers_but_not_local_subscribers(
+def test_a_full_spool_tells_publishers_and_still_serves_local_subscribers(
     start, mosquitto, connect, tmp_path
 ):
     board = start("sim", "--serial", tmp_path / "usb", "--store-size", "64k")
@@ -176,8 +176,7 @@ def test_a_full_spool_refuses_publishers_but_not_local_subscribers(
     while (reason := sensor.publish("reading", payload := b"%01500d" % len(accepted))) == 0:
         accepted.append(payload)
     assert reason == 0x97
-    with pytest.raises(ConnectionError):
-        connect(board.port, version=4).publish("reading", bytes(1500))
+    assert connect(board.port, version=4).publish("reading", bytes(1500)) == 0
     assert len(switch.wait_for(len(accepted) + 2)) == len(accepted) + 2
 
     start("bridge", "--device", tmp_path / "usb", "--upstream", mosquitto.url)

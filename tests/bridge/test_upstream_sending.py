@@ -65,7 +65,7 @@ def test_a_spool_is_kept_for_its_own_upstream(bridge_to, mosquitto, connect):
         connect(first.port).publish("t", "for a")
     dashboard = subscriber(connect, mosquitto, "t")
     with bridge_to(mosquitto, 'name = "b"') as second:
-        second.wait_for("1 messages wait for an upstream called a")
+        second.wait_for("1 messages wait for 'a'")
         connect(second.port).publish("t", "for b")
         dashboard.wait_for(1)
     bridge_to(mosquitto, 'name = "a"')

@@ -66,10 +66,11 @@ class Deposits:
             if self._may_mark and topic != self._mark_topic and self._subscriptions.covers(topic):
                 self._sent.add(topic)
                 self._unread.add(topic)
-        elif topic in self._read_back:
-            self._read_back[topic] = _checksum(payload)
-        elif self.held.get(topic):
-            self.held.put(topic, _checksum(payload))
+        else:
+            if topic in self._read_back:
+                self._read_back[topic] = _checksum(payload)
+            if self.held.get(topic):
+                self.held.put(topic, _checksum(payload))
 
     def forget(self, topic: bytes) -> None:
         self.held.put(topic, 0)

@@ -77,10 +77,11 @@ class Subscriptions:
                 self._unwanted.add(wide)
             return
         self._unwanted.discard(wide)
+        is_resumed = self._levels.get(wide) > 0
         self._note(wide, max(served.values()))
         if is_new:
             # An outage hides changes: brokers save up no Direct messages, and only so many others.
-            self._asked[self._repeat(wide)] = wide
+            self._asked[self._repeat(wide, is_resumed)] = wide
 
     def sweep(self, done: bool) -> None:
         if not done:
@@ -170,12 +171,13 @@ class Subscriptions:
             if not any(other != compiled and covers(other, compiled) for other in imported):
                 self.advertise(compiled, DURABLE)
 
-    def _repeat(self, wide: bytes) -> int:
+    def _repeat(self, wide: bytes, with_ours: bool = True) -> int:
         """Ask for retained values, marked so that they can be told from live messages."""
         client, text = self._client, self._text(wide)
-        # With ours, as some brokers apply No Local to retained values too.
+        # With ours, as some brokers apply No Local to retained values too. Not for a new
+        # filter though, as Mosquitto keeps the No Local that a subscription began with.
         identifier = self._epoch << _SERIAL_BITS | _REPEAT
-        packet_id = client.subscribe(text, identifier, True, with_ours=True)
+        packet_id = client.subscribe(text, identifier, True, with_ours)
         if not self._levels.get(wide):
             client.unsubscribe(text)
         elif client.mqtt5:
