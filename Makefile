@@ -4,8 +4,8 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --no-compile
 PYTEST := $(BIN)/pytest $(ARGS)
 
-.PHONY: setup demo test test-long test-pico test-32bit test-cluster test-browser test-month
-.PHONY: power-cuts fuzz lint bench
+.PHONY: setup demo test test-long test-pico test-pico-w test-32bit test-cluster test-browser
+.PHONY: test-month power-cuts fuzz lint bench
 
 setup: .venv/installed
 	@$(BIN)/python -m midge_host.runtimes
@@ -36,9 +36,13 @@ test-pico: setup
 	$(BIN)/python -m tools.pico.install
 	$(PYTEST) -m pico
 
+test-pico-w: setup
+	$(BIN)/python -m tools.pico.install pico-w
+	$(PYTEST) --numprocesses 2 --dist worksteal -m pico_w
+
 test-32bit: setup
 	port=$$($(BIN)/python -m tools.unix32) && MIDGE_MICROPYTHON=$$port \
-	$(PYTEST) --numprocesses auto -m "not (long or pico or cluster or browser or month)"
+	$(PYTEST) --numprocesses auto -m "not (long or pico or pico_w or cluster or browser or month)"
 
 test-cluster: setup
 	$(PYTEST) -m cluster

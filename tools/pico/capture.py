@@ -16,6 +16,7 @@ class Flow:
     """One direction of a TCP connection, without what was sent twice."""
 
     start: int  # the sequence number of its first byte
+    opened_at: float  # seconds
     data: bytearray = field(default_factory=bytearray)
     arrivals: list[tuple[int, float]] = field(default_factory=list)  # how much of it, and when
 
@@ -35,9 +36,11 @@ def flows(capture: Path) -> dict[tuple[str, str], Flow]:
         ends = socket.inet_ntoa(packet[12:16]), socket.inet_ntoa(packet[16:20])
         segment = packet[4 * (packet[0] & 15) : int.from_bytes(packet[2:4])]
         sequence, payload = int.from_bytes(segment[4:8]), segment[4 * (segment[12] >> 4) :]
+        flow = found.get(ends)
         if segment[13] & _SYN:
-            found[ends] = Flow(sequence + 1)
-        elif flow := found.get(ends):
+            if not flow or flow.start != sequence + 1:
+                found[ends] = Flow(sequence + 1, seconds)
+        elif flow:
             offset = (sequence - flow.start) % (1 << 32)
             if offset <= len(flow.data) < offset + len(payload):
                 flow.data[offset:] = payload

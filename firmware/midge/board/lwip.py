@@ -87,36 +87,39 @@ class Pools:
             return error.errno == errno.EINVAL
         return False
 
-    def collect(self, now: int) -> None:
-        """Take back what has been acknowledged since each borrower last wrote."""
-        for index in range(len(self.borrowers) - 1, -1, -1):
-            self.borrowers[index].review(now)
-
 
 class Share:
-    """A connection on firmware whose layout is known."""
+    """A connection on firmware whose layout is known.
+
+    A write may come at the end of a long chain of calls, so no helper calls another.
+    """
 
     _borrowed = _unacknowledged = _segments = 0
     _closed_at: "int | None" = None
 
     def __init__(self, sock: "Any", pools: Pools) -> None:
         self._socket, self._pools = sock, pools
+        self._share_bytes = pools.share_bytes
         self._pointer = id(sock) + _PCB  # lwIP clears it when the connection breaks
         self._moved_at = ticks_ms()  # when the peer last acknowledged something, or owed nothing
 
     def write(self, buffer: "Buffer", count: int) -> int:
-        pcb, now, pools = mem32[self._pointer], ticks_ms(), self._pools
+        pcb = mem32[self._pointer]
         if not pcb:
             raise OSError(errno.ECONNRESET)
         # poll() calls a socket writable while snd_buf is not 0, and every acknowledgement adds to
-        # that. It is cleared before looking, so that none is missed.
+        # that. So it is left at 0 to wait for one, and cleared before looking so as to miss none.
+        if not mem16[pcb + _SND_BUF]:
+            return 0
         mem16[pcb + _SND_BUF] = 0
-        self.review(now)
+        now, pools = ticks_ms(), self._pools
+        self._settle(self._review(now))
         mss = min(mem16[pcb + _MSS], mem16[pcb + _SND_WND_MAX] >> 1) or 1
         size = self._room(pools.share_bytes, mss)
         if size < count and ticks_diff(now, self._moved_at) < _STALLED_MS:
             if pools.spare_bytes < 4 * (count + _HEADER_BYTES):
-                pools.collect(now)
+                for other in pools.borrowers[:]:  # They may have been acknowledged since.
+                    other._settle(other._review(now))
             size = self._room(pools.share_bytes + (pools.spare_bytes + self._borrowed) // 2, mss)
         size = min(size, count)
         while size and not pools.has_gap(size + (size // mss + 2) * _HEADER_BYTES):
@@ -125,7 +128,7 @@ class Share:
             if not self._segments:
                 mem16[pcb + _SND_BUF] = 1  # No acknowledgement will come, so try in every turn.
             return 0
-        mem16[pcb + _SND_BUF], start = size, mem16[pcb + _SND_LBB]
+        mem16[pcb + _SND_BUF], start = size + (size == count), mem16[pcb + _SND_LBB]
         try:
             self._socket.write(buffer, size)
         except OSError:
@@ -133,20 +136,18 @@ class Share:
                 raise
         # This is the truth. write() also raises for data that lwIP keeps until Wi-Fi is back.
         taken: int = (mem16[pcb + _SND_LBB] - start) & 0xFFFF
-        self._unacknowledged += taken
-        self._segments += (taken + mss - 1) // mss
-        self._owe(self._cost() - pools.share_bytes)
+        self._settle(self._review(now))
         return taken
 
     def close(self) -> None:
         now, pools = ticks_ms(), self._pools
-        pools.collect(now)
-        self.review(now)
-        cost = self._cost()
+        for other in pools.borrowers[:]:
+            other._settle(other._review(now))
+        cost = self._review(now)
         is_stalled = ticks_diff(now, self._moved_at) >= _STALLED_MS
         must_reset = is_stalled or cost > (pools.spare_bytes + self._borrowed) // 2
-        self._closed_at = now
-        self._owe(0 if must_reset else cost)  # Its share passes to the next connection.
+        self._closed_at, self._share_bytes = now, 0  # The share passes to the next connection.
+        self._settle(0 if must_reset else cost)
         state = disable_irq()
         pcb = mem32[self._pointer]
         if pcb:
@@ -156,24 +157,17 @@ class Share:
         enable_irq(state)
         self._socket.close()
 
-    def review(self, now: int) -> None:
-        """Find out how much lwIP still holds."""
+    def _review(self, now: int) -> int:
+        """Find out how much lwIP still holds, and return what that costs."""
         if self._closed_at is not None:
-            if not 0 <= ticks_diff(now, self._closed_at) < _CLOSING_MS:
-                self._owe(0)
-            return
+            return self._borrowed if 0 <= ticks_diff(now, self._closed_at) < _CLOSING_MS else 0
         pcb = mem32[self._pointer]
-        self._segments = pcb and mem16[pcb + _SND_QUEUELEN]
-        owed = self._segments and (mem16[pcb + _SND_LBB] - mem16[pcb + _LASTACK]) & 0xFFFF
+        count: int = pcb and mem16[pcb + _SND_QUEUELEN]
+        owed: int = count and (mem16[pcb + _SND_LBB] - mem16[pcb + _LASTACK]) & 0xFFFF
         if owed < self._unacknowledged or not owed:
             self._moved_at = now
-        self._unacknowledged = owed
-        if self._borrowed:
-            self._owe(self._cost() - self._pools.share_bytes)
-
-    def _cost(self) -> int:
-        count = self._segments
-        return max(self._unacknowledged + count * _HEADER_BYTES, count * self._pools.segment_bytes)
+        self._segments, self._unacknowledged = count, owed
+        return max(owed + count * _HEADER_BYTES, count * self._pools.segment_bytes)
 
     def _room(self, allowance: int, mss: int) -> int:
         """Return how much more data would keep the cost within an allowance."""
@@ -182,8 +176,9 @@ class Share:
         room -= (room // (mss + _HEADER_BYTES) + 1) * _HEADER_BYTES
         return max(0, min(room, segments * mss))
 
-    def _owe(self, borrowed: int) -> None:
-        pools = self._pools
+    def _settle(self, cost: int) -> None:
+        """Borrow what the cost exceeds the share by, and give back the rest."""
+        pools, borrowed = self._pools, cost - self._share_bytes
         if borrowed <= 0:
             borrowed = 0
             if self._borrowed:

@@ -1,0 +1,17 @@
+"""What the board runs beside the broker in test_site.py. It holds heap, and counts seconds."""
+
+import os
+
+HELD = [bytearray(1000) for _ in range(12)]
+
+
+def setup(broker):
+    boot, seconds = os.urandom(4).hex(), 0
+    broker.publish("boat/board/fast_path", str(broker.server.burst is not None))
+
+    def count():
+        nonlocal seconds
+        seconds += 1
+        broker.publish("boat/board/seconds", f"{boot} {seconds}")
+
+    broker.every(1, count)

@@ -1,0 +1,93 @@
+"""A device on the emulated network: stock paho with a persistent session, which comes back."""
+
+import socket
+import struct
+
+import paho.mqtt.client as paho
+from paho.mqtt.enums import CallbackAPIVersion
+from paho.mqtt.packettypes import PacketTypes
+
+from tests.pico_w.site import PORT
+from tests.support.client import properties
+from tools.pico.network import BOARD
+
+_KEEPALIVE_SECONDS = 20
+_UNANSWERED_MAX = 4
+
+
+class Device:
+    """`acknowledged` and `received` are sets of (topic, payload), and outlast its restarts."""
+
+    def __init__(self, site, name, version):
+        self.name, self.version = name, version
+        self.address = site.network.add_device()
+        self.acknowledged, self.received = set(), set()
+        self.granted = []  # the answer to each filter
+        self.sessions_present = []  # the flag in each CONNACK that let it in
+        self.refusals = []  # of publications
+        self._password = site.passwords["device"]
+        self._readings = 0
+        self._paho = None
+
+    @property
+    def is_connected(self):
+        return self._paho is not None and self._paho.is_connected()
+
+    def power_on(self):
+        self._unanswered, self._answers = {}, {}
+        five = self.version == 5
+        self._paho = client = paho.Client(
+            CallbackAPIVersion.VERSION2,
+            self.name,
+            clean_session=None if five else False,
+            protocol=paho.MQTTv5 if five else paho.MQTTv311,
+        )
+        client.username_pw_set("device", self._password)
+        client.will_set(f"boat/{self.name}/status", "offline", 1, retain=True)
+        client.reconnect_delay_set(1, 1)
+        client.on_connect, client.on_publish = self._on_connect, self._on_publish
+        client.on_message = lambda _, __, each: self.received.add((each.topic, each.payload))
+        client.on_subscribe = lambda _, __, ___, codes, ____: self.granted.extend(codes)
+        expiry = properties(PacketTypes.CONNECT, SessionExpiryInterval=86400)
+        options = {"clean_start": False, "properties": expiry} if five else {}
+        client.connect_async(BOARD, PORT, _KEEPALIVE_SECONDS, self.address, **options)
+        client.loop_start()
+
+    def power_off(self):
+        """Forget the connection. If the device has vanished, the board hears nothing of it."""
+        if self._paho:
+            if sock := self._paho.socket():
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            self._paho.disconnect()
+            self._paho.loop_stop()
+            self.pending()
+            self._paho = None
+
+    def subscribe(self, filters):
+        self._paho.subscribe([(each, 1) for each in filters])
+
+    def publish(self, topic, payload, retain=False):
+        self._unanswered[self._paho.publish(topic, payload, 1, retain).mid] = topic, payload
+
+    def report(self):
+        """Publish the next reading, unless too many are unanswered."""
+        if self._paho and self.pending() < _UNANSWERED_MAX:
+            self._readings += 1
+            self.publish(f"boat/{self.name}/reading", b"%032d" % self._readings)
+
+    def pending(self):
+        """Note the answers that have come, and return how many are still to come."""
+        for packet_id in self._unanswered.keys() & set(self._answers):
+            message, reason = self._unanswered.pop(packet_id), self._answers.pop(packet_id)
+            if reason.is_failure:
+                self.refusals.append((message, reason))
+            else:
+                self.acknowledged.add(message)
+        return len(self._unanswered)
+
+    def _on_connect(self, _client, _data, flags, reason, _properties):
+        if not reason.is_failure:
+            self.sessions_present.append(flags.session_present)
+
+    def _on_publish(self, _client, _data, packet_id, reason, _properties):
+        self._answers[packet_id] = reason
