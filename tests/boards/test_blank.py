@@ -186,6 +186,14 @@ def test_a_board_that_is_too_small_is_not_erased(
     assert loader.flash.startswith(FOREIGN)
 
 
+@pytest.mark.parametrize(("psram", "report"), [(None, "with --freeze"), ("quad", "Installed")])
+def test_an_s3_gets_files_and_wifi_only_if_it_has_psram(flash, keep, site, psram, report):
+    offer(site, "esp32-s3", esp_firmware("esp32s3"))
+    loader = EspLoader("esp32s3", FOREIGN, psram)
+    assert report in flash("esp32-s3", keep(loader.serving()), "--yes", settings=WIFI)
+    assert loader.flash.startswith(FOREIGN) == (not psram)
+
+
 def test_an_esp32_that_stays_silent_gets_the_plain_image_back(flash, keep, monkeypatch):
     edited = ESP32[:0xF000] + esp_program("esp32", b"frozen" * 4000)
     monkeypatch.setattr("midge_host.build.edit.edit", lambda *_: (edited, []))

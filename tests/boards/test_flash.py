@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 
 import pytest
 import serial
@@ -17,8 +18,7 @@ from midge_host.flashing.fit import LOADED_HEAP_BYTES
 from midge_host.passwords import hash_password
 from midge_host.paths import FIRMWARE
 from midge_host.settings.load import check_settings
-from tests.support import run_micropython
-from tools.bench.site import at_its_limits, exercise
+from tests.support import Midge, free_port, run_micropython, run_midge
 from tools.mip_package import package_json
 
 WIFI = {"ssid": "shed"}
@@ -91,10 +91,18 @@ def test_a_uart_link_defaults_to_the_profiles_pins(name, given, used):
 
 
 @pytest.mark.bits32
-def test_the_least_heap_that_is_accepted_holds_an_esp32_with_every_table_full():
-    stock = load_board("esp32").model_copy(update={"frozen": False})
-    heap = LOADED_HEAP_BYTES + (5 << 10)  # which the simulator itself takes
-    assert exercise(at_its_limits(stock)[0], heap) < heap
+def test_the_least_heap_that_is_accepted_serves_what_init_writes(keep, connect, tmp_path):
+    run_midge("init", "--ssid", "shed", cwd=tmp_path, check=True)
+    text = (tmp_path / "midge.toml").read_text()
+    (tmp_path / "midge.toml").write_text(re.sub("(?m)^password = {.*", "", text))
+    password = (tmp_path / "midge.passwords").read_text().split()[-1]
+    port, heap = free_port(), LOADED_HEAP_BYTES + (5 << 10)  # which the simulator itself takes
+    where = "--port", port, "--store", tmp_path / "store", "--store-size", "1m"
+    keep(Midge("sim", tmp_path / "midge.toml", "--heap", heap, *where)).wait_for("ready")
+    client = connect(port, prepare=lambda paho: paho.username_pw_set("device", password))
+    client.subscribe("tank/#")
+    assert client.publish("tank/level", "73", retain=True) < 0x80
+    assert client.wait_for(1)[0].payload == b"73"
 
 
 def digests(files):
@@ -116,7 +124,7 @@ UDP = {"type": "udp", "port": 0, "keys": {"shed": "correct horse battery"}}
 @pytest.mark.parametrize(
     ("settings", "left_out"),
     [
-        ({}, {"access", "messaging", "tcp.mpy", "udp.mpy", "hostloop.mpy"}),
+        ({}, {"rules.mpy", "messaging", "tcp.mpy", "udp.mpy", "hostloop.mpy"}),
         ({"users": USERS, "listeners": [{"port": 0}]}, {"messaging", "udp.mpy"}),
         ({"queues": [{"name": "jobs"}], "replay": {"filters": ["#"]}}, {"udp.mpy"}),
         ({"downlinks": [UDP], "limits": {"burst_bytes": 0}}, {"messaging"}),

@@ -141,6 +141,11 @@ def test_only_the_words_that_lead_to_three_tables_change():
     assert len(replaced) <= 6
 
 
+def test_midge_fits_the_tightest_official_image():
+    """The ESP32's leaves 325 KiB of its partition. A Pico W's leaves 344 KiB."""
+    assert len(rp2.freeze(plain(), firmware.frozen_modules("armv6m"))) - len(plain()) < 320 << 10
+
+
 def with_a_copy_of(address_of, size):
     def change(program, interpreter):
         padded = program + bytes(-len(program) % 4)

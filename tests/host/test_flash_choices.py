@@ -88,12 +88,12 @@ def test_a_download_that_is_not_the_booted_file_leaves_a_running_board_with_file
     assert ("differs from the file" if served else "cannot download") in kept.why_files
 
 
-def test_the_radio_is_charged_for_once():
+def test_a_heap_that_was_measured_beside_the_radio_loses_only_the_packets_share():
     board = load_board("esp32-s3")
-    fit.check_heap(board, fit.LOADED_HEAP_BYTES, has_wifi=True, why_files="")
+    fit.check_heap(board, fit.LOADED_HEAP_BYTES + (60 << 10), has_wifi=True, why_files="")
     fit.check_heap(board, fit.LOADED_HEAP_BYTES - 30_000, has_wifi=False, why_files="")
     with pytest.raises(CommandError, match="150 KiB of heap beside Wi-Fi"):
-        fit.check_heap(board, 150 << 10, has_wifi=True, why_files="")
+        fit.check_heap(board, 210 << 10, has_wifi=True, why_files="")
 
 
 @pytest.mark.parametrize("files", [range(0x310000, 0x400000), range(0x200000, 0x300000)])

@@ -1,5 +1,6 @@
 """Runs on the board, in its raw REPL, so that one round trip answers each question."""
 
+import binascii
 import gc
 import hashlib
 import json
@@ -101,7 +102,7 @@ def show_digests(*paths: str) -> None:
         with open(path, "rb") as file:
             while piece := file.read(1024):
                 digest.update(piece)
-        print(digest.digest().hex(), path)
+        print(binascii.hexlify(digest.digest()).decode(), path)
 
 
 def remove_empty_folders(*paths: str) -> None:

@@ -195,7 +195,7 @@ def _install_midge(
 
 
 def _cost_of_files(board: Board, settings: dict[str, Any]) -> str:
-    cost = "That takes about 90 KiB more of the heap, so it holds fewer subscriptions and topics"
+    cost = "That takes about 100 KiB more of the heap, so it holds fewer subscriptions and topics"
     if board.port == "rp2" and settings.get("listeners"):
         cost += f", and the network admits only {board.tcp_connections - 1} clients"
     return f"{cost}."

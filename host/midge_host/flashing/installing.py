@@ -42,6 +42,7 @@ def to_loader(repl: Repl, board: Board) -> Loader:
     repl.close()
     if board.port == "esp32":
         return Loader(_port(console, other_ports), console)
+    click.echo("The board is restarting as a drive. Waiting for that to be mounted.")
     drive = _appearing(
         lambda: set(map(str, set(micropython.boot_drives()) - other_drives)),
         "the Pico's drive to be mounted",

@@ -29,6 +29,7 @@ class Chip:
     """What an ESP32's boot ROM can tell."""
 
     flash_bytes: int
+    has_psram: bool
     needs_psram_build: bool
 
 
@@ -98,7 +99,8 @@ def examine_esp(board: Board, device: str) -> Chip:
     size = re.search(r"flash size: (\d+)([KM])B", report)
     flash_bytes = int(size[1]) << {"K": 10, "M": 20}[size[2]] if size else _MOST_FLASH_MIB << 20
     pattern = _NEEDS_PSRAM_BUILD.get(board.chip)
-    return Chip(flash_bytes, bool(pattern and re.search(pattern, report)))
+    needs_psram_build = bool(pattern and re.search(pattern, report))
+    return Chip(flash_bytes, needs_psram_build or "Embedded PSRAM" in report, needs_psram_build)
 
 
 def write_esp(board: Board, image: bytes, device: str, may_erase: bool) -> None:

@@ -36,6 +36,10 @@ class Identity:
     runs_wifi: bool  # Midge is installed, with settings that start the radio
 
     @property
+    def has_psram(self) -> bool:
+        return self.heap_bytes > 1 << 20  # No chip has so much of its own.
+
+    @property
     def has_psram_build(self) -> bool:
         return is_psram_build(self.machine)
 
