@@ -2,6 +2,7 @@
 
 import pytest
 
+from midge_host.demo.cable import PullableCable
 from midge_host.passwords import hash_password
 from tests.bridge.test_upstream_receiving import until_fence
 from tests.support import free_port, wait_until
@@ -148,3 +149,33 @@ def test_an_inbox_that_two_users_took_during_an_outage_gets_nothing(start, conne
     wait_until(lambda: responder.publish("fence", "probe") >= 0 and ann.messages)
     responder.publish("$inbox/app/1", "secret")
     assert b"secret" not in until_fence(responder, bob, "fence")
+
+
+def test_a_copy_is_deleted_on_a_board_that_was_away(start, keep, mosquitto, connect, tmp_path):
+    board = start("sim", "--serial", tmp_path / "board")
+    cable = keep(PullableCable(tmp_path / "board", tmp_path / "usb"))
+    bridge = start("bridge", "--device", cable.device, "--upstream", mosquitto.url)
+    device, dashboard = connect(board.port), connect(mosquitto.port)
+    dashboard.publish("set/heat", "18", retain=True)
+    dashboard.subscribe("set/#", retainHandling=2, noLocal=True)
+    device.subscribe("set/#", noLocal=True)
+    device.wait_for(1)
+    cable.pull()
+    bridge.wait_for("unsubscribed from set/#")
+    dashboard.publish("set/heat", "", retain=True)
+    cable.plug()
+    assert [each.payload for each in device.wait_for(2)] == [b"18", b""]
+    assert until_fence(device, dashboard, "set/fence") == []
+
+
+def test_get_lists_the_values_that_do_not_fit(site, mosquitto, connect):
+    dashboard = connect(mosquitto.port)
+    for number in range(60):
+        dashboard.publish(f"zig/{number}", "on", retain=True)
+    board, _ = site("[limits]\nretained = 20")
+    for _ in range(2):
+        reader = connect(board.port)
+        reader.subscribe("$end")
+        reader.subscribe("$get/zig/#")
+        wait_until(lambda reader=reader: any(each.topic == "$end" for each in reader.messages))
+        assert reader.payloads == [b"on"] * 60 + [b"60"]

@@ -10,7 +10,7 @@ messages on their way up. Everything else is forgotten with the connection.
 from struct import unpack
 
 from midge.compat import TYPE_CHECKING, const
-from midge.errors import MidgeError
+from midge.errors import MidgeError, StoreError
 from midge.mesh.interest import DIRECT, DURABLE, Interest, may_cross
 from midge.mesh.stamp import PARENT, came_from, is_handed_back
 from midge.mqtt.connection import check_topic
@@ -191,9 +191,7 @@ class Forwarder(Subscriber):
             self.port.wake()
 
     def starve(self) -> bool:
-        if self.link:
-            self.link.must_reset = True
-        return False  # What it was handed has not been stored, so its publisher has to keep it.
+        return True  # Only Direct messages go out unstored, and the peer sees to its own stream.
 
     def pick(self, message: "Message", options: int, origin: object) -> "Destination | None":
         self._saves_direct = self.leads_up and options & LASTING > 0
@@ -248,8 +246,11 @@ class Forwarder(Subscriber):
         retainer, interest = self.router.retainer, self.interest
         if interest and message.size and not retainer.get(message.topic):
             is_fresh = interest.keeps_fresh(message)
-            if not (is_fresh and retainer.has_room(message)):
-                message.is_passing = True
+            try:
+                message.is_passing = not (is_fresh and retainer.has_room(message))
+            except StoreError:
+                return  # The flash is failing, which the router deals with.
+            if message.is_passing:
                 self.router.store.retained.lacks_copies |= is_fresh or bool(
                     interest.matching(message.topic)
                 )

@@ -105,9 +105,9 @@ class Reconciler:
             return False
         if not (leads_up or ours) and (is_weak or is_repair) and self._is_outdated(message):
             return False
-        if leads_up and is_repair and cut_detour(message, self._peer.node.name.encode()):
-            if ours and not came_from(ours, PARENT):
-                return False  # The parent's copy may be old, and a child has the original.
+        is_back = leads_up and is_repair and cut_detour(message, self._peer.node.name.encode())
+        if is_back and ours and not came_from(ours, PARENT):
+            return False  # The parent's copy may be old, and a child has the original.
         forwarder.take_retained(message)
         if is_repair:
             message.is_repair = not message.is_passing

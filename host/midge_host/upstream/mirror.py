@@ -10,6 +10,7 @@ from itertools import islice
 
 from midge.compat import ticks_diff
 from midge.message import Message
+from midge.topics.filters import matches
 from midge_host.upstream.deposits import Deposits
 from midge_host.upstream.memory import Notes
 from midge_host.upstream.subscriptions import ASKED_AT_ONCE, Subscriptions
@@ -31,6 +32,12 @@ class Mirror:
         self._asked: set[bytes] = set()
         self._arrivals = 0
         self._since = now
+        subscriptions.on_withdrawn = self._on_withdrawn
+
+    def _on_withdrawn(self, wide: bytes) -> None:
+        """What was heard through a filter says nothing about its next subscription."""
+        covers = self._subscriptions.covers
+        self._heard = {each for each in self._heard if covers(each) or not matches(wide, each)}
 
     def count_arrival(self) -> None:
         self._arrivals += 1

@@ -2,6 +2,7 @@
 
 import logging
 import random
+from collections.abc import Callable
 from itertools import count
 
 from paho.mqtt.client import MQTTMessage
@@ -47,6 +48,7 @@ class Subscriptions:
         self._asked_by_name: dict[int, bytes] = {}  # only for a topic's retained value
         self.granted: set[bytes] = set()  # of each kind, until the Mirror has seen to them
         self.granted_by_name: set[bytes] = set()
+        self.on_withdrawn: Callable[[bytes], object] = len  # the Mirror's
         self._serials = count()
         self._epoch = random.getrandbits(_SERIAL_BITS - 1) + 1
         self._has_answered = self._has_swept = False
@@ -196,6 +198,8 @@ class Subscriptions:
         if self._levels.get(wide):
             self._client.unsubscribe(self._text(wide))
             self._note(wide, 0)
+            self.granted.discard(wide)
+            self.on_withdrawn(wide)
             log.info("%s: unsubscribed from %s", self._settings.name, self._text(wide))
 
     def _text(self, wide: bytes) -> str:
