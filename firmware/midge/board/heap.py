@@ -86,15 +86,20 @@ def free() -> int:
 def system() -> "dict[str, int] | None":
     """Return the bytes of an ESP32's internal system heap, or None on other boards.
 
-    "largest" is its largest free block, and "lowest" the least free that this function has seen.
+    "largest" is its largest free block, and "lowest" the least that system_free() has seen.
     ESP-IDF's own low mark is of no use, because claim() holds nearly everything for a moment.
     """
-    global _lowest
     if sys.platform != "esp32":
         return None
+    now = system_free()
+    return {"free": now, "largest": max(_column(_INTERNAL, _LARGEST)), "lowest": _lowest}
+
+
+def system_free() -> int:
+    global _lowest
     now = sum(_column(_INTERNAL, _FREE))
     _lowest = min(_lowest or now, now)
-    return {"free": now, "largest": max(_column(_INTERNAL, _LARGEST)), "lowest": _lowest}
+    return now
 
 
 def _column(kind: int, column: int) -> "list[int]":
