@@ -88,8 +88,8 @@ def patched(program, place, data):
 
 
 def test_the_default_is_24_clients_and_a_limit_only_lowers_the_most():
-    wanted = None, 1, 30, 1000
-    assert [Pools.for_clients(each).clients for each in wanted] == [24, 1, 30, MOST_CLIENTS]
+    wanted = None, 1, 28, 1000
+    assert [Pools.for_clients(each).clients for each in wanted] == [24, 1, 28, MOST_CLIENTS]
 
 
 @pytest.mark.parametrize(
@@ -178,9 +178,9 @@ def test_no_code_still_names_what_has_moved(program, symbols):
 
 
 @on_pico_w
-def test_a_site_takes_under_40_kb_of_the_heap(program):
+def test_a_site_takes_under_30_kb_of_the_heap(program):
     heap = Layout(as_image(program)).python_heap
-    assert as_image(pools.enlarge(program, SITE)).word(heap.pointer) - heap.memory.start < 40_000
+    assert as_image(pools.enlarge(program, SITE)).word(heap.pointer) - heap.memory.start < 30_000
 
 
 @on_pico_w
