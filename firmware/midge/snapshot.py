@@ -49,6 +49,7 @@ class Snapshots:
         node, session = self._node, snapshot.session
         deadline = node.clock.uptime + _FETCH_SECONDS_MAX
         try:
+            snapshot.ask_neighbours(compiled)
             for _ in fetch(node):
                 if not snapshot.is_wanted():
                     return
@@ -57,10 +58,10 @@ class Snapshots:
                     node.monitor.event("retained/incomplete", text, True)
                     break
                 yield
-            snapshot.want_retained(compiled, 1)
-            while snapshot.scans and snapshot.is_wanted():
-                # Nothing comes live, so a value that has changed meanwhile is wanted.
-                snapshot.scans[0].seq = node.store.log.seq
+            snapshot.scan_for(compiled, 1)
+            while (snapshot.scans or snapshot.backlog.unread()) and snapshot.is_wanted():
+                for scan in snapshot.scans:  # A value that has changed meanwhile is wanted.
+                    scan.seq = node.store.log.seq
                 if snapshot.has_room(1):
                     snapshot.wake()
                 yield
@@ -91,7 +92,8 @@ class _Snapshot(Subscriber):
         return self.session.connection is self._connection
 
     def plan(self, message: Message, qos: int) -> int:
-        return DROP
+        # The scan will not find a value that has no copy here.
+        return super().plan(message, qos) if message.is_passing else DROP
 
     def has_room(self, qos: int) -> bool:
         return self.is_wanted() and self.session.has_room(self._qos)

@@ -35,6 +35,7 @@ _PREVENT = {
     "D": "That board was away for too long.",
     "B": "To ride out a longer outage, raise that upstream's quota and store.size.",
     "T": "Retain fewer topics here; if the settings lower limits.retained, raise it.",
+    "I": "They were beyond the bridge's limits, or came while only clean sessions wanted them.",
     "*": "Those clients were away for too long, or read too slowly.",
 }
 
@@ -76,6 +77,10 @@ COUNTED = {
         "two nodes report under one name",
         "Give each its own name. If a board has moved, `midge forget NAME` frees its name, "
         "and discards what waits for it.",
+    ),
+    "dropped/inbox_contested": (
+        "replies for a client id that two users hold on different nodes",
+        "Give one of them another client id.",
     ),
     "dropped/too_many_nodes": ("too many nodes behind one board", "`midge forget` retired ones."),
     "wifi/failed": ("cannot join the Wi-Fi network", "Check wifi.ssid and wifi.password."),

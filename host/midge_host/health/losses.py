@@ -5,7 +5,7 @@ import time
 from midge_host.health import words
 from midge_host.health.report import BACKLOG_KINDS, Loss, Moment, Report
 
-LOSER_KINDS = BACKLOG_KINDS | {"": "subscriber", "T": "retained", "*": "others"}
+LOSER_KINDS = BACKLOG_KINDS | {"": "subscriber", "T": "retained", "I": "import", "*": "others"}
 _WHOSE = {"T": "the retained table", "*": "other clients"}
 _LAST_DATE = 1 << 35  # A node chooses the number, and not every number is a date.
 
@@ -13,6 +13,8 @@ _LAST_DATE = 1 << 35  # A node chooses the number, and not every number is a dat
 def describe_loss(loss: Loss, report: Report | None = None) -> str:
     kind, count, guaranteed = loss["kind"], loss["count"], loss["guaranteed"]
     whose = _WHOSE.get(kind) or f"{LOSER_KINDS.get(kind, 'backlog')} {loss['name']!r}"
+    if kind == "I":
+        whose = f"the way down from upstream {loss['name']!r}"
     which = ""
     if guaranteed < count:
         which = f" ({count - guaranteed:,} at QoS 0)" if guaranteed else " at QoS 0"

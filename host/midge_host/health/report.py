@@ -64,7 +64,7 @@ class Moment(TypedDict, total=False):
 
 
 class Loss(TypedDict):
-    kind: str  # of backlog; or "T" for the retained table, or "*" for clients that have no row
+    kind: str  # a backlog's, or another of LOSER_KINDS
     name: str
     count: int
     guaranteed: int
