@@ -1,0 +1,164 @@
+"""Devices on paho, which does their resending. One thread drives them all, while it waits."""
+
+import select
+import socket
+import time
+from contextlib import suppress
+
+import paho.mqtt.client as paho
+from paho.mqtt.enums import CallbackAPIVersion
+
+from midge_host.processes import PATIENCE_SECONDS
+
+_REDIAL_SECONDS = 0.2
+
+
+class Network:
+    def __init__(self, check):
+        """check() raises if waiting has become pointless."""
+        self.devices = []
+        self._check = check
+
+    def wait(self, condition, what, seconds=PATIENCE_SECONDS):
+        """Serve every device until the condition holds. `what` says which promise that keeps."""
+        if not self.serve(condition, seconds):
+            raise AssertionError(f"waited {seconds:g} s for {what() if callable(what) else what}")
+
+    def serve(self, condition, seconds):
+        deadline = time.monotonic() + seconds
+        while not condition():
+            if time.monotonic() > deadline:
+                return False
+            sockets = {device.paho.socket(): device for device in self.devices}
+            sockets.pop(None, None)
+            writing = [each for each, device in sockets.items() if device.paho.want_write()]
+            readable, writable, _ = select.select(sockets, writing, [], 0.01)
+            for ready in {*readable, *writable}:
+                sockets[ready].paho.loop(0)
+            if not readable:
+                self._check()
+            for device in self.devices:
+                if device.redials and not device.paho.socket():
+                    device.dial()
+        return True
+
+
+class Device:
+    """An MQTT client. `filters` are subscribed to whenever the broker has no session for it."""
+
+    def __init__(
+        self, network, port, name, password=None, *, filters=(), qos=1, mqtt5=False,
+        persistent=False, in_flight=20, redials=True, has_will=False,
+    ):  # fmt: skip
+        self.name, self.redials = name, redials
+        self.messages = []
+        self.answers = {}  # reason codes, by packet id
+        self.unanswered = set()
+        self.connections = 0
+        self.is_ready = self.had_session = self.was_refused = False
+        self.on_ready = lambda: None
+        self._network, self._has_will = network, has_will
+        self._filters = [(text, qos) for text in filters]
+        self._dials, self._dialled_at = 0, -_REDIAL_SECONDS
+        self.paho = paho.Client(
+            CallbackAPIVersion.VERSION2,
+            name,
+            clean_session=None if mqtt5 else not persistent,
+            protocol=paho.MQTTv5 if mqtt5 else paho.MQTTv311,
+            reconnect_on_failure=False,
+        )
+        if password:
+            self.paho.username_pw_set("device", password)
+        self.paho.max_inflight_messages_set(in_flight)
+        self.paho.on_connect = self._on_connect
+        self.paho.on_subscribe = self._on_subscribe
+        self.paho.on_publish = self._on_publish
+        self.paho.on_disconnect = lambda *_: setattr(self, "is_ready", False)
+        self.paho.on_message = lambda _, __, message: self.messages.append(message)
+        self.paho.connect_async("127.0.0.1", port, keepalive=0)  # The board's time jumps.
+        network.devices.append(self)
+
+    def dial(self):
+        if self.redials and time.monotonic() < self._dialled_at + _REDIAL_SECONDS:
+            return
+        self._dials, self._dialled_at = self._dials + 1, time.monotonic()
+        self.is_ready = self.was_refused = False
+        if self._has_will:  # No two are alike, so that each can be followed.
+            self.paho.will_set(f"{self.name}/gone", self._dials, 1)
+        with suppress(OSError):
+            self.paho.reconnect()
+            self.paho.socket().setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+    def try_to_join(self):
+        """Return whether it was let in, with all its filters."""
+        self.dial()
+        self._network.wait(
+            lambda: self.is_ready or self.was_refused or not self.paho.socket(),
+            f"an answer to {self.name}",
+        )
+        return self.is_ready
+
+    def join(self):
+        assert self.try_to_join(), f"{self.name} was turned away"
+        return self
+
+    def send(self, topic, payload, qos=1, retain=False):
+        """Return the packet id."""
+        packet_id = self.paho.publish(topic, payload, qos, retain).mid
+        if qos:
+            self.unanswered.add(packet_id)
+        return packet_id
+
+    def finish(self, but=0):
+        """Wait until all of its messages are answered, but for so many."""
+        self._network.wait(
+            lambda: len(self.unanswered) <= but,
+            lambda: (
+                f"answers to {len(self.unanswered)} messages of {self.name}, "
+                f"which has connected {self.connections} times"
+            ),
+        )
+
+    def subscribe(self, filters):
+        """Return whether all were granted."""
+        packet_id = self.paho.subscribe([(text, 1) for text in filters])[1]
+        self._network.wait(lambda: packet_id in self.answers, f"a SUBACK for {self.name}")
+        return self.answers.pop(packet_id) < 0x80
+
+    def leave(self):
+        """Say goodbye, and wait until the broker has freed its slot."""
+        self._network.devices.remove(self)
+        if self.paho.socket():
+            with self.paho.socket().dup() as line, suppress(ConnectionError):
+                self.paho.disconnect()
+                line.settimeout(PATIENCE_SECONDS)
+                while line.recv(4096):
+                    pass
+
+    def die(self):
+        self._network.devices.remove(self)
+        if self.paho.socket():
+            self.paho.socket().close()
+
+    def _on_connect(self, _client, _data, flags, reason, _properties):
+        self.connections += 1
+        self.had_session, self.was_refused = flags.session_present, reason.is_failure
+        if self._filters and not (self.had_session or self.was_refused):
+            self.paho.subscribe(self._filters)
+        elif not self.was_refused:
+            self._become_ready()
+
+    def _on_subscribe(self, _client, _data, packet_id, reasons, _properties):
+        self.answers[packet_id] = max(reason.value for reason in reasons)
+        if not self.is_ready:
+            self.was_refused = self.answers[packet_id] >= 0x80
+            if not self.was_refused:
+                self._become_ready()
+
+    def _become_ready(self):
+        self.is_ready = True
+        self.on_ready()
+
+    def _on_publish(self, _client, _data, packet_id, reason, _properties):
+        self.answers[packet_id] = reason.value
+        self.unanswered.discard(packet_id)

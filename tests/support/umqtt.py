@@ -1,0 +1,22 @@
+"""The real umqtt.simple, which most MicroPython devices use."""
+
+import subprocess
+import sys
+import tarfile
+
+from midge_host.cache import cached
+
+
+def umqtt_folder():
+    """Return a folder from which the unix port can import it."""
+    return cached("umqtt.simple-1.3.4", _fetch)
+
+
+def _fetch(folder):
+    """Its archive is made for MicroPython's installer, so pip will not even download it."""
+    command = [sys.executable, "-m", "unearth", "micropython-umqtt.simple==1.3.4"]
+    subprocess.run([*command, "--download", folder], check=True, capture_output=True)
+    with tarfile.open(next(folder.glob("*.tar.gz"))) as archive:
+        source = archive.extractfile("micropython-umqtt.simple-1.3.4/umqtt/simple.py").read()
+    (folder / "umqtt").mkdir()
+    (folder / "umqtt" / "simple.py").write_bytes(source)
