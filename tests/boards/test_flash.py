@@ -14,10 +14,10 @@ from midge_host.build import firmware
 from midge_host.errors import CommandError
 from midge_host.flashing import plan
 from midge_host.flashing.confirm import Console
-from midge_host.flashing.fit import LOADED_HEAP_BYTES
+from midge_host.flashing.fit import heap_for_files
 from midge_host.passwords import hash_password
 from midge_host.paths import FIRMWARE
-from midge_host.settings.load import check_settings
+from midge_host.settings.load import check_settings, load_settings
 from tests.support import Midge, free_port, run_micropython, run_midge
 from tools.mip_package import package_json
 
@@ -91,12 +91,14 @@ def test_a_uart_link_defaults_to_the_profiles_pins(name, given, used):
 
 
 @pytest.mark.bits32
-def test_the_least_heap_that_is_accepted_serves_what_init_writes(keep, connect, tmp_path):
+@pytest.mark.parametrize("top", ["", "messaging = true\n"], ids=["plain", "messaging"])
+def test_the_least_heap_that_is_accepted_serves_what_init_writes(keep, connect, tmp_path, top):
     run_midge("init", "--ssid", "shed", cwd=tmp_path, check=True)
     text = (tmp_path / "midge.toml").read_text()
-    (tmp_path / "midge.toml").write_text(re.sub("(?m)^password = {.*", "", text))
+    (tmp_path / "midge.toml").write_text(top + re.sub("(?m)^password = {.*", "", text))
     password = (tmp_path / "midge.passwords").read_text().split()[-1]
-    port, heap = free_port(), LOADED_HEAP_BYTES + (5 << 10)  # which the simulator itself takes
+    needed = heap_for_files(load_settings(tmp_path / "midge.toml").for_broker())
+    port, heap = free_port(), needed + (5 << 10)  # which the simulator itself takes
     where = "--port", port, "--store", tmp_path / "store", "--store-size", "1m"
     keep(Midge("sim", tmp_path / "midge.toml", "--heap", heap, *where)).wait_for("ready")
     client = connect(port, prepare=lambda paho: paho.username_pw_set("device", password))

@@ -89,11 +89,18 @@ def test_a_download_that_is_not_the_booted_file_leaves_a_running_board_with_file
 
 
 def test_a_heap_that_was_measured_beside_the_radio_loses_only_the_packets_share():
-    board = load_board("esp32-s3")
-    fit.check_heap(board, fit.LOADED_HEAP_BYTES + (60 << 10), has_wifi=True, why_files="")
-    fit.check_heap(board, fit.LOADED_HEAP_BYTES - 30_000, has_wifi=False, why_files="")
+    board, wifi = load_board("esp32-s3"), {"wifi": {"ssid": "shed"}}
+    fit.check_heap(board, wifi, fit.heap_for_files(wifi) + (60 << 10), "")
+    fit.check_heap(board, {}, fit.heap_for_files({}) - 30_000, "")
     with pytest.raises(CommandError, match="150 KiB of heap beside Wi-Fi"):
-        fit.check_heap(board, 210 << 10, has_wifi=True, why_files="")
+        fit.check_heap(board, wifi, 210 << 10, "")
+
+
+def test_a_pico_w_keeps_its_frozen_image_if_files_could_not_serve_its_settings():
+    board, program = load_board("pico-w"), Program(*[uf2(bytes(2000))] * 2)
+    fit.check_program(board, {}, program, running("pico-w"))
+    with pytest.raises(CommandError, match="do without messaging"):
+        fit.check_program(board, {"queues": [{"name": "jobs"}]}, program, running("pico-w"))
 
 
 @pytest.mark.parametrize("files", [range(0x310000, 0x400000), range(0x200000, 0x300000)])

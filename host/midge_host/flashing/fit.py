@@ -10,7 +10,9 @@ from midge_host.flashing.micropython import Chip
 from midge_host.flashing.program import Program
 from midge_host.flashing.repl import Identity
 
-LOADED_HEAP_BYTES = 176 << 10  # for Midge as files and a small site
+_LOADED_HEAP_BYTES = 176 << 10  # for Midge as files and a small site
+_MESSAGING_BYTES = 48 << 10  # its code, and a larger table of names
+_PLAIN_PICO_W_HEAP_BYTES = 200 << 10  # The profile has what larger network pools leave.
 _ESP32_WIFI_BYTES = 40 << 10  # which the radio takes from what the heap would grow into
 _ESP32_NETWORK_BYTES = 60 << 10  # which midge.board.heap leaves for packets
 _LEAST_FILESYSTEM_BYTES = 512 << 10
@@ -24,13 +26,17 @@ def check_version(found: Identity) -> None:
         )
 
 
-def check_heap(board: Board, heap_bytes: int, has_wifi: bool, why_files: str) -> None:
-    """For Midge as files on an ESP32. With Wi-Fi, heap_bytes was measured with the radio on."""
-    if has_wifi:
-        heap_bytes -= _ESP32_NETWORK_BYTES
-    # A radio keeps its memory through a soft reset, and nothing shows whether it was started.
-    if heap_bytes + _ESP32_WIFI_BYTES * (not has_wifi) < LOADED_HEAP_BYTES:
-        raise _too_small(board, heap_bytes, has_wifi, why_files)
+def heap_for_files(settings: dict[str, Any]) -> int:
+    has_messaging = any(map(settings.get, ("messaging", "queues", "replay")))
+    return _LOADED_HEAP_BYTES + _MESSAGING_BYTES * has_messaging
+
+
+def check_heap(board: Board, settings: dict[str, Any], heap_bytes: int, why_files: str) -> None:
+    """For Midge as files. An ESP32 that is to use Wi-Fi was measured with its radio on."""
+    if board.port == "esp32":
+        # A radio keeps its memory through a soft reset, and nothing shows whether it was started.
+        heap_bytes += -_ESP32_NETWORK_BYTES if "wifi" in settings else _ESP32_WIFI_BYTES
+    _check_files(board, settings, heap_bytes, why_files)
 
 
 def check_program(
@@ -41,11 +47,12 @@ def check_program(
     if contents and contents.version < releases.oldest(board):
         least = ".".join(map(str, releases.oldest(board)))
         raise CommandError(f"{board.a_title} needs MicroPython {least} or later")
-    is_frozen = program.digest or (contents and contents.has_midge)
     has_psram = (contents and contents.has_psram) or (found and found.has_psram)
-    is_small = board.port == "esp32" and board.heap_bytes < LOADED_HEAP_BYTES and not has_psram
-    if is_small and "wifi" in settings and not is_frozen:
-        raise _too_small(board, board.heap_bytes, True, program.why_files)
+    if not (program.digest or (contents and contents.has_midge) or has_psram):
+        if board.name == "pico-w":
+            _check_files(board, settings, _PLAIN_PICO_W_HEAP_BYTES, program.why_files)
+        elif board.port == "esp32" and "wifi" in settings:
+            _check_files(board, settings, board.heap_bytes, program.why_files)
 
     if not found or (files := images.filesystem(board, program.plain, found.flash_bytes)) is None:
         return
@@ -62,15 +69,21 @@ def check_program(
         )
 
 
-def _too_small(board: Board, heap_bytes: int, has_wifi: bool, why_files: str) -> CommandError:
-    remedies = [
-        *["remove [wifi] and [[listeners]] and use the cable"] * has_wifi,
-        *["pass --psram if the module has PSRAM"] * releases.has_psram_build(board),
-        "freeze Midge into the image" + " with --freeze, which is untried" * (not board.frozen),
-    ]
-    return CommandError(
-        f"this {board.title} has about {heap_bytes >> 10} KiB of heap{' beside Wi-Fi' * has_wifi}, "
-        f"and Midge needs {LOADED_HEAP_BYTES >> 10} KiB as files; {', or '.join(remedies)}"
-        + f". It is not frozen because {why_files}"
-        * bool(why_files)
+def _check_files(board: Board, settings: dict[str, Any], heap_bytes: int, why_files: str) -> None:
+    needed = heap_for_files(settings)
+    if heap_bytes >= needed:
+        return
+    shares_with_wifi = board.port == "esp32" and "wifi" in settings
+    remedies = {
+        "do without messaging, queues and replay": heap_bytes >= _LOADED_HEAP_BYTES,
+        "remove [wifi] and [[listeners]] and use the cable": shares_with_wifi,
+        "pass --psram if the module has PSRAM": releases.has_psram_build(board),
+        "freeze Midge into the image": board.frozen,
+        "freeze Midge into the image with --freeze, which is untried": not board.frozen,
+    }
+    raise CommandError(
+        f"this {board.title} has about {heap_bytes >> 10} KiB of heap"
+        f"{' beside Wi-Fi' * shares_with_wifi}, and as files Midge needs {needed >> 10} KiB; "
+        + ", or ".join(remedy for remedy, helps in remedies.items() if helps)
+        + f". It is not frozen because {why_files}" * bool(why_files)
     )

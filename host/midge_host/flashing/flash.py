@@ -169,9 +169,10 @@ def _install_midge(
         found, has_wifi = repl.identity(), "wifi" in settings
         fit.check_version(found)
         is_frozen = bool(found.frozen_midge)
-        if board.port == "esp32" and not is_frozen:
-            heap_bytes = repl.heap_beside_radio() if has_wifi else found.heap_bytes
-            fit.check_heap(board, heap_bytes, has_wifi, why_files)
+        if not is_frozen:
+            shares_heap = board.port == "esp32" and has_wifi
+            heap_bytes = repl.heap_beside_radio() if shares_heap else found.heap_bytes
+            fit.check_heap(board, settings, heap_bytes, why_files)
         architecture = firmware.architecture_of(found.mpy)
         changes, runs_ours = copying.prepare(repl, settings, options, architecture, is_frozen)
     if board.frozen and why_files and not is_frozen:
