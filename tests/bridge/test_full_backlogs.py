@@ -8,7 +8,7 @@ from midge_host.passwords import hash_password
 from tests.bridge.relay import Relay
 from tests.bridge.test_upstream_receiving import until_fence
 from tests.bridge.test_watching import login
-from tests.support import wait_until
+from tests.support import run_midge, wait_until
 
 READINGS = [b"%01000d" % number for number in range(60)]
 SMALL = ("--store-size", "128k")
@@ -27,8 +27,9 @@ def dead(keep, mosquitto_with):
     return relay
 
 
-@pytest.mark.parametrize("users", [("red", "red"), ("red", "blue")], ids="-".join)
-def test_an_absent_session_holds_up_no_command(start, connect, tmp_path, users):
+@pytest.mark.parametrize(("hog", "valves_vpn"), [("absent", "red"), ("stalled", "blue")])
+def test_a_full_session_holds_up_no_command(start, connect, tmp_path, hog, valves_vpn):
+    users = "red", valves_vpn
     hashed = hash_password("secret")
     vpns = "".join(
         f'[[vpns]]\nname = "{vpn}"\n[[users]]\nname = "{vpn}"\nvpn = "{vpn}"\n'
@@ -37,8 +38,11 @@ def test_an_absent_session_holds_up_no_command(start, connect, tmp_path, users):
     )
     board = start("sim", "--serial", tmp_path / "usb", *SMALL, settings=vpns)
     bridge = start("bridge", "--device", tmp_path / "usb", settings=vpns)
-    with connect(board.port, "gone", persistent=True, **login(users[0])) as gone:
-        gone.subscribe("#")
+    full = connect(board.port, "hog", persistent=True, **login("red"))
+    full.paho.manual_ack_set(True)
+    full.subscribe("#")
+    if hog == "absent":
+        full.close()
     valve = connect(board.port, **login(users[1]))
     valve.subscribe("valve")
     flood, switch = (connect(bridge.port, **login(user)) for user in users)
@@ -49,6 +53,7 @@ def test_an_absent_session_holds_up_no_command(start, connect, tmp_path, users):
     assert b"open" in until_fence(switch, valve, "valve")
 
 
+@pytest.mark.long
 def test_an_absent_board_holds_up_no_other(start, connect, mosquitto, tmp_path):
     cables = [word for name in "ab" for word in ("--device", tmp_path / f"usb-{name}")]
     away, here = (
@@ -111,3 +116,12 @@ def test_boards_wait_for_the_only_upstream_and_their_gap_follows(start, connect,
     assert [reading.payload for reading in readings] == stored
     assert gap.topic == "midge/esp/gap"
     assert json.loads(gap.payload)["count"] == len(sent) - len(stored)
+
+
+def test_the_spool_of_a_removed_upstream_can_be_forgotten(start, connect, mosquitto, dead):
+    with start("bridge", settings=upstream("old", dead)) as first:
+        connect(first.port).publish("tank", "kept")
+    bridge = start("bridge", settings=upstream("new", mosquitto))
+    bridge.wait_for("1 messages wait for 'old'")
+    forgotten = run_midge("forget", "old", "--yes", "--port", bridge.port)
+    assert forgotten.returncode == 0, forgotten.stderr

@@ -88,6 +88,7 @@ def test_copies_of_a_brokers_values_are_a_cache(site, mosquitto, connect):
     assert until_fence(sensor, dashboard, "own/fence") == [b"on"] * 35
 
 
+@pytest.mark.long
 def test_a_replaced_value_does_not_return_from_the_board(site, mosquitto, connect):
     board, bridge = site()
     dashboard, watcher = connect(mosquitto.port), connect(bridge.port)
@@ -129,6 +130,7 @@ def test_an_inbox_is_private_across_the_mesh(site, mosquitto, connect):
     assert connect(bridge.port, "app", **login("ann")).subscribe("$inbox/app/#") == 1
 
 
+@pytest.mark.long
 def test_an_inbox_that_two_users_took_during_an_outage_gets_nothing(start, connect):
     port, key = free_port(), '"a key that is long enough"'
     carrier = f'type = "udp", host = "127.0.0.1", port = {port}'
@@ -151,6 +153,7 @@ def test_an_inbox_that_two_users_took_during_an_outage_gets_nothing(start, conne
     assert b"secret" not in until_fence(responder, bob, "fence")
 
 
+@pytest.mark.long
 def test_a_copy_is_deleted_on_a_board_that_was_away(start, keep, mosquitto, connect, tmp_path):
     board = start("sim", "--serial", tmp_path / "board")
     cable = keep(PullableCable(tmp_path / "board", tmp_path / "usb"))
