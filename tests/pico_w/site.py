@@ -4,6 +4,7 @@ import json
 import socket
 import threading
 from contextlib import ExitStack, suppress
+from itertools import pairwise
 from pathlib import Path
 
 import serial
@@ -144,6 +145,11 @@ class Site(ExitStack):
         """Return for how many of its own seconds the board left a device's SYN unanswered."""
         seen = flows(self.network.capture)
         return seen[BOARD, address].opened_at - seen[address, BOARD].opened_at
+
+    def gaps(self, client, payloads):
+        """Return the seconds between the arrivals of a client's payloads at the board."""
+        came = flows(self.network.capture)[client.address, BOARD]
+        return [later - earlier for earlier, later in pairwise(map(came.time_of, payloads))]
 
     def waits(self, publisher, subscriber, payloads):
         """Return for how many of its own seconds the board held each payload.

@@ -1,6 +1,7 @@
 """No write blocks or vanishes on the real lwIP, with its stock pools and with enlarged ones."""
 
 import socket
+from statistics import median
 
 import pytest
 
@@ -84,6 +85,16 @@ def test_a_full_house_refuses_strangers_and_admits_a_takeover(start):
     assert site.connect("member0").publish("news", "back") == 0
     assert all(member.wait_for(1) for member in members[1:])
     wait_until(lambda: members[0].closed, "the old connection to end")
+
+
+def test_a_client_with_nagle_on_is_not_kept_waiting_for_an_acknowledgement(start):
+    site = start(STOCK)
+    client, pairs = site.connect("sensor"), [numbered(f"{n}-", 2, 20) for n in range(12)]
+    for first, second in pairs:
+        client.publish("reading", first, qos=0)
+        client.publish("reading", second, qos=1)
+    # lwIP's own timer would make the median about 0.2 s.
+    assert median(site.gaps(client, pair)[0] for pair in pairs) < 0.1
 
 
 COUNTING = """

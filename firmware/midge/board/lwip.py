@@ -21,12 +21,12 @@ if TYPE_CHECKING:
     from typing import Any
 
     from midge.compat import Buffer
-    from midge.mqtt.outbox import Stream
 
 # Offsets in MicroPython's socket object, and in lwIP's struct tcp_pcb.
 _PCB = const(4)
 _CALLBACK_ARG = const(56)
 _PRIO = const(61)
+_FLAGS = const(66)
 _RCV_WND = const(80)
 _RCV_ANN_WND = const(82)
 _RTIME = const(88)
@@ -38,6 +38,10 @@ _SND_WND_MAX = const(138)
 _SND_BUF = const(140)
 _SND_QUEUELEN = const(142)
 
+_ACK_DELAY = const(1)
+_ACK_NOW = const(2)
+_NODELAY = const(0x40)
+
 _HEADER_BYTES = const(108)  # of the heap, that a segment takes besides its data
 _DATAGRAM_BYTES = const(1200)  # left for the UDP link
 _SEGMENTS_MAX = const(12)  # for one connection, well short of where lwIP refuses more
@@ -48,7 +52,7 @@ _SUSPECT_MS = const(1000)
 _FLASH = const(0x10000000)
 
 
-def guard(sock: "Any") -> "Stream":
+def guard(sock: "Any") -> "Share | Timed":
     """Return what to write to and close in place of a connected socket that has Nagle off."""
     return Share(sock, pools) if pools else Timed(sock)
 
@@ -139,6 +143,23 @@ class Share:
         self._settle(self._review(now))
         return taken
 
+    def acknowledge(self) -> None:
+        """Acknowledge input that gets no answer. lwIP would wait for up to 250 ms.
+
+        Most clients leave Nagle on, and would hold their next packet back for that long.
+        """
+        state = disable_irq()
+        pcb = mem32[self._pointer]
+        is_due = pcb and mem8[pcb + _FLAGS] & _ACK_DELAY and mem16[pcb + _SND_BUF]
+        if is_due:
+            mem8[pcb + _FLAGS] |= _ACK_NOW
+        enable_irq(state)
+        if is_due:
+            try:
+                self._socket.send(b"")
+            except OSError:
+                pass  # lwIP's timer tries again.
+
     def close(self) -> None:
         now, pools = ticks_ms(), self._pools
         for other in pools.borrowers[:]:
@@ -202,6 +223,9 @@ class Timed:
             raise OSError(errno.ETIMEDOUT)
         return sent
 
+    def acknowledge(self) -> None:
+        """This is left to lwIP's timer."""
+
     def close(self) -> None:
         self._socket.close()
 
@@ -210,11 +234,13 @@ def _is_layout_known() -> bool:
     """Look for what lwIP puts in a new connection, on both sides of every field that is used."""
     sock = socket.socket()
     try:
+        sock.setsockopt(socket.IPPROTO_TCP, _NODELAY, 1)
         pcb = mem32[id(sock) + _PCB]
         return (
             pcb & ~0xFFFFC == 0x20000000  # a word in RAM
             and mem32[pcb + _CALLBACK_ARG] == id(sock)
-            and (mem8[pcb + _PRIO], mem16[pcb + _RTIME], mem16[pcb + _MSS]) == (64, 0xFFFF, 536)
+            and (mem8[pcb + _PRIO], mem16[pcb + _FLAGS]) == (64, _NODELAY)
+            and (mem16[pcb + _RTIME], mem16[pcb + _MSS]) == (0xFFFF, 536)
             and mem16[pcb + _RCV_WND] == mem16[pcb + _RCV_ANN_WND] > 0
             and mem16[pcb + _SSTHRESH] == mem16[pcb + _SND_BUF] > 0
         )

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
+    from midge.board.lwip import Share, Timed
     from midge.compat import Buffer
     from midge.io.loop import Loop
     from midge.mqtt.outbox import Stream
@@ -51,7 +52,8 @@ class TcpStream:
         self._listener = listener
         self._loop = listener.loop
         self._socket = sock
-        self._output: Stream = listener.guard(sock) if listener.guard else sock
+        self._guard = listener.guard(sock) if listener.guard else None
+        self._output: Stream = self._guard or sock
         self._inbox = listener.server.node.inbox
         self._client = listener.server.accept(self, listener.settings)
         self._loop.watch(sock, self._on_ready)
@@ -77,6 +79,8 @@ class TcpStream:
             count = self._read(self._client.held)
             if count:
                 self._client.receive(count)
+                if self._guard is not None and not self._client.outbox.used:
+                    self._guard.acknowledge()
             elif count == 0 or not events & _READ:
                 self._client.close()
 
@@ -89,7 +93,7 @@ class TcpStream:
 
 
 class Listener:
-    guard: "Callable[[Any], Stream] | None" = None  # stands between a stream and its socket
+    guard: "Callable[[Any], Share | Timed] | None" = None  # between a stream and its socket
     _lingering: "Any" = None
     _lingering_output: "Stream | None" = None
     _lingers_to = 0  # uptime
