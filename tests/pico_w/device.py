@@ -26,12 +26,9 @@ class Device:
         self.sessions_present = []  # the flag in each CONNACK that let it in
         self.refusals = []  # of publications
         self._password = site.passwords["device"]
+        self.is_connected = False
         self._readings = 0
         self._paho = None
-
-    @property
-    def is_connected(self):
-        return self._paho is not None and self._paho.is_connected()
 
     def power_on(self):
         self._unanswered, self._answers = {}, {}
@@ -46,6 +43,7 @@ class Device:
         client.will_set(f"boat/{self.name}/status", "offline", 1, retain=True)
         client.reconnect_delay_set(1, 1)
         client.on_connect, client.on_publish = self._on_connect, self._on_publish
+        client.on_disconnect = lambda *_: setattr(self, "is_connected", False)
         client.on_message = lambda _, __, each: self.received.add((each.topic, each.payload))
         client.on_subscribe = lambda _, __, ___, codes, ____: self.granted.extend(codes)
         expiry = properties(PacketTypes.CONNECT, SessionExpiryInterval=86400)
@@ -61,7 +59,7 @@ class Device:
             self._paho.disconnect()
             self._paho.loop_stop()
             self.pending()
-            self._paho = None
+            self._paho, self.is_connected = None, False
 
     def subscribe(self, filters):
         self._paho.subscribe([(each, 1) for each in filters])
@@ -88,6 +86,7 @@ class Device:
     def _on_connect(self, _client, _data, flags, reason, _properties):
         if not reason.is_failure:
             self.sessions_present.append(flags.session_present)
+            self.is_connected = True
 
     def _on_publish(self, _client, _data, packet_id, reason, _properties):
         self._answers[packet_id] = reason
