@@ -53,6 +53,18 @@ def a_vanished_subscriber_does_not_stall_the_others():
     assert all(b"<%03d>" % number in present.received for number in range(400))
 
 
+def a_pause_of_every_subscriber_leaves_the_network_room_to_resume():
+    broker = start(limits={"clients": 8})
+    peers = [client(broker, f"c{number}", "#") for number in range(8)]
+    for is_paused, payload in (True, "x" * 200), (False, "resumed"):
+        for peer in peers:
+            peer.stalled = is_paused
+        for _ in range(40):
+            broker.publish("reading", payload, qos=0)
+            run(broker, 0.06)
+    assert all(b"resumed" in peer.received for peer in peers)
+
+
 def a_flood_does_not_keep_others_waiting():
     broker = start()
     stuck, polite = client(broker, "stuck", "flood"), client(broker, "polite", "chat")

@@ -21,6 +21,7 @@ CASES = [(name, scenario) for scenario in ON_BOTH for name in ("pico-w", "esp32"
     ("pico-w", "an_interrupt_handler_publishes_without_allocating"),
     ("pico-w", "uart_bytes_lost_during_an_erase_are_sent_again"),
     ("esp32", "a_vanished_subscriber_does_not_stall_the_others"),
+    ("esp32", "a_pause_of_every_subscriber_leaves_the_network_room_to_resume"),
     ("esp32", "a_flood_does_not_keep_others_waiting"),
     ("esp32", "a_full_house_refuses_strangers_and_admits_a_takeover"),
     ("esp32", "wifi_returns_with_its_listeners"),

@@ -223,9 +223,6 @@ class Timed:
             raise OSError(errno.ETIMEDOUT)
         return sent
 
-    def acknowledge(self) -> None:
-        """This is left to lwIP's timer."""
-
     def close(self) -> None:
         self._socket.close()
 

@@ -11,7 +11,6 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-    from midge.board.lwip import Share, Timed
     from midge.compat import Buffer
     from midge.io.loop import Loop
     from midge.mqtt.outbox import Stream
@@ -52,14 +51,14 @@ class TcpStream:
         self._listener = listener
         self._loop = listener.loop
         self._socket = sock
-        self._guard = listener.guard(sock) if listener.guard else None
-        self._output: Stream = self._guard or sock
+        self._output: Any = listener.guard(sock) if listener.guard else sock
+        self._must_acknowledge = hasattr(self._output, "acknowledge")
         self._inbox = listener.server.node.inbox
         self._client = listener.server.accept(self, listener.settings)
         self._loop.watch(sock, self._on_ready)
 
     def write(self, buffer: "Buffer", count: int) -> "int | None":
-        sent = self._output.write(buffer, count)
+        sent: int | None = self._output.write(buffer, count)
         if sent != count:
             self._loop.watch(self._socket, self._on_ready, _READ | _WRITE)
         return sent
@@ -79,8 +78,8 @@ class TcpStream:
             count = self._read(self._client.held)
             if count:
                 self._client.receive(count)
-                if self._guard is not None and not self._client.outbox.used:
-                    self._guard.acknowledge()
+                if self._must_acknowledge and not self._client.outbox.used:
+                    self._output.acknowledge()
             elif count == 0 or not events & _READ:
                 self._client.close()
 
@@ -93,7 +92,7 @@ class TcpStream:
 
 
 class Listener:
-    guard: "Callable[[Any], Share | Timed] | None" = None  # between a stream and its socket
+    guard: "Callable[[Any], Stream] | None" = None  # between a stream and its socket
     _lingering: "Any" = None
     _lingering_output: "Stream | None" = None
     _lingers_to = 0  # uptime
@@ -114,6 +113,10 @@ class Listener:
             if not lwip.pools:
                 text = "on this MicroPython, a client that vanishes can hold up the others for 10 s"
                 server.node.monitor.event("board/unknown_network", text, True)
+        elif sys.platform == "esp32":
+            from midge.board.pacing import Paced
+
+            self.guard = Paced
 
     def open(self) -> None:
         host, port = self.settings["host"], self.settings["port"]

@@ -117,7 +117,7 @@ class Board:
             machine=self.machine,
             esp32=Module(
                 Partition=Module(TYPE_DATA=1, find=lambda kind, label: []),
-                idf_heap_info=lambda kind: [(0, 0, 0, 0)],  # no room for the heap to grow
+                idf_heap_info=self.stack.idf_heap_info,
             ),
             socket=self.stack,
             select=Module(poll=lambda: Poll(self), POLLIN=1, POLLOUT=4),

@@ -9,6 +9,9 @@ _SEND_BYTES = 4 * _MSS
 _RECEIVE_PACKETS = 6
 _SOCKETS = 10
 _CONNECTIONS = 12
+_SYSTEM_HEAP_BYTES = 47_000  # free in an emulator, with every client connected
+_RECEIVE_BUFFER_BYTES = 1700
+_PSRAM = 1 << 10
 
 
 class Peer:
@@ -119,8 +122,17 @@ class Stack:
                 listener.backlog.append(peer)
         return peer
 
+    def free_bytes(self):
+        return _SYSTEM_HEAP_BYTES - sum(len(each.unacknowledged) for each in self.sockets)
+
+    def idf_heap_info(self, kind):
+        """With no largest block, so that the Python heap has no room to grow."""
+        return [] if kind & _PSRAM else [(0, self.free_bytes(), 0, 0)]
+
     def exchange(self):
         """Let the network carry what it can, both ways."""
+        if self.free_bytes() < _RECEIVE_BUFFER_BYTES:
+            return  # Not even an acknowledgement can arrive.
         for each in self.sockets:
             peer = each.peer
             if peer and not peer.stalled:
