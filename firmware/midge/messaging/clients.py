@@ -96,7 +96,7 @@ class Outlet:
         consumer = self.consumers.get(text)
         if not consumer:
             consumer = ClientConsumer(self, text)
-            consumer.is_patient = is_patient
+            consumer.is_patient, consumer.is_privileged = is_patient, self.session.is_privileged
             self._messaging.bind(consumer, text)
             self.consumers[text] = consumer
         consumer.qos, consumer.tag = min(options & 3, 1), tag

@@ -48,6 +48,7 @@ class Consumer:
     window = 1  # messages that it may hold unsettled; the feed decides
     resting = False  # it asked for a retry, and its queue lets it be for a moment
     owner = b""  # its client id, if it has one
+    is_privileged = False  # an administrator, for whom room is kept
     is_patient = True  # it would rather wait for a queue on another node than be refused
 
     def __init__(self) -> None:

@@ -25,7 +25,7 @@ class Tap(Subscriber):
 
     def __init__(self, router: "Router", consumer: "Consumer", compiled: bytes) -> None:
         super().__init__(router)
-        self.backlog.name = consumer.owner
+        self.backlog.name, self.is_privileged = consumer.owner, consumer.is_privileged
         try:
             self.subscribe(compiled, 1)
         except MidgeError:
@@ -66,6 +66,7 @@ class Snapshot(Tap):
             from midge.mesh.fetch import Task, fetch
 
             self._is_fetching = True
+            self.ask_neighbours(compiled)
             Task(node, self._wait_for(fetch(node)))
         self.wake()
 
@@ -84,18 +85,21 @@ class Snapshot(Tap):
         self.wake()
 
     def plan(self, message: "Message", qos: int) -> int:
-        return DROP
+        return super().plan(message, qos) if message.is_passing else DROP
+
+    def deliver(self, message: "Message", options: int) -> None:
+        self.send(message, options | AS_PUBLISHED)
 
     def work(self) -> bool:
         if self._is_fetching or not self.online:
             return False
         if self._compiled:
-            self.want_retained(self._compiled, 1)
+            self.scan_for(self._compiled, 1)
             self._compiled = b""
         for scan in self.scans:  # nothing comes live, so a value that changed meanwhile is wanted
             scan.seq = self.router.store.log.seq
         more = super().work()
-        if not self.scans:
+        if not (self.scans or self.backlog.unread()):
             self.consumer.caught_up(self.sent, True)
         return more
 

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from midge.store.backlog import Backlog
 
 _SHORT_BYTES = const(2048)  # A backlog below this is keeping up, and may use the store's headroom.
+_DELETION_BYTES = const(128)  # for each retained topic, beyond a spool's quota
 _STALLED_SECONDS = const(60)  # that a link waits for a consumer that takes nothing
 _VPN_SECONDS = const(2)  # that it waits for any consumer, as other VPNs are waiting behind it
 
@@ -41,6 +42,11 @@ class Admission:
         # The absent sessions that have filled a VPN's quota must not stop its connected ones.
         is_keeping_up = destination.online and size < _SHORT_BYTES
         if size > backlog.quota or not (is_keeping_up or router.allows(message, backlog)):
+            if destination in router.neighbours and message.retain and not message.size:
+                # A value that was skipped can be compared later, but a deletion leaves no trace.
+                is_spare = size < backlog.quota + router.limits.retained * _DELETION_BYTES
+                if is_spare and router.retainer.get(message.topic):
+                    return True
             # What is too large even for an empty backlog was acknowledged by a neighbour already.
             return qos > 0 and not held and origin in router.neighbours
         if destination.is_filling:
