@@ -2,16 +2,14 @@
 
 import hashlib
 import subprocess
-import sys
-import tarfile
 
 import pytest
 
 from midge_host import runtimes
-from midge_host.cache import cached
 from midge_host.passwords import hash_password
 from tests.mqtt import packets
 from tests.support import Midge, Process, free_port, run_micropython, run_midge
+from tests.support.umqtt import umqtt_folder
 
 
 @pytest.mark.parametrize("version", ["mqttv31", "mqttv311", "mqttv5"])
@@ -205,16 +203,6 @@ def test_a_long_token_logs_in_and_a_longer_one_is_told_why_not(serve, connect):
         assert ann.connack == code
 
 
-def _fetch_umqtt(folder):
-    """Its archive is made for MicroPython's installer, so pip will not even download it."""
-    command = [sys.executable, "-m", "unearth", "micropython-umqtt.simple==1.3.4"]
-    subprocess.run([*command, "--download", folder], check=True, capture_output=True)
-    with tarfile.open(next(folder.glob("*.tar.gz"))) as archive:
-        source = archive.extractfile("micropython-umqtt.simple-1.3.4/umqtt/simple.py").read()
-    (folder / "umqtt").mkdir()
-    (folder / "umqtt" / "simple.py").write_bytes(source)
-
-
 def test_umqtt_simple(serve):
     port = serve(users=[{"name": "ann", "password": hash_password("sesame", 10)}])
     output = run_micropython(
@@ -243,6 +231,6 @@ def test_umqtt_simple(serve):
         reader.wait_msg()
         """,
         port,
-        path=[cached("umqtt.simple-1.3.4", _fetch_umqtt)],
+        path=[umqtt_folder()],
     )
     assert output.splitlines() == ["0", "0", "a/kept 1", "1", "a/large 30000", "a/gone 3"]
