@@ -173,32 +173,31 @@ def crowd(house):
     house.switch.paho.unsubscribe("switch/led")
 
 
-def shared_power_cut(house):
-    """The boiler dies with the board and stays dead. The fridge comes back."""
-    devices = []
-    for topic in _STATUSES:
-        device = house.site.device(topic.split("/")[0])
-        will_qos, birth_qos = house.random.choices([0, 1], k=2)
-        device.paho.will_set(topic, "offline", will_qos, True)
-        device.on_ready = lambda d=device, t=topic, q=birth_qos: d.send(t, "online", q, True)
-        devices.append(device.join())
-    boiler, fridge = devices
-    house.wait(lambda: {*map(house.last_upstream, _STATUSES)} == {"online"}, "both to be online")
+def _cut_with(house, topic, survives):
+    """Cut the power of the board and of a device that keeps its state in a retained topic."""
+    device = house.site.device(topic.split("/")[0])
+    will_qos, birth_qos = house.random.choices([0, 1], k=2)
+    device.paho.will_set(topic, "offline", will_qos, True)
+    device.on_ready = lambda: device.send(topic, "online", birth_qos, True)
+    device.join()
+    house.wait(lambda: house.last_upstream(topic) == "online", f"{topic} to be online")
     house.pass_time(4)
     house.routine()
-    boiler.redials = False
+    device.redials = survives
     house.cut_power()
-    boiler.die()
-    house.wait(lambda: fridge.connections == 2 and fridge.is_ready, "the fridge")
+    house.wait(lambda: not survives or (device.connections == 2 and device.is_ready), device.name)
     house.pass_days(0.01)
-    truth = dict(zip(_STATUSES, ("offline", "online"), strict=True))
     house.drain()
-    house.wait(
-        lambda: {topic: house.last_upstream(topic) for topic in truth} == truth,
-        lambda: f"{truth} upstream, not {[*map(house.last_upstream, truth)]}",
-    )
-    assert {topic: house.site.retained(topic)[topic] for topic in truth} == truth
-    fridge.leave()
+    truth = "online" if survives else "offline"
+    house.wait(lambda: house.last_upstream(topic) == truth, f"{topic} to be {truth} upstream")
+    assert house.site.retained(topic) == {topic: truth}
+    device.leave()
+
+
+def shared_power_cut(house):
+    """The boiler dies with the board and stays dead. The fridge comes back."""
+    _cut_with(house, "boiler/status", survives=False)
+    _cut_with(house, "fridge/status", survives=True)
     house.books.doubt(5)  # three births and two wills
     house.audit()
 
