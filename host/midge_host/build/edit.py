@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import asdict, dataclass, fields
+from pathlib import Path
 from typing import Any, Self
 
 from midge_host.boards import Board
@@ -29,7 +30,8 @@ class Origin:
 def digest(board: Board, settings: dict[str, Any], origin: Origin) -> str:
     """Name the image that `edit` would make. Only the settings that size the pools count."""
     modules = firmware.frozen_modules(board.architecture)
-    inputs = origin.sha256, origin.is_forced, _pools(board, settings), modules
+    tools = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
+    inputs = origin.sha256, origin.is_forced, _pools(board, settings), modules, tools
     return hashlib.sha256(repr(inputs).encode()).hexdigest()
 
 
