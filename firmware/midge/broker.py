@@ -3,7 +3,7 @@
 import json
 
 from midge.compat import TYPE_CHECKING
-from midge.errors import MidgeError, StoreError, StoreFull
+from midge.errors import SHORTAGES, MidgeError, StoreError, StoreFull
 from midge.local import Subscription, Timer
 from midge.message import Message
 from midge.mqtt.connection import check_topic
@@ -175,7 +175,13 @@ class Broker:
         self._wait(timeout_ms if timeout_ms < self._wait_ms else self._wait_ms)
         self._in_turn = True
         try:
-            self._dispatch()
+            self.loop.dispatch()
+        except SHORTAGES:  # The streams that were not reached are still ready in the next turn.
+            self.node.monitor.is_heap_short = True
+        except BaseException:
+            self._shut()
+            raise
+        try:
             self._wait_ms = self.node.end_turn()
         except BaseException:
             self._shut()  # RAM is in doubt, so it ends as a power cut would
@@ -248,12 +254,6 @@ class Broker:
         try:
             self.loop.wait(timeout_ms)
         except MemoryError:
-            self.node.monitor.is_heap_short = True
-
-    def _dispatch(self) -> None:
-        try:
-            self.loop.dispatch()
-        except MemoryError:  # The streams that were not reached are still ready in the next turn.
             self.node.monitor.is_heap_short = True
 
     def _complain(self, error: Exception) -> None:

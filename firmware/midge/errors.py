@@ -1,5 +1,7 @@
 """The errors that Midge raises. Each says what happened in one line."""
 
+import sys
+
 
 class MidgeError(Exception):
     """Something that the user can put right: a setting, a busy port, a store in use."""
@@ -15,3 +17,7 @@ class StoreFull(StoreError):
 
 class LimitError(MidgeError):
     """A request goes past one of the configured limits."""
+
+
+# What a step raises that finds no heap, or on a board no stack. The turn goes on without it.
+SHORTAGES = (MemoryError, RuntimeError) if sys.implementation.name == "micropython" else MemoryError

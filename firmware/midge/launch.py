@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from midge.broker import Broker
 
 _SETTINGS = const("/midge.json")
+_APPLICATION = const("/lib/midge_app")
 _GARBAGE_BYTES = const(64 << 10)  # that make a collection worth its 20 ms
 
 
@@ -22,7 +23,12 @@ def boot() -> None:
         print("midge: stopped, as there is no midge.json; run `midge flash`")
         return
     try:
-        serve(open_broker(load_settings()))
+        broker = open_broker(load_settings())
+        try:  # as serve(), whose frame a Pico's stack cannot spare
+            _hand_over(broker, _APPLICATION)
+            broker.run()
+        finally:
+            broker.close()
     except KeyboardInterrupt:
         pass
     except Exception as error:
@@ -64,28 +70,34 @@ def open_broker(settings: "dict[str, Any]") -> "Broker":
     return broker
 
 
-def serve(broker: "Broker", application: str = "/lib/midge_app") -> None:
+def serve(broker: "Broker", application: str = _APPLICATION) -> None:
     """Hand the broker to the application in that folder, if there is one, and run it."""
-    broker.node.agenda.later(_announce, broker)  # in the first turn, whoever's loop takes it
-    broker.on_error = _with_traceback(broker.on_error)
     try:
-        if _exists(application + "/midge_app.mpy"):
-            sys.path.insert(0, application)
-            broker.node.agenda.later(_fit_around_application, broker)
-            __import__("midge_app").setup(broker)
+        _hand_over(broker, application)
         broker.run()
     finally:
         broker.close()
 
 
-def _fit_around_application(broker: "Broker") -> None:
-    """Lower the limits, if the application has taken most of what was set aside for it."""
-    from midge.sizing import fit_tables
+def _hand_over(broker: "Broker", application: str) -> None:
+    broker.node.agenda.later(_announce, broker)  # in the first turn, whoever's loop takes it
+    broker.on_error = _with_traceback(broker.on_error)
+    if _exists(application + "/midge_app.mpy"):
+        sys.path.insert(0, application)
+        broker.node.agenda.later(_fit_around_application, broker, heap.free())
+        __import__("midge_app").setup(broker)
 
+
+def _fit_around_application(broker: "Broker", free_before: int) -> None:
+    """Lower the limits, if the application has taken most of what was set aside for it."""
+    gc.collect()
     limits = broker.node.limits
-    fit_tables(
-        broker.server, limits.clients * bool(broker.listeners), limits.application_bytes // 4
-    )
+    excess = heap.as_on_a_board(free_before - heap.free()) - limits.application_bytes * 3 // 4
+    if excess > 0:
+        from midge.sizing import fit_tables
+
+        sockets = limits.clients * bool(broker.listeners)
+        fit_tables(broker.server, sockets, broker.node.memory.room - excess)
 
 
 def _announce(broker: "Broker") -> None:

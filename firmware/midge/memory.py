@@ -8,6 +8,8 @@ if TYPE_CHECKING:
 
 class Memory:
     def __init__(self) -> None:
+        self.room = 0  # bytes that were shared out at the start
+        self.is_short = False  # More is owed than was lendable. The node clears this.
         self.free = 1 << 28  # bytes for what lasts, such as long client ids and topic aliases
         self.lendable = 1 << 28  # and for what passes, while no table has an entry
         self.tables: list[tuple[Sized, int]] = []  # each with the bytes of one entry
@@ -35,6 +37,11 @@ class Memory:
             return False
         self.lendable -= count
         return True
+
+    def owe(self, count: int) -> None:
+        """Count what is held already, whether or not there was room."""
+        self.lendable -= count
+        self.is_short |= self.spare() < 0
 
     def repay(self, count: int) -> None:
         self.lendable += count

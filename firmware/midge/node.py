@@ -5,8 +5,7 @@ commits once and writes once to each peer.
 """
 
 from midge.compat import TYPE_CHECKING, const
-from midge.errors import StoreError
-from midge.memory import Memory
+from midge.errors import SHORTAGES, StoreError
 from midge.message import Message
 from midge.monitor import Monitor
 from midge.routing import losses
@@ -40,7 +39,7 @@ class Node:
         self.monitor = Monitor(clock)
         self.store = Store(medium, Trie(), clock, limits, self.monitor)
         self.router = Router(name, self.store, clock, limits, self.monitor)
-        self.memory = Memory()
+        self.memory = self.router.memory
         self.agenda = self.router.agenda
         self.inbox = memoryview(bytearray(limits.buffer_bytes))  # every connection reads into it
         self.services: list[Service] = []  # ticked after every commit
@@ -81,8 +80,10 @@ class Node:
             is_sound = self._attempt(Node.flush if is_lazy_due else Node._commit)
         agenda.run_workers()
         self._tick_services()
-        if is_sound and (log.garbage >= log.segment_bytes or self.store.compactor.sweeping):
+        if is_sound and (log.garbage >= log.segment_bytes or self.store.is_busy):
             is_sound = self._attempt(Node._tidy)
+        if self.memory.is_short and self.memory.spare() >= 0:
+            self.memory.is_short = not self._attempt(Node._wake_all)
         if self.monitor.is_heap_short:
             self._attempt(Node._report_shortage)
         elif is_sound:
@@ -100,7 +101,7 @@ class Node:
         """Take a step that may fail for want of heap or flash. The store reports its own faults."""
         try:
             step(self)
-        except MemoryError:
+        except SHORTAGES:
             self.monitor.is_heap_short = True
         except StoreError:
             pass
@@ -114,7 +115,7 @@ class Node:
         for chore in self.chores:
             try:
                 chore()
-            except MemoryError:
+            except SHORTAGES:
                 self.monitor.is_heap_short = True
         return self.clock.uptime - self._flushed_at >= self.limits.lazy_seconds
 
@@ -131,7 +132,7 @@ class Node:
     def _tick(self, service: "Service") -> int:
         try:
             return service.tick(self.clock.now)
-        except MemoryError:
+        except SHORTAGES:
             self.monitor.is_heap_short = True
         return _RETRY_MS
 
@@ -139,10 +140,13 @@ class Node:
         if self.store.tidy():
             self._wait_ms = 0
 
+    def _wake_all(self) -> None:
+        for destination in self.router.destinations.values():
+            destination.wake()
+
     def _report_shortage(self) -> None:
         monitor = self.monitor
-        for destination in self.router.destinations.values():  # Any may have missed its call.
-            destination.wake()
+        self._wake_all()  # Any may have missed its call.
         monitor.count("heap/short")
         if monitor.starved:
             monitor.count("refused/memory", monitor.starved)

@@ -66,15 +66,20 @@ def start(
         watchdog.arm()
     clock = clock or _system_clock()
 
-    def build(room: "tuple[int, int, int] | None") -> None:
+    def build(room: "tuple[int, int, int] | None") -> int:
+        """Return the bytes of heap that the tables take."""
         assert medium and clock
         node = broker.node = Node(settings.get("name", "midge"), medium, clock, limits)
         node.services += services
         node.store.progress = progress
+        free = sizing.free_bytes() if ON_MICROPYTHON else 0
         _scan(recover, node, room)
         release(["midge.store." + name for name in _STORE_START_UP + ("folder",) * medium.wears])
+        broker.server = Server(node)
+        held = free - sizing.free_bytes() if ON_MICROPYTHON else 0
         _assemble(broker, node, settings)
         release([name for name in sys.modules if name[:6] == "midge." and name[-8:] == ".install"])
+        return held
 
     try:
         medium = medium or _scan(_open_medium, settings.get("store", {}), progress)
@@ -93,22 +98,22 @@ def start(
     release(["midge.sizing", "midge.startup"])
 
 
-def _build_to_fit(broker: "Broker", build: "Callable[[Any], None]") -> None:
+def _build_to_fit(broker: "Broker", build: "Callable[[Any], int]") -> None:
     """Load all that the store holds, or else as much as leaves room to run."""
     opened, room = len(broker.on_close), None
     for tenths in _RETRIES:
         try:
-            build(room)
-            if not sizing.is_cramped(broker.server):
+            held = build(room)
+            if not sizing.is_cramped(broker.node.limits, held):
                 break
         except MemoryError:
             pass
         _dismantle(broker, opened)
         room = sizing.shares(sizing.free_bytes() * tenths // 10)
     else:
-        build(room)
+        held = build(room)
     sockets = _count_sockets(broker.node.limits.clients) if broker.listeners else 0
-    sizing.fit_tables(broker.server, sockets, broker.node.limits.application_bytes)
+    sizing.fit_tables(broker.server, sockets, sizing.room_for_tables(broker.node.limits, held))
 
 
 def _count_sockets(most: int) -> int:
@@ -210,7 +215,6 @@ def recover(node: Node, room: "tuple[int, int, int] | None" = None) -> None:
 
 def _assemble(broker: "Broker", node: Node, settings: "dict[str, Any]") -> None:
     broker.loop = Loop(node.clock)
-    broker.server = Server(node)
     if node.limits.burst_bytes:
         from midge.mqtt.burst import Burst
 

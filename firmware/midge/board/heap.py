@@ -83,6 +83,11 @@ def free() -> int:
     return max(left, 0)
 
 
+def as_on_a_board(count: int) -> int:
+    """Return what so many bytes of this heap would be on a board, whose words have 32 bits."""
+    return count // 7 * 4 if sys.maxsize >> 32 else count
+
+
 def system() -> "dict[str, int] | None":
     """Return the bytes of an ESP32's internal system heap, or None on other boards.
 

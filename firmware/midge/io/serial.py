@@ -30,6 +30,7 @@ class SerialPort:
         # Some eight frames are in the heap at once, so a node with small buffers has small ones.
         frame_bytes = broker.node.limits.buffer_bytes // 2
         self.link = SerialLink(self._write, baud, None, ring, frame_bytes)
+        self.link.delivers_at_once = False
         self._watch()
         broker.node.chores.append(self._watch)
 
@@ -55,6 +56,7 @@ class SerialPort:
                 self.link.feed(inbox[:count], self._clock.now)
             except MemoryError:
                 pass  # The frames in these bytes are sent again.
+            self.link.deliver()
         else:  # a terminal that has hung up is always ready, so look again in a second
             self._loop.forget(source)
 

@@ -27,12 +27,18 @@ class _Socket:
 
     def __init__(self, broker: "Broker", address: "Any" = None) -> None:
         self._node = broker.node
+        self._links: list[Link] = []
         self._socket: Any = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
         broker.on_close.append(self._socket.close)
         self._socket.setblocking(False)
         if address:
             self._socket.bind(address)
         broker.loop.watch(self._socket, self._read)
+
+    def carry(self, link: "Link") -> "Link":
+        link.delivers_at_once = False
+        self._links.append(link)
+        return link
 
     def sendto(self, datagram: bytes, address: "Any") -> None:
         try:
@@ -48,6 +54,8 @@ class _Socket:
             except OSError:
                 break
             self.receive(datagram, address, self._node.clock.now)
+        for link in self._links:
+            link.deliver()
 
 
 def call(broker: "Broker", settings: "dict[str, Any]", attach: "Callable[[Link], None]") -> None:
@@ -71,7 +79,7 @@ def call(broker: "Broker", settings: "dict[str, Any]", attach: "Callable[[Link],
 
     find_parent()
     node.chores.append(find_parent)
-    attach(link)
+    attach(sock.carry(link))
 
 
 def listen(broker: "Broker", settings: "dict[str, Any]", attach: "Callable[[Link], None]") -> None:
@@ -88,4 +96,7 @@ def listen(broker: "Broker", settings: "dict[str, Any]", attach: "Callable[[Link
         quiet_until = node.clock.uptime + _COMPLAINT_SECONDS
         node.monitor.event("link/wrong_key", "%r has a wrong key or name" % name[:32], True)
 
-    sock.receive = Switchboard(settings["keys"], sock.sendto, attach, complain, _FRAMES).receive
+    def serve(link: "Link") -> None:
+        attach(sock.carry(link))
+
+    sock.receive = Switchboard(settings["keys"], sock.sendto, serve, complain, _FRAMES).receive

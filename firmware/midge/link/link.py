@@ -82,6 +82,8 @@ class Link:
     slack_ms = 5  # added to the measured round trip before a resend
     on_up: "Callable[[Link], None] | None" = None
     on_channel: "Callable[[Channel], Sink | None] | None" = None  # opened by the far end
+    # A board's carriers call deliver() themselves, from where the stack has more room.
+    delivers_at_once = True
     must_reset = False  # a channel may have missed bytes, or a reset was cut short
     frames_sent = frames_resent = frames_damaged = resets = 0
 
@@ -175,10 +177,8 @@ class Link:
                 self._ack_due = True
                 if (sequence - self._expected) & _SEQUENCE < 2 * self._frames:
                     self._held[sequence] = frame
-                while self._expected in self._held:
-                    frame = self._held.pop(self._expected)
-                    self._expected = (self._expected + 1) & _SEQUENCE
-                    self._deliver(frame[0], frame[_HEADER_BYTES:-_CRC_BYTES])
+                if self.delivers_at_once:
+                    self.deliver()
 
     def tick(self, now: int) -> int:
         """Send what is due, and return the milliseconds until more could be."""
@@ -229,7 +229,23 @@ class Link:
         if rising and self.on_up:
             self.on_up(self)
 
-    def _deliver(self, number: int, data: bytes) -> None:
+    def deliver(self) -> None:
+        """Hand the frames that have arrived in order to their channels."""
+        try:
+            while self._expected in self._held and not self.must_reset:
+                frame = self._held.pop(self._expected)
+                self._expected = (self._expected + 1) & _SEQUENCE
+                data = frame[_HEADER_BYTES:-_CRC_BYTES]
+                sink = self._sink_for(frame[0], data)
+                if sink:
+                    sink.feed(data)
+                if len(self.queue) > 4 * _LAST_CLIENT:
+                    self.reset()  # the far end keeps opening channels and confirms no close
+        except MemoryError:
+            self.must_reset = True
+
+    def _sink_for(self, number: int, data: bytes) -> "Sink | None":
+        """Open a channel with its first frame, and close it with an empty one."""
         channel = self._channels.get(number)
         if channel is None:
             channel = self._channels[number] = Channel(self, number, None)
@@ -237,13 +253,11 @@ class Link:
                 channel.sink = self.on_channel(channel)
             if not channel.sink:
                 self.queue.append([number, b"", _WAITING, 0])
-        if not data:
-            self._hang_up(channel)
-            del self._channels[number]
-        elif channel.sink:
-            channel.sink.feed(data)
-        if len(self.queue) > 4 * _LAST_CLIENT:
-            self.reset()  # the far end keeps opening channels and confirms no close
+        if data:
+            return channel.sink
+        self._hang_up(channel)
+        del self._channels[number]
+        return None
 
     def _hang_up(self, channel: Channel) -> None:
         if channel.sink:

@@ -81,7 +81,7 @@ class Burst:
         is_taken = self._choose(client.session) and self.stop - self.start <= self.size_max
         if self.stop < self.end:
             extend_run(self, self.most)
-        if not is_taken:
+        if not is_taken or (self.hit_count > 2 and not self._has_memory()):
             return self._route(client)
         for place in range(self.hit_count):
             self._send(self.trie.hits[place])
@@ -93,6 +93,13 @@ class Burst:
         monitor.received_bytes += self.stop - self.start
         monitor.sent += self.count * self.hit_count
         return True
+
+    def _has_memory(self) -> bool:
+        """Tell whether RAM could hold the run for each receiver, should none take it."""
+        size = self.stop - self.start
+        return size <= self._router.limits.send_bytes or (
+            size * self.hit_count <= self._router.memory.spare()
+        )
 
     def _route(self, client: "Client") -> bool:
         """Hand the checked run to the router after all. Return False if actions must run first."""

@@ -324,6 +324,8 @@ class Client(Connection):
         self.closed(_SERVER_BUSY)
 
     def check_silence(self, now: int) -> None:
+        if self.node.memory.is_short and self.outbox.is_stuck():  # Others wait for its RAM.
+            self.refuse(0, "not_reading")
         if not self.session:
             if ticks_diff(now, self.opened_at) > self.node.limits.connect_seconds * 1000:
                 self.refuse(0, "connect_timeout")

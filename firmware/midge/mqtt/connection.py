@@ -10,7 +10,7 @@ traffic; closed() then runs from the agenda, where it is safe to route.
 from struct import pack
 
 from midge.compat import TYPE_CHECKING, const
-from midge.errors import StoreError
+from midge.errors import SHORTAGES, StoreError
 from midge.kernels import check_text, copy
 from midge.message import Message
 from midge.mqtt.outbox import Outbox
@@ -105,7 +105,7 @@ class Connection(Worker):
             count += self._restore_held()
         try:
             self._read(count)
-        except MemoryError:
+        except SHORTAGES:
             self.starve()
 
     def refuse(self, reason: int, cause: str = "protocol") -> None:
@@ -301,7 +301,8 @@ class Connection(Worker):
         if alias:
             aliases[topic] = alias
         self.node.monitor.sent += 1
-        self.send(head + message.payload)
+        self.outbox.put(head + message.payload)
+        self.node.agenda.wake(self)
         if message.upload:
             self.outbox.put_large(message)
         return True
@@ -327,7 +328,7 @@ class Connection(Worker):
         if outbox.broken:
             self.close()
         elif outbox.waiting or outbox.upload:
-            most = 2 * (len(self.node.inbox) + outbox.size) + outbox.borrowed
+            most = 2 * (len(self.node.inbox) + outbox.size) + outbox.permitted
             if outbox.waiting_bytes() > most:
                 self.refuse(0, "not_reading")  # it asks, but never reads the answers
         if self._closing >= 0:
@@ -340,7 +341,7 @@ class Connection(Worker):
             self.is_open, self._closing = False, reason
             try:
                 self._finish_later()
-            except MemoryError:
+            except SHORTAGES:
                 self.node.agenda.wake(self)
 
     def _finish_later(self) -> None:

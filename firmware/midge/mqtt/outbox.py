@@ -1,7 +1,7 @@
 """One connection's output: gathered for a single write, and never ahead of the store."""
 
 from midge.compat import TYPE_CHECKING, const
-from midge.errors import StoreError
+from midge.errors import SHORTAGES, StoreError
 from midge.kernels import copy
 from midge.store.chunks import pieces
 
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
         def close(self) -> None: ...
 
 
+_UNPROVEN_MAX = const(8 << 10)  # that a reader may borrow before it has taken anything
+_BORROWED_MAX = const(64 << 10)
 _PIECE_BYTES = const(48)  # of heap for each piece that waits, beyond its data
 
 
@@ -28,7 +30,9 @@ class Outbox:
 
     is_expendable = True  # it is given up, rather than left to wait, when the heap runs short
     borrowed = 0  # bytes of the node's memory
+    permitted = 0  # bytes of Direct messages that may be waiting
     _drained = 0  # bytes that the stream has taken since it began to borrow
+    _drained_before = -1
     _owed = 0  # bytes of the large payload that are still to read
     _pieces: "Iterator[memoryview]"
 
@@ -52,34 +56,38 @@ class Outbox:
     def waiting_bytes(self) -> int:
         return len(self.waiting) + self._behind_bytes
 
-    def borrow(self, size: int) -> bool:
-        """Make room for a Direct message although the outbox is backed up, if RAM is to spare.
+    def may_borrow(self, size: int) -> bool:
+        """Tell whether RAM is to spare for a Direct message, although the outbox is backed up.
 
         So a burst reaches a reader that is only slower than its writer. One that has vanished
         takes nothing, and gets too little to matter to the others.
         """
         memory, size = self._node.memory, size + _PIECE_BYTES
         spare = memory.spare() - self._node.limits.buffer_bytes
-        most = min(spare, 16 << 10) // 2 + 4 * self._drained
-        if self.upload or self.broken or size > spare or self.borrowed + size > min(most, 64 << 10):
+        most = min(spare // 2, _UNPROVEN_MAX) + 4 * self._drained
+        is_within = size <= spare and self.borrowed + size <= min(most, _BORROWED_MAX)
+        if not is_within or self.upload or self.broken:
             return False
-        self.borrowed += size
-        return memory.lend(size)
+        self.permitted = self.waiting_bytes() + size
+        return True
 
     def put(self, data: "Buffer") -> None:
         if self.used + len(data) <= self.size:
             self.used = copy(self.buffer, self.used, data, 0, len(data))
         else:
             self._set_aside(data)
-            self.flush()
+            if self._awaits_commit():
+                self._settle_up()
+            else:
+                self.flush()
 
     def put_from(self, data: "Buffer", count: int) -> None:
         """As put(data[:count]), but what overflows the buffer goes straight to the stream."""
-        if self.used + count > self.size:
+        if self.used + count > self.size and not self._awaits_commit():
             self.flush()
         if self.used + count <= self.size:
             self.used = copy(self.buffer, self.used, data, 0, count)
-        elif self.waiting or self.upload or self.broken:
+        elif self.used or self.waiting or self.upload or self.broken or self._awaits_commit():
             self._set_aside(memoryview(data)[:count])
         else:
             own, self.buffer, self.used = self.buffer, data, count
@@ -111,7 +119,9 @@ class Outbox:
             if self.used and not (self.waiting or self.upload):
                 self._write(self.buffer, self.used)
                 self.used = 0
-        except MemoryError:
+            if self.waiting or self.borrowed:
+                self._settle_up()
+        except SHORTAGES:
             self.broken = self._node.monitor.is_heap_short = True
         except (OSError, StoreError):
             self.broken = True
@@ -126,6 +136,17 @@ class Outbox:
         self._repay(0)
         self.stream.close()
 
+    def is_stuck(self) -> bool:
+        """Tell whether it holds borrowed RAM, and its stream took nothing since the last call."""
+        was_still, self._drained_before = self._drained == self._drained_before, self._drained
+        if not self.borrowed:
+            self._drained_before = -1
+        return was_still and self.borrowed > 0
+
+    def _awaits_commit(self) -> bool:
+        """From inside routing there is no stack for a commit, so that is left to the turn's end."""
+        return self.promised and self._node.store.log.urgent
+
     def _catch_up(self) -> None:
         if self.upload and not self.waiting:
             self._next_piece()
@@ -139,14 +160,22 @@ class Outbox:
             if self._behind:
                 self.waiting = self._behind.pop(0)
                 self._behind_bytes -= len(self.waiting)
-        if self.borrowed:
-            self._repay(len(self.waiting) + self._behind_bytes + _PIECE_BYTES * len(self._behind))
+
+    def _settle_up(self) -> None:
+        """Owe the node's memory all that waits, beyond as much as one buffer."""
+        needed = self.waiting_bytes() + _PIECE_BYTES * len(self._behind) - self.size
+        if needed > self.borrowed:
+            self._node.memory.owe(needed - self.borrowed)
+            self.borrowed = needed
+        else:
+            self._repay(max(0, needed))
 
     def _repay(self, still_needed: int) -> None:
         if self.borrowed > still_needed:
             self._node.memory.repay(self.borrowed - still_needed)
             self.borrowed = still_needed
-            self._drained *= still_needed > 0
+            if not still_needed:
+                self._drained = self.permitted = 0
 
     def _write(self, data: "Buffer", count: int) -> None:
         """Write what is next to leave. Whatever the stream does not take is then waiting."""

@@ -124,7 +124,7 @@ class Session(Subscriber):
 
     def may_queue(self, size: int) -> bool:
         connection = self.connection
-        return connection is not None and connection.is_open and connection.outbox.borrow(size)
+        return connection is not None and connection.is_open and connection.outbox.may_borrow(size)
 
     def is_listening(self) -> bool:
         """Tell whether the client has a subscription of any kind."""
@@ -176,6 +176,8 @@ class Session(Subscriber):
         connection = self.connection
         if connection is None or not connection.is_open or (qos and self.room <= 0):
             return False
+        if qos and self.router.memory.is_short:  # It waits on flash meanwhile.
+            return False
         is_remembering = qos and (self.backlog.marks or self._retained)
         if is_remembering and self._releasing() + len(self._retained) >= self.router.store.window:
             return False
@@ -200,6 +202,8 @@ class Session(Subscriber):
         elif held:
             self.backlog.release(message.seq)
         return True
+
+    deliver = send  # type: ignore[assignment]  # A Pico's stack cannot spare the call between.
 
     def send_retained(self, message: "Message", options: int) -> None:
         room = self.room

@@ -102,7 +102,6 @@ class Admission:
             elif not backlog.expendable:
                 router.losses.note(backlog.kind, backlog.name, 1, qos > 0)
             was_promised |= qos > 0
-        router.losses.save()
         return was_promised
 
     def _is_worth_waiting_for(self, destination: Destination, message: "Message") -> bool:

@@ -5,6 +5,7 @@ actions until before the commit, and writing to peers until after it.
 """
 
 from midge.compat import TYPE_CHECKING, const
+from midge.errors import SHORTAGES
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -62,7 +63,7 @@ class Agenda:
                 for _ in range(len(actions)):
                     actions[0][0](*actions[0][1])
                     actions.pop(0)
-        except MemoryError:
+        except SHORTAGES:
             self._monitor.is_heap_short = True
             for place in range(1, len(actions)):  # It goes last, in case it always fails.
                 actions[place - 1], actions[place] = actions[place], actions[place - 1]
@@ -82,7 +83,7 @@ class Agenda:
     def _work(self, worker: Worker) -> bool:
         try:
             return worker.work()
-        except MemoryError:
+        except SHORTAGES:
             self._monitor.is_heap_short = True
             worker.starve()
             return True

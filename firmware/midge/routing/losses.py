@@ -43,6 +43,7 @@ class Losses:
         self._router = router
         self._node_name = node_name
         self._entries: dict[bytes, Backlog] = {}
+        self._dropped: dict[bytes, int] = {}  # in this second
         self._unsaved: set[Backlog] = set()  # entries that are still to be made durable
 
     def recover(self, entries: "list[Backlog]") -> None:
@@ -65,10 +66,16 @@ class Losses:
         marks[_UNTOLD] += count
         marks[_GUARANTEED] += count * is_guaranteed
         # What a slow reader misses of a Direct stream is not worth the flash.
-        if (kind or is_guaranteed) and not entry.kind:
+        if (kind or is_guaranteed) and not (entry.kind or entry in self._unsaved):
+            self._router.agenda.later(self.save)  # which comes before the commit
+            self._router.store.log.urgent |= is_guaranteed
             self._unsaved.add(entry)
         entry.touch(is_guaranteed)
         entry.marks = marks
+
+    def note_dropped(self, name: bytes) -> None:
+        """As note(), for a Direct message that a slow reader has missed. There may be many."""
+        self._dropped[name] = self._dropped.get(name, 0) + 1
 
     def save(self) -> None:
         """Have the next commit hold the entries that note() has started."""
@@ -106,6 +113,9 @@ class Losses:
 
     def each_second(self) -> None:
         """Tell the consumers that have room again, and drop the entries that have served."""
+        while self._dropped:
+            name, count = self._dropped.popitem()
+            self.note(b"", name, count, False)
         if not self._entries:
             return
         self._date_entries()

@@ -5,7 +5,8 @@ admission.py says what happens where there is no room for it.
 """
 
 from midge.compat import TYPE_CHECKING, const
-from midge.errors import StoreError
+from midge.errors import SHORTAGES, StoreError
+from midge.memory import Memory
 from midge.routing.admission import Admission
 from midge.routing.agenda import Agenda
 from midge.routing.destination import KEEP, NOW, name_of
@@ -48,6 +49,8 @@ class Router:
         self.limits = limits
         self.monitor = monitor
         self.agenda = Agenda(monitor)
+        self.memory = Memory()
+        self.copied = 0  # bytes of the message being routed that outboxes may have to hold
         self.retainer = Retainer(store, clock, limits, monitor)
         self.admission = Admission(self)
         self.losses = Losses(self, name)
@@ -112,7 +115,7 @@ class Router:
         missed = self.admission.missed
         if missed:
             missed.clear()
-        self.refusal = ""
+        self.refusal, self.copied = "", 0
         now: list[tuple[Destination, int]] = []
         stored: dict[Backlog, int] = {}  # with the options for its delivery
         self._plan(message, origin, count, now, stored)
@@ -135,10 +138,6 @@ class Router:
         if retain:
             self.on_retain(message, origin)
         return FULL if self.refusal else reason
-
-    def refuse(self, qos: int, cause: str, text: str) -> None:
-        self.monitor.count("refused/" + cause)
-        self.refusal = text
 
     def trim(self, backlog: "Backlog") -> None:
         """Bring a backlog within its quota, as far as it has messages that may be dropped."""
@@ -207,7 +206,7 @@ class Router:
         for destination, options in now:
             try:
                 destination.deliver(message, options)
-            except MemoryError:
+            except SHORTAGES:
                 is_lost |= not destination.starve()
         if is_lost:  # Its publisher must not be acknowledged.
             raise MemoryError
@@ -215,10 +214,11 @@ class Router:
     def _account_for_missed(
         self, message: "Message", origin: object, reason: int, receipt: "Receipt | None"
     ) -> int:
-        self.refusal = self.refusal or self.admission.refusal(message, origin, reason == ACCEPTED)
+        self.refusal = self.admission.refusal(message, origin, reason == ACCEPTED)
         if self.refusal or not self.admission.record(message, origin):
             return reason
         if receipt:  # It must not outlive the record of the gap, or nobody would try again.
+            self.losses.save()
             self.store.commit()
         return SKIPPED
 

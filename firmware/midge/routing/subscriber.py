@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 # Direct messages that may wait on flash behind a scan or a large message; later ones are dropped.
 _SPILLED_MAX = const(256)
+_SMALL_BYTES = const(256)  # Every connection has room for a message of this size.
 
 
 class Subscriber(Destination):
@@ -37,7 +38,7 @@ class Subscriber(Destination):
         raise NotImplementedError
 
     def may_queue(self, size: int) -> bool:
-        """Make room in RAM for a Direct message that has_room() is against, if that can be done."""
+        """Tell whether RAM is to spare for a Direct message that has_room() is against."""
         return False
 
     def send(self, message: Message, options: int, held: bool = False) -> bool:
@@ -58,8 +59,7 @@ class Subscriber(Destination):
         return not (waits or self.scans or self.streaming) and self.has_room(qos)
 
     def plan(self, message: Message, qos: int) -> int:
-        # The application's payloads come whole, however large; an outbox could not hold them.
-        is_large = message.upload or message.size > 2 * self.router.limits.buffer_bytes
+        is_large = message.upload or (message.size > _SMALL_BYTES and not self._may_copy(message))
         if not is_large and self.takes_now(qos):
             return NOW
         if qos:
@@ -75,8 +75,16 @@ class Subscriber(Destination):
         if not behind and self.may_queue(message.size + len(message.topic + message.properties)):
             return NOW
         self.router.monitor.count("dropped/slow_subscriber")
-        self.router.losses.note(b"", self.backlog.name, 1, False)
+        self.router.losses.note_dropped(self.backlog.name)
         return DROP
+
+    def _may_copy(self, message: Message) -> bool:
+        """Tell whether RAM could hold a message for one more reader that does not take it."""
+        router = self.router
+        router.copied += message.size
+        # The application's payloads come whole, however large.
+        most = 2 * router.limits.buffer_bytes
+        return message.size <= most and router.copied <= max(most, router.memory.spare())
 
     def starve(self) -> bool:
         for scan in self.scans:  # A generator does not outlive an exception, so it starts again.

@@ -27,7 +27,6 @@ class Backlog:
     # The claimant sets these at every start, and the quota.
     count_max = 0  # messages, with DROP_OLDEST; 0 for any number
     when_full = SKIP
-    drop_oldest = False
     expendable = False  # with DROP_OLDEST: it is emptied before any other backlog gives way
 
     shed_to = 0  # Direct messages up to here are gone

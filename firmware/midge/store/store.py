@@ -47,6 +47,7 @@ if TYPE_CHECKING:
 
 _RECORD_OVERHEAD = const(256)  # beyond the packet: header, destinations and a receipt
 _CHUNK_BYTES_MIN = const(64)
+_AHEAD = const(2)  # segments: about what a busy turn writes
 _RESERVE = const(-1)  # in place of the headroom to spare: a write that may even use the reserve
 _FAILURES = OSError, RuntimeError  # the last is a full stack
 
@@ -71,6 +72,9 @@ class Store:
         self.compactor = Compactor(self.catalog, self.retained)
         self.size = medium.count * medium.segment_bytes
         self.is_short = False  # long backlogs are missing messages for want of it
+        self.is_busy = False  # tidy() has work, however little garbage there is
+        self._wanted = 0  # segments of headroom that a message has come close to needing
+        self._is_wanted_guaranteed = False
         self.headroom = medium.count // 8  # segments
         # Told of each message that has given way, and whether it was Guaranteed.
         self.on_shed: Callable[[Backlog, bool], object] = lambda backlog, was_guaranteed: None
@@ -85,7 +89,13 @@ class Store:
     def has_room_for(self, message: Message, spared: int = 0) -> bool:
         """Make room for a message if that can be done, leaving so many segments of headroom."""
         size = _RECORD_OVERHEAD + len(message.topic) + len(message.payload)
+        if self._spare() > spared + _AHEAD + size // self.log.segment_bytes:
+            self.is_short &= spared != self.headroom
+            return True
         has_room = self._find_room(size, message.qos > 0, spared)
+        if has_room:
+            self._wanted, self.is_busy = max(self._wanted, spared + _AHEAD), True
+            self._is_wanted_guaranteed |= message.qos > 0
         if spared == self.headroom:
             self.is_short = not has_room
         return has_room
@@ -251,22 +261,41 @@ class Store:
         log.urgent, self._failures = False, 0
 
     def tidy(self) -> bool:
-        """Take one step of compaction if it is due. Return whether there is more to do."""
-        log = self.log
+        """Take a step of compaction if it is due. Return whether there is more to do.
+
+        It keeps ahead of the messages, because from inside routing a Pico has no stack for it.
+        """
+        wanted, is_guaranteed = self._wanted, self._is_wanted_guaranteed
+        self._wanted, self._is_wanted_guaranteed = 0, False
         if not self.compactor.sweeping:
-            # Raw flash lasts longest when swept late; files should not fill a disk with garbage.
-            half = log.garbage > log.segment_bytes * max(8, len(log.order) // 2)
-            ripe = half or log.garbage >= max(self.size // 16, log.segment_bytes)
-            # Two segments go to the checkpoint. Any later, and _make_room() would do it at once.
-            margin = log.medium.count // 16 if ripe else 2
-            spare = self._spare()
-            # Once long backlogs have stopped, only the room for retained values is at stake.
-            spare -= self.headroom if ripe or spare > self.headroom else self.headroom // 2
-            late = log.garbage >= self._worthwhile() and spare <= margin
-            if not (late or (half and not log.medium.wears)):
+            if is_guaranteed and self.log.garbage < self._worthwhile():
+                self._give_way(self._worthwhile())
+            if not self._is_sweep_due():
+                self.is_busy = False
                 return False
+        self.is_busy = True
         self._step()
+        while wanted and self.compactor.sweeping and self._spare() < self._least(wanted) - 1:
+            self._step()
         return True
+
+    def _is_sweep_due(self) -> bool:
+        log = self.log
+        # Raw flash lasts longest when swept late; files should not fill a disk with garbage.
+        half = log.garbage > log.segment_bytes * max(8, len(log.order) // 2)
+        ripe = half or log.garbage >= max(self.size // 16, log.segment_bytes)
+        margin = max(log.medium.count // 16 * ripe, _AHEAD)
+        spare = self._spare()
+        # Once long backlogs have stopped, only the room for retained values is at stake.
+        spare -= self.headroom if ripe or not self.is_short else self.headroom // 2
+        late = log.garbage >= self._worthwhile() and spare <= margin
+        return late or (half and not log.medium.wears)
+
+    def _least(self, spared: int) -> int:
+        """Return the headroom to leave just now. A sweep gives back what its checkpoint took."""
+        if not self.compactor.sweeping or self.is_short:
+            return spared
+        return max(0, spared - 2 - 2 * (self.catalog.size // self._catalog_bytes_per_segment))
 
     def compact(self) -> None:
         """Give back all the room that can be had, however long it takes."""
@@ -329,6 +358,7 @@ class Store:
                 compactor.sweeping or log.garbage >= log.segment_bytes // 4
             ):
                 self.progress()
+                self.is_busy = True
                 compactor.step()
 
     def _make_room(self, size: int, guaranteed: bool, spared: int, growth: int = 0) -> None:
@@ -352,7 +382,7 @@ class Store:
         may_pause = not (self.is_short and spared == self.headroom)
         spared += size // log.segment_bytes
         # A head that was opened from the reserve takes no messages, or the reserve would erode.
-        while (lack := spared + (not log.fits(size)) - self._spare(growth)) > 0:
+        while (lack := self._least(spared) + (not log.fits(size)) - self._spare(growth)) > 0:
             wanted = max(self._worthwhile(), (lack - 1) * log.segment_bytes if spared else 0)
             if self.compactor.sweeping and not may_pause:
                 return False
@@ -387,6 +417,7 @@ class Store:
     def _step(self) -> None:
         self.commit()  # what compaction takes for dead must be dead after a cut too
         self.progress()
+        self.is_busy = True
         try:
             self.compactor.step()
         except Exception as error:
