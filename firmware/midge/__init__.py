@@ -15,6 +15,7 @@ __version__ = "0.1.0"
 def __getattr__(name: str) -> object:
     # Loaded on first use, so that importing one layer does not bring in those above it.
     if name == "Broker":
+        __import__("midge.store.store")  # first, as a board has no stack for deeply nested imports
         from midge.broker import Broker
 
         return Broker

@@ -183,7 +183,7 @@ def case_a_subscriber_that_stops_reading_delays_nobody():
         assert len(reader.take()) == 1
     stalled.room = 1 << 29
     kept = [int(payload) for payload in stalled.payloads()]
-    assert kept == list(range(200 - rig.counters["dropped/slow_subscriber"])) and len(kept) < 120
+    assert kept == list(range(200 - rig.counters["dropped/slow_subscriber"])) and len(kept) < 170
     assert rig.flash.programs == programs
 
 

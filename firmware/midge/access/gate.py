@@ -57,20 +57,20 @@ class Gate:
         if listener.get("anonymous") or not self.needs_login:
             self._owners.add(self.guests[vpn])
 
-    def admit(self, client: "Client", request: "Connect") -> None:
-        """Welcome a client, now or in a later turn. Raises ProtocolError."""
+    def admit(self, client: "Client", request: "Connect") -> "Guest | None":
+        """Return who a client is, or None to welcome it in a later turn. Raises ProtocolError."""
         listener = client.listener
         is_open = listener.get("anonymous") or not self.needs_login
         if listener.get("admin"):
-            self._enter(client, request, CABLE)
-        elif request.user in self.users or (request.user and (self.names_matter or not is_open)):
+            return self._check_id(request, CABLE)
+        if request.user in self.users or (request.user and (self.names_matter or not is_open)):
             client.parked = b""
             user = self.users.get(request.user or b"", self._stranger)
             self._waiting.append((client, request, user, self._is_known(user, request.client_id)))
-        elif is_open:
-            self._enter(client, request, self.guests[listener.get("vpn", "")])
-        else:
-            raise ProtocolError(FORBIDDEN, "login", request.client_id)
+            return None
+        if is_open:
+            return self._check_id(request, self.guests[listener.get("vpn", "")])
+        raise ProtocolError(FORBIDDEN, "login", request.client_id)
 
     def owner_of(self, user_name: bytes, name: bytes) -> "Guest | None":
         """Return the user that stored a session or a will, if its world still holds that name."""
@@ -143,12 +143,13 @@ class Gate:
                 user.recent_ids = (digest,) + user.recent_ids[: _RECENT_IDS - 1]
             early, client.parked = client.parked or b"", None
             try:
-                self._enter(client, request, user)
+                client.welcome(request, self._check_id(request, user))
             except ProtocolError as error:
                 client.refuse(*error.args)
             client.feed(early)
 
-    def _enter(self, client: "Client", request: "Connect", user: "Guest") -> None:
+    def _check_id(self, request: "Connect", user: "Guest") -> "Guest":
+        """Return the user, unless the client id that it asks for is another's."""
         name = request.client_id and user.inward(request.client_id)
         session = self._server.sessions.get(name)
         is_theirs = self.reserved.get(name, user) is user
@@ -156,7 +157,7 @@ class Gate:
             text = "%r asked for client id %r, which is another user's" % (user.name, name)
             self._server.node.monitor.event("login/failed", text)
             raise ProtocolError(FORBIDDEN, "client_id", name)
-        client.welcome(request, user)
+        return user
 
     def _may_take(self, session: "Session", user: "Guest", clean: bool) -> bool:
         """A session whose owner can no longer log in may pass on, if that gives nothing away."""

@@ -50,9 +50,9 @@ class Burst:
 
         It also stops once the agenda is crowded, and the caller must then run the actions.
         """
+        self.stop, self.end = at, end
         if client.resume is not None:
             return at
-        self.stop, self.end = at, end
         while self.stop < end and client.is_open:
             self.start = at = self.stop
             if not (

@@ -82,13 +82,17 @@ class Client(Connection):
             if reader.more:
                 self._start_long_connect(reader)
             else:
-                self.server.admit(self, Connect(self, reader))
+                request = Connect(self, reader)
+                if user := self.server.admit(self, request):
+                    self.welcome(request, user)
         elif first & 0xF0 == _PUBLISH:
             self.read_publish(first, reader)
         elif first in (_PUBACK, _PUBREC, _PUBREL, _PUBCOMP):
             self._read_acknowledgement(session, first, reader)
         elif first in (_SUBSCRIBE, _UNSUBSCRIBE):
-            Subscribing(self.server, self, session, first == _SUBSCRIBE, reader)
+            Subscribing(self.server, self, session, first == _SUBSCRIBE, reader).read_filters(
+                reader
+            )
         elif first == _PINGREQ:
             reader.finish()
             self.send(b"\xd0\0")
@@ -139,7 +143,9 @@ class Client(Connection):
         else:
             whole = Reader(memoryview(self._hello))
             whole.end, self._hello, self.was_interrupted = len(self._hello), b"", False
-            self.server.admit(self, Connect(self, whole))
+            request = Connect(self, whole)
+            if user := self.server.admit(self, request):
+                self.welcome(request, user)
 
     def welcome(self, request: Connect, user: "Guest") -> None:
         """Open the session, now that it is known who asks. Raises ProtocolError."""

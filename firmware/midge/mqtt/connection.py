@@ -104,7 +104,10 @@ class Connection(Worker):
         if self.held:
             count += self._restore_held()
         try:
-            self._read(count)
+            if self.burst is None:
+                self._read_packets(0, count)
+            elif self.burst.take(self, 0, count) < count or self.node.agenda.actions:
+                self._read_packets(self.burst.stop, count)
         except SHORTAGES:
             self.starve()
 
@@ -123,11 +126,6 @@ class Connection(Worker):
         held, self.held = self.held, b""
         self.node.memory.repay(len(held))
         return copy(self.node.inbox, 0, held, 0, len(held))
-
-    def _read(self, end: int) -> None:
-        at = 0 if self.burst is None else self.burst.take(self, 0, end)
-        if at < end or self.node.agenda.actions:
-            self._read_packets(at, end)
 
     def _read_packets(self, at: int, end: int) -> None:
         """Go on from where the fast path has stopped, and hold on to a partial packet."""

@@ -76,18 +76,15 @@ class Outbox:
             self.used = copy(self.buffer, self.used, data, 0, len(data))
         else:
             self._set_aside(data)
-            if self._awaits_commit():
-                self._settle_up()
-            else:
-                self.flush()
+            self.flush()
 
     def put_from(self, data: "Buffer", count: int) -> None:
         """As put(data[:count]), but what overflows the buffer goes straight to the stream."""
-        if self.used + count > self.size and not self._awaits_commit():
+        if self.used + count > self.size:
             self.flush()
         if self.used + count <= self.size:
             self.used = copy(self.buffer, self.used, data, 0, count)
-        elif self.used or self.waiting or self.upload or self.broken or self._awaits_commit():
+        elif self.waiting or self.upload or self.broken:
             self._set_aside(memoryview(data)[:count])
         else:
             own, self.buffer, self.used = self.buffer, data, count
@@ -112,6 +109,7 @@ class Outbox:
             return False
         try:
             if self.promised and self._node.store.log.urgent:
+                self._node.router.losses.save()
                 self._node.store.commit()
             self.promised = False
             if self.waiting or self.upload:
@@ -142,10 +140,6 @@ class Outbox:
         if not self.borrowed:
             self._drained_before = -1
         return was_still and self.borrowed > 0
-
-    def _awaits_commit(self) -> bool:
-        """From inside routing there is no stack for a commit, so that is left to the turn's end."""
-        return self.promised and self._node.store.log.urgent
 
     def _catch_up(self) -> None:
         if self.upload and not self.waiting:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from midge.access.vpn import Vpn
     from midge.admin import Request
     from midge.mqtt.burst import Burst
+    from midge.mqtt.guest import Guest
     from midge.mqtt.handshake import Connect
     from midge.mqtt.outbox import Stream
     from midge.node import Node
@@ -112,11 +113,11 @@ class Server:
         strangers = [client for client in self.clients if client.is_open and not client.session]
         return max(strangers, key=lambda c: (c.parked is None, self._age_ms(c)), default=None)
 
-    def admit(self, client: Client, request: "Connect") -> None:
+    def admit(self, client: Client, request: "Connect") -> "Guest | None":
+        """Return who a client is. If that takes a while, the gate welcomes it later."""
         if self.gate:
-            self.gate.admit(client, request)
-        else:
-            client.welcome(request, CABLE if client.listener.get("admin") else GUEST)
+            return self.gate.admit(client, request)
+        return CABLE if client.listener.get("admin") else GUEST
 
     def open_session(
         self, client: Client, request: "Connect", client_id: bytes

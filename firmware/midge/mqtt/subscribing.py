@@ -51,15 +51,14 @@ class Subscribing:
         if reader.at == reader.end and not reader.more:  # 3.8.3: at least one filter
             raise ProtocolError(PROTOCOL_ERROR)
         self._reasons = bytearray()
-        self._read_filters(reader)
 
-    def _read_filters(self, reader: "Reader") -> None:
+    def read_filters(self, reader: "Reader") -> None:
         connection, buffer = self._connection, reader.buffer
         while reader.at < reader.end or reader.more:
             at = reader.at
             size = buffer[at] << 8 | buffer[at + 1] if at + 2 <= reader.end else 0
             if reader.more and at and at + 2 + size + self._adding > reader.end:
-                connection.resume = self._read_filters
+                connection.resume = self.read_filters
                 return
             if len(self._reasons) >= len(buffer):  # the answer has to fit in RAM
                 raise ProtocolError(FULL, "filters")

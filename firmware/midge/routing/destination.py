@@ -3,7 +3,6 @@
 from midge.compat import TYPE_CHECKING, const
 from midge.errors import LimitError, MidgeError
 from midge.routing.agenda import Worker
-from midge.store.backlog import DROP_OLDEST, REFUSE, SKIP
 from midge.topics.filters import filter_text
 
 if TYPE_CHECKING:
@@ -76,9 +75,8 @@ class Destination(Worker):
         return b""
 
     def set_when_full(self, word: str) -> None:
-        if word not in (SKIP, REFUSE, DROP_OLDEST):
-            text = "when_full is %r, but must be %r, %r or %r"
-            raise MidgeError(text % (word, SKIP, REFUSE, DROP_OLDEST))
+        if word not in ("skip", "refuse", "drop_oldest"):
+            raise MidgeError('when_full is %r; use "skip", "refuse" or "drop_oldest"' % word)
         self.backlog.when_full = word
 
     def wake(self) -> None:

@@ -57,7 +57,7 @@ class Losses:
         now = [0, clock.date()] if clock.boot_date else [clock.boot, clock.uptime]
         if not marks[_UNSEEN]:
             marks[_SINCE : _SINCE + 2] = now
-            whose = repr(name.decode()) if name else "the retained table"
+            whose = "the retained table" if kind == RETAINED else repr(name.decode())
             self._router.monitor.event("backlog/gap", whose + " is missing messages", True)
         if not marks[_UNTOLD]:
             marks[_GAP_SINCE : _GAP_SINCE + 2] = now
@@ -79,7 +79,7 @@ class Losses:
 
     def save(self) -> None:
         """Have the next commit hold the entries that note() has started."""
-        for entry in list(self._unsaved):
+        for entry in list(self._unsaved) if self._unsaved else ():
             try:
                 self._router.store.define(entry, KIND, entry.name, b"", True)
             except StoreError:

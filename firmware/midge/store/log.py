@@ -241,8 +241,9 @@ class Log:
         fields = pack("<BBHIii", VERSION, checkpointing, extent, self.identity, erases, ~erases)
         fields += bytes(self.peek(source, 4, 4)) if source >= 0 else _ZEROS
         fields += pack_number(base)
-        self._put(index, 4, pack("<I", crc32(fields)) + fields)
-        self._put(index, 0, MAGIC)
+        for offset, data in (4, pack("<I", crc32(fields)) + fields), (0, MAGIC):
+            self.write(index, offset, data)
+            self.medium.sync()
         self._set_aside_worn(index)
         self.doomed.pop()
 
@@ -263,13 +264,10 @@ class Log:
         while self.doomed:
             index = self.doomed[-1]
             if min(self.peek(index, 0, 8)) < 0xFF:  # a worn block may have taken no write at all
-                self._put(index, 0, _ZEROS)
-                self._put(index, 4, _ZEROS)
+                for offset in 0, 4:
+                    self.write(index, offset, _ZEROS)
+                    self.medium.sync()
             self.free.append(self.doomed.pop())
-
-    def _put(self, index: int, offset: int, data: bytes) -> None:
-        self.write(index, offset, data)
-        self.medium.sync()
 
 
 class Cursor:
