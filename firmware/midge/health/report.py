@@ -32,6 +32,8 @@ _SPOOLS = (b"U", b"B")  # kinds of backlog that an outage fills
 _LIMITS = ("clients", "sessions", "subscriptions", "retained", "packet_bytes")
 _RESET_CAUSES = ("PWRON_RESET", "HARD_RESET", "WDT_RESET", "DEEPSLEEP_RESET", "SOFT_RESET")
 _PAGE_BYTES = const(880)  # which leaves room for the topic and a stamp
+_SMALL_PAGE_BYTES = const(560)  # in a tight heap, which has few long gaps
+_TIGHT_HEAP_BYTES = const(24 << 10)
 _AGE_RECORDS = const(32)  # read in search of a backlog's oldest message
 _NAME_CHARACTERS = const(64)
 _RATE_SECONDS = const(10)  # of uptime before an average means anything
@@ -66,9 +68,15 @@ def _contents(reporter: "Reporter") -> "Iterator[tuple[bytes, Any, Any]]":
     wants_figures = any(f.split(b"/")[1] not in (b"node", b"status") for _, f in reporter.listeners)
     level = b""
     for page in pages(reporter):
-        status = page if level else reporter.survey(page) if reporter.survey else [page]
-        yield b"$SYS/node/" + node.name.encode() + level, page, dumps
-        yield b"$SYS/status" + level, status, dumps
+        reports = reporter.survey(page) if reporter.survey else None
+        data = dumps(page)
+        if not (reports or wants_figures):
+            page.clear()  # Sending copies the data, and needs the gaps that this leaves.
+        yield b"$SYS/node/" + node.name.encode() + level, data, bytes
+        if reports:
+            yield b"$SYS/status", reports, dumps
+        else:
+            yield b"$SYS/status" + level, data, bytes if level else _in_list
         level = b"/more"
         if wants_figures:
             from midge.health.figures import Figures, as_text
@@ -77,6 +85,10 @@ def _contents(reporter: "Reporter") -> "Iterator[tuple[bytes, Any, Any]]":
             for name, value in reporter.figures.flatten(page):
                 if value is not None:
                     yield b"$SYS/" + name.encode(), value, as_text
+
+
+def _in_list(item: bytes) -> bytes:
+    return b"\x81" + item  # CBOR for a list of one
 
 
 def _is_any_busy(router: "Router", topic: bytes) -> bool:
@@ -94,14 +106,16 @@ def pages(reporter: "Reporter") -> "Iterator[dict[str, Any]]":
     node = reporter.server.node
     losses = node.router.losses.unseen()
     page = _describe_node(reporter, sum(loss["count"] for loss in losses))
-    size = len(dumps(page))
+    size, uptime = len(dumps(page)), node.clock.uptime
+    is_tight = reporter.heap and reporter.heap["free"] < _TIGHT_HEAP_BYTES
+    most = _SMALL_PAGE_BYTES if is_tight else _PAGE_BYTES
     for table, key, row in _rows(node, losses):
         growth = len(dumps((key, row)))
         # A bridge's report crosses no link, and a bridge has the RAM.
-        if size + growth + len(table) > _PAGE_BYTES and not reporter.survey:
+        if size + growth + len(table) > most and not reporter.survey:
             page["more"] = True
             yield page
-            page, size = {"uptime": page["uptime"]}, 0
+            page, size = {"uptime": uptime}, 0
         size += growth + (0 if table in page else len(table) + 2)
         if key:
             page.setdefault(table, {})[key] = row

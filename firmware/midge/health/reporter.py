@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 _PERIOD_MS = const(10_000)
 _UNHEARD_PERIOD_MS = const(60_000)
+_RETRY_MS = const(2000)  # well within the time that `midge status` waits
 _SOONEST_MS = const(100)  # so that a flood of SUBSCRIBEs is no flood of reports
 
 
@@ -71,6 +72,7 @@ class Reporter:
             for pause_ms in self._round or ():
                 return pause_ms
         except (MemoryError, OSError, ValueError):  # a report is not worth stopping for
+            self._round, self._period_ms = None, _RETRY_MS
             self.server.node.monitor.count("dropped/health")
         self._round = None
         return max(0, self._period_ms - ticks_diff(now, self._reported_at))
