@@ -11,7 +11,7 @@ from tests.pico_w.site import PORT
 from tests.support.client import properties
 from tools.pico.network import BOARD
 
-_KEEPALIVE_SECONDS = 20
+_KEEPALIVE_SECONDS = 120  # which paho counts in this computer's time, however slow the emulator
 _UNANSWERED_MAX = 4
 
 
@@ -67,9 +67,9 @@ class Device:
     def publish(self, topic, payload, retain=False):
         self._unanswered[self._paho.publish(topic, payload, 1, retain).mid] = topic, payload
 
-    def report(self):
+    def report(self, insists=False):
         """Publish the next reading, unless too many are unanswered."""
-        if self._paho and self.pending() < _UNANSWERED_MAX:
+        if self._paho and (insists or self.pending() < _UNANSWERED_MAX):
             self._readings += 1
             self.publish(f"boat/{self.name}/reading", b"%032d" % self._readings)
 

@@ -176,6 +176,10 @@ def cut_the_power(boat):
         pico.power_on()
         boat.site.watch()
         print(f"It listened {pico.state().seconds:.1f} s after the power came back")
+        for device in boat.devices:
+            device.report(
+                insists=True
+            )  # Only by sending does it learn that its connection is gone.
         boat.carry_on()
 
 

@@ -38,6 +38,9 @@ class Loop:
 
     def wait(self, timeout_ms: int) -> None:
         """Wait until something is ready."""
+        if self._ready_end and self._ready[self._ready_end - 2] is not None:
+            # A handler raised. Those after it go first, or one that always does would starve them.
+            return self._clock.update()
         # Noted first and handled later, as ipoll() does not survive a change to what it watches.
         self._ready_end = 0
         for entry in self._poll.ipoll(timeout_ms):

@@ -48,11 +48,18 @@ class _Socket:
             self._node.monitor.count("link/send_failed")
 
     def _read(self, events: int) -> None:
+        size = _DATAGRAM_BYTES
         for _ in range(2 * _FRAMES):
             try:
-                datagram, address = self._socket.recvfrom(_DATAGRAM_BYTES)
+                datagram, address = self._socket.recvfrom(size)
             except OSError:
                 break
+            except MemoryError:
+                # It allocates the whole size, however short the datagram. With less, short ones
+                # keep the link up, and a long one is cut, refused and sent again.
+                self._node.monitor.is_heap_short = True
+                size //= 2
+                continue
             self.receive(datagram, address, self._node.clock.now)
         for link in self._links:
             link.deliver()
