@@ -65,6 +65,25 @@ def test_a_frame_that_finds_no_memory_is_sent_again():
     assert (bytes(listener.heard), failures, sender.resets) == (b"reading", [], 0)
 
 
+def test_a_link_that_can_greet_but_send_nothing_starts_again():
+    inboxes = [], []
+
+    def send(frame):
+        if len(frame) > 100:
+            raise MemoryError
+        inboxes[1].append(frame)
+
+    links = Link(send, 200, 4), Link(inboxes[0].append, 200, 4)
+    for now in range(0, 60_000, 50):
+        for link, inbox in zip(links, inboxes, strict=True):
+            while inbox:
+                link.receive(inbox.pop(0), now)
+            link.tick(now)
+        if now == 1000:
+            links[0].open(Talker()).write(bytes(200), 200)
+    assert links[0].resets == 1 and links[0].up and not links[0].queue
+
+
 def test_sequence_numbers_wrap():
     inboxes = [], []
     sender, receiver = (Link(inbox.append, 1, 8) for inbox in inboxes)

@@ -121,3 +121,14 @@ def test_a_level_with_more_children_than_a_word_can_add_up_stays_sound():
     for compiled in filters[:-1]:
         assert trie.remove(compiled, 1)
     assert [trie.match(topic, 0, len(topic)) for topic in filters[-2:]] == [0, 1]
+
+
+def test_newest_first_misses_no_filter_that_stays():
+    trie, filters, seen = Trie(), [b"a/%d" % number for number in range(200)], set()
+    for compiled in filters:
+        trie.add(compiled, 1, 0, 0)
+    for compiled in trie.newest_first(1):
+        seen.add(compiled)
+        if len(filters) > 50:
+            trie.remove(filters.pop(len(seen) * 7 % len(filters)), 1)
+    assert seen >= set(filters)

@@ -45,6 +45,7 @@ _NONCE = const(0x7FFFFFF)  # keeps a checksum's seed a small integer on a board
 _PROBE_MS = const(500)  # of silence before a hello
 _RESEND_MS = const(1500)  # the longest that backing off delays a resend
 _DEAD_MS = const(6000)
+_FUTILE_RESENDS = const(24)  # in a row, after which the link starts again
 
 # A queued frame is a list of these. TURN counts transmissions, and so orders them.
 _NUMBER = const(0)
@@ -109,7 +110,7 @@ class Link:
         self._blocked: list[Channel] = []
         self._held: dict[int, bytes] = {}  # arrived early, by sequence number
         self._first = self._expected = 0  # sequence numbers: of queue[0]; the next to deliver
-        self._turn = self._timeouts = self._waiting_since = 0
+        self._turn = self._timeouts = self._futile = self._waiting_since = 0
         self._ack_due = False
         self.round_trip_ms = self._jitter_ms = 0
         self.must_reset = False
@@ -280,7 +281,7 @@ class Link:
         del queue[:delivered]
         self._first = expected
         if newest:
-            self._waiting_since = now
+            self._waiting_since, self._futile = now, 0
             if sent_at is not None:
                 self._timeouts = 0
                 self._measure(ticks_diff(now, sent_at))
@@ -312,6 +313,9 @@ class Link:
             # One frame is enough: its acknowledgement shows which others were lost.
             self._waiting_since = now
             self._timeouts = min(self._timeouts + 1, 16)
+            # An end whose heap has no gap for a frame may have one for a hello. A reset frees it.
+            self._futile += 1
+            self.must_reset |= self._futile >= _FUTILE_RESENDS
             frame = flying.pop(0)
             frame[_TURN], frame[_SENT_AT] = _WAITING, None
         room = self._frames - len(flying)

@@ -131,7 +131,8 @@ class Interest:
         if not wide or wide in self._hiding or (self._port.merges and self._may_cover_others(wide)):
             self._hiding.discard(wide)
             for number in list(self._router.destinations):
-                for narrow in [entry[0] for entry in self._router.trie.filters(number)]:
+                # A list of them would be strewn over the whole heap, and leave no gap for a frame.
+                for narrow in self._router.trie.newest_first(number):
                     if not wide or (narrow != wide and covers(wide, narrow)):
                         self._settle(narrow, bool(wide))
                     yield

@@ -103,8 +103,17 @@ class Trie:
         cells = self.cells.words
         for key in self._held.get(subscriber, ()):
             cell = self._cell(key, subscriber)
-            compiled = b"\xfe" * (key & 1) + self.tree.path(key >> 1)[:-1]
-            yield compiled, cells[cell + HIT] & 0xFF, cells[cell + _TAG]
+            yield self._filter(key), cells[cell + HIT] & 0xFF, cells[cell + _TAG]
+
+    def newest_first(self, subscriber: int) -> "Iterator[bytes]":
+        """Yield filters while they come and go. One may come twice, and a new one not at all."""
+        place = self.count_of(subscriber)
+        while place := min(place, self.count_of(subscriber)):
+            place -= 1
+            yield self._filter(self._held[subscriber][place])
+
+    def _filter(self, key: int) -> bytes:
+        return b"\xfe" * (key & 1) + self.tree.path(key >> 1)[:-1]
 
     def count_of(self, subscriber: int) -> int:
         return len(self._held.get(subscriber, ()))
