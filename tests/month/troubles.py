@@ -204,23 +204,22 @@ def shared_power_cut(house):
 
 def full_retained_table(house):
     """What the table cannot take is recorded, and what it took outlives a power cut."""
-    hoarder = house.site.device("tagger", mqtt5=True, redials=False).join()
-    sent, held = 0, -1
-    while held < (held := house.site.report()["retained"]):
-        for sent in range(sent + 1, sent + 251):  # noqa: B020
-            hoarder.send(f"tag/{sent}", "1", retain=True)
-            hoarder.finish(but=8)
-        hoarder.finish()
-    hoarder.leave()
+    house.lose_link(house.site.cable.pull)  # or the bridge would supply what the table lacks
+    tagger = house.site.device("tagger", mqtt5=True, redials=False).join()
+    sent = house.site.report()["limits"]["retained"] + 50
+    for number in range(sent):
+        tagger.send(f"tag/{number}", "1", retain=True)
+        tagger.finish(but=16)
+    tagger.finish()
+    tagger.leave()
     house.routine()
     house.cut_power()
+    house.see_losses()
+    kept, missed = len(house.site.retained("tag/#")), house.books.recorded["T", ""]
+    assert kept + missed == sent > kept
+    house.regain_link(house.site.cable.plug)
     house.books.doubt(sent)
     house.audit()
-    house.lose_link(house.site.cable.pull)  # or the upstream broker would supply the rest
-    kept = len(house.site.retained("tag/#"))
-    house.regain_link(house.site.cable.plug)
-    missed = house.books.recorded["T", ""]
-    assert kept + missed == sent > kept
 
 
 def close(house):
