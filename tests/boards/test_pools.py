@@ -87,9 +87,9 @@ def patched(program, place, data):
     return program[:offset] + data + program[offset + len(data) :]
 
 
-def test_the_default_is_24_clients_and_a_limit_only_lowers_the_most():
-    wanted = None, 1, 28, 1000
-    assert [Pools.for_clients(each).clients for each in wanted] == [24, 1, 28, MOST_CLIENTS]
+def test_the_default_is_24_clients_and_a_limit_only_lowers_it():
+    wanted = None, 1, 12, 1000
+    assert [Pools.for_clients(each).clients for each in wanted] == [24, 1, 12, 24]
 
 
 @pytest.mark.parametrize(
@@ -137,7 +137,7 @@ def test_the_edit_matches_lwip_compiled_with_those_sizes(tmp_path):
 
 
 @on_pico_w
-@pytest.mark.parametrize("clients", [1, 4, 8, 17, 24, 25, MOST_CLIENTS])
+@pytest.mark.parametrize("clients", [1, 4, 8, 17, 23, MOST_CLIENTS])
 def test_all_that_moves_has_ram_of_its_own(program, symbols, clients):
     sized = Pools.for_clients(clients)
     before, after = as_image(program), as_image(pools.enlarge(program, sized))

@@ -17,8 +17,7 @@ from midge_host.build.image import Refused
 from midge_host.build.lwip_layout import ArpTable, Layout, SendMemory
 from midge_host.build.rp2 import FLASH_ADDRESS, as_image
 
-DEFAULT_CLIENTS = 24
-MOST_CLIENTS = 30  # Larger pools would leave Python the heap for fewer than the default.
+MOST_CLIENTS = 24  # Larger pools take the heap that more clients would need.
 
 # The SHA-256 of each official program that has carried 24 clients' traffic after this edit.
 _KNOWN = {
@@ -26,7 +25,6 @@ _KNOWN = {
     "ec0e043a3f1e197ce7893c3813d83b5e108f676584ece4ce25dc2229123e6894",  # RPI_PICO_W 1.25.0
 }
 
-_VACATED_BYTES = 17920  # in one piece, by the stock pools. So much send memory costs no heap.
 _MOST_SEND_BYTES = 64000  # Beyond this, lwIP is compiled with wider links between blocks.
 _MOST_ARP_ENTRIES = 127  # Beyond this, it is compiled with a wider index.
 _LEAST_PYTHON_HEAP_BYTES = 96 * 1024
@@ -44,14 +42,15 @@ class Pools:
     @classmethod
     def for_clients(cls, clients: int | None) -> Self:
         """Return pools for `limits.clients`. As everywhere, that is a limit and not a demand."""
-        clients = min(clients or DEFAULT_CLIENTS, MOST_CLIENTS)
+        clients = min(clients or MOST_CLIENTS, MOST_CLIENTS)
         return cls(
             clients=clients,
             # When all devices restart at once, each connects before its old connection has ended.
             # Those that have taken over free their old ones for the rest.
             connections=clients + max(2 * clients // 3, 4),
             segments=max(6 * clients + 16, stock.SEGMENTS.items),
-            send_bytes=max(min(576 * clients + 4096, _VACATED_BYTES) & ~0xFF, stock.SEND_BYTES),
+            # At its largest this just fits where the stock pools were, and so costs no heap.
+            send_bytes=max((576 * clients + 4096) & ~0xFF, stock.SEND_BYTES),
             # A packet holds a whole buffer until it is read, and all clients may send at once.
             # The others are for a link's datagram, and for an acknowledgement passing through.
             receive_buffers=max(clients + 2, stock.RECEIVE_BUFFERS.items),
