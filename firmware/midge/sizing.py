@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 # The heap that one entry takes in use. tests/speed/test_heap.py fills every table at once.
 _CONNECTION_BYTES = const(700)  # with a usual will, beyond its send buffer
 _SESSION_BYTES = const(530)
-_FILTER_BYTES = const(68)  # with a typical filter's text
+_FILTER_BYTES = const(64)  # with a typical filter's text
 _SPARE_FILTERS = const(8)  # for the administrator
 _REPORT_BYTES = const(3072)  # that a health report takes while it is made
 _USUAL_RETAINED = const(1024)  # topics, which come first in a small heap
@@ -40,7 +40,7 @@ def fit_buffers(limits: "Limits") -> None:
 
 def shares(room: int) -> "tuple[int, int, int]":
     """Return the sessions, bytes of filters and retained topics that fit in so much heap."""
-    retained = max(room // 8, min(room // 5, _USUAL_RETAINED * TOPIC_BYTES))
+    retained = max(room // 8, min(room // 4, _USUAL_RETAINED * TOPIC_BYTES))
     filters = (room - retained) * 5 // 8
     return (room - retained - filters) // _SESSION_BYTES, filters, retained // TOPIC_BYTES
 
@@ -64,7 +64,7 @@ def fit_tables(server: "Server", sockets: int, room: int) -> None:
     """
     limits, memory = server.node.limits, server.node.memory
     client_bytes, lasting = _client_bytes(limits), room // 32
-    most = room * (2 if sockets else 1) // 5 // client_bytes
+    most = room // (2 if sockets else 5) // client_bytes
     most = min(most, (free_bytes() - _turn_bytes(limits)) // client_bytes)
     limits.clients = min(limits.clients, sockets or most, max(2, most))
 
@@ -88,9 +88,10 @@ def fit_tables(server: "Server", sockets: int, room: int) -> None:
     entries = limits.clients * client_bytes + limits.sessions * _SESSION_BYTES
     left_over = max(0, room - lasting - entries - limits.filter_bytes)
     memory.room, memory.free = room, min(memory.free, lasting)
-    memory.lendable = entries + (left_over + _turn_bytes(limits)) // 2
+    clean = limits.clients * _SESSION_BYTES // 2  # the rest of their sessions, if none persists
+    memory.lendable = entries + clean + (left_over + _turn_bytes(limits)) // 2
     memory.tables = [
-        (server.clients, client_bytes - _SESSION_BYTES),
+        (server.clients, _CONNECTION_BYTES + limits.send_bytes),
         (server.sessions, _SESSION_BYTES),
     ]
 
@@ -100,4 +101,5 @@ def _turn_bytes(limits: "Limits") -> int:
 
 
 def _client_bytes(limits: "Limits") -> int:
-    return _CONNECTION_BYTES + limits.send_bytes + _SESSION_BYTES
+    """Half a session, as a persistent client's is counted among the sessions already."""
+    return _CONNECTION_BYTES + limits.send_bytes + _SESSION_BYTES // 2

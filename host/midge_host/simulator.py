@@ -27,8 +27,8 @@ _WIDE_HEAP_FACTOR = 1.75  # The same objects take 1.5 to 1.9 times the heap on 6
 _ROOMY_HEAP_BYTES = 8 << 20
 # Of a 32-bit heap, beyond what a board spends: on the simulator's own code, and on the names and
 # tables that an image in ROMFS keeps in the heap and frozen code does not.
-_SIMULATOR_BYTES = 3 << 10
-_ROM_BYTES = 24 << 10
+SIMULATOR_BYTES = 2 << 10
+_ROM_BYTES = 26 << 10
 _LEAST_HEAP_BYTES = 16 << 10
 _CODE_BYTES = 360 << 10  # of a board's filesystem, which the firmware's files take
 _DESCRIBE = (
@@ -67,7 +67,7 @@ def simulate(options: Options) -> NoReturn:
     frozen = options.frozen or bool(board and board.frozen)
     heap = options.heap
     if board and not heap:
-        heap = board.heap_bytes + board.psram_bytes + _SIMULATOR_BYTES + _ROM_BYTES * frozen
+        heap = board.heap_bytes + board.psram_bytes + SIMULATOR_BYTES + _ROM_BYTES * frozen
         heap = int(heap * (_WIDE_HEAP_FACTOR if is_wide else 1))
     # A limited heap gets the build that a board gets. Otherwise tracebacks keep their lines.
     search_path = [firmware.build(architecture, lean=bool(heap) or frozen)]

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterator
 
-from midge_host.boards import load_board
 from midge_host.build.firmware import compile_module
 from tools.bench import DEVICE, Figure
 from tools.pico.emulator import Pico, flash_image
@@ -13,7 +12,7 @@ WHERE = "emulated Pico"
 
 def measure() -> Iterator[Figure]:
     script = compile_module("bench.py", (DEVICE / "pico_routing.py").read_bytes(), "armv6m")
-    settings = {"store": {"size": 256 << 10}, "limits": load_board("pico").limits}
+    settings = {"store": {"size": 256 << 10}}
     files = {"bench.mpy": script, "midge.json": json.dumps(settings).encode()}
     with Pico(flash_image(files, midge=True)) as pico:
         results = json.loads(pico.run("import bench; bench.main()").splitlines()[-1])

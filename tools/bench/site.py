@@ -8,10 +8,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from midge.limits import Limits
 from midge_host.boards import Board
 from midge_host.passwords import hash_password
 from midge_host.processes import Midge, free_port, wait_until
+from midge_host.simulator import SIMULATOR_BYTES
 from tools.bench import DEVICE
 from tools.bench.frozen import frozen32
 from tools.bench.load import RawClient
@@ -19,9 +19,6 @@ from tools.bench.simulated import Simulated
 from tools.unix32 import micropython32
 
 KINDS = b"temperature", b"humidity", b"battery", b"state", b"power"
-# On rp2 the heap also holds 8 kB of machine code and the Wi-Fi service, but not the simulator's 5.
-_RP2_ALLOWANCE = 6 << 10
-_FAST_PATH_BYTES = 2900  # of that machine code: mqtt/runs.py, compiled for the RP2040
 _SPOOLED_BYTES_MAX = 64 << 10
 _SPURT = 256  # messages between two looks at the spool
 
@@ -62,23 +59,33 @@ def with_everything(site: Site) -> Site:
     return with_users(replace(site, settings=site.settings | features))
 
 
-def at_its_limits(board: Board) -> tuple[Site, int]:
-    """Return a site that fills every table of a board's profile, and the heap to run it in."""
-    limits = vars(Limits) | board.limits
-    site = Site(
+def on_board(board: Board) -> tuple[Site, int]:
+    """Return an empty site as `midge init` and `midge flash` leave a board, and its heap."""
+    limits = {"clients": board.clients} if board.has_wifi else {}
+    site = Site(store_bytes=1 << 20, frozen=board.frozen, settings={"limits": limits})
+    return with_users(site), board.heap_bytes + board.psram_bytes + SIMULATOR_BYTES
+
+
+def measured_limits(site: Site, heap: int) -> dict[str, int]:
+    with running(site, heap) as board, closing(RawClient(board.port, "a", 5, site.login)) as client:
+        client.subscribe(b"probe/answer")
+        client.send(client.publication(b"probe/ask", b"limits"))
+        limits: dict[str, int] = json.loads(client.receive()[1])
+    return limits
+
+
+def at_its_limits(site: Site, limits: dict[str, int]) -> Site:
+    """Return the site with every table full at once, and none of its clients persistent."""
+    return replace(
+        site,
         clients=limits["clients"],
         subscriptions=limits["subscriptions"] - 2,  # the node has a few of its own
         retained=limits["retained"],
         absent=limits["sessions"],
         queued=200,
-        store_bytes=1 << 20,
-        frozen=board.frozen,
-        settings={"limits": board.limits},
         at_once=limits["clients"],
         held_bytes=limits["buffer_bytes"],
     )
-    allowance = _RP2_ALLOWANCE - _FAST_PATH_BYTES * (not limits["burst_bytes"])
-    return with_users(site), board.heap_bytes - allowance * (board.port == "rp2")
 
 
 def state_topic(number: int) -> bytes:
@@ -107,7 +114,7 @@ def heap_in_use(client: RawClient) -> int:
     """Ask the probe, through a client that subscribes to its answers and expects nothing else."""
     client.send(client.publication(b"probe/ask", b""))
     used, counters = json.loads(client.receive()[1])
-    if short := [name for name in counters if "memory" in name]:
+    if short := [name for name in counters if "memory" in name or name == "heap/short"]:
         raise ConnectionError(f"the broker ran out of heap: {short}")
     return int(used)
 
