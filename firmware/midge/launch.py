@@ -16,6 +16,28 @@ _SETTINGS = const("/midge.json")
 _APPLICATION = const("/lib/midge_app")
 _GARBAGE_BYTES = const(64 << 10)  # that make a collection worth its 20 ms
 
+_gc: "Any" = gc  # CPython's has no threshold().
+
+
+class _Collector:
+    """Lets the less garbage gather, the fuller the tables are.
+
+    What lasts is strewn as far as the garbage reaches. Beyond that the heap stays in one piece,
+    which packets need.
+    """
+
+    def __init__(self, broker: "Broker") -> None:
+        self._node, self._server = broker.node, broker.server
+        self._entries = -1
+
+    def tick(self, now: int) -> int:
+        entries = len(self._server.clients) + len(self._server.sessions)
+        if entries != self._entries:
+            self._entries = entries
+            garbage = min(self._node.memory.spare() // 2, _GARBAGE_BYTES)
+            _gc.threshold(max(garbage, 3 * self._node.limits.buffer_bytes))
+        return 1000
+
 
 def boot() -> None:
     """Serve until Ctrl-C. A crash is recorded, and the board restarts."""
@@ -56,17 +78,13 @@ def open_broker(settings: "dict[str, Any]") -> "Broker":
         import network
 
         network.WLAN()  # An ESP32's radio takes its memory from what our heap would grow into.
-    collector: Any = gc  # whose threshold CPython spells otherwise
-    collector.threshold(8192)  # Often while loading, so that what stays is packed at one end.
+    _gc.threshold(8192)  # Often while loading, so that what stays is packed at one end.
     from midge.broker import Broker
 
     broker = Broker(settings)
     broker.node.agenda.run_actions()  # The application may publish before the first turn.
     gc.collect()
-    free = heap.free()
-    # What lasts is strewn as far as the garbage reaches. The rest stays in one piece, for buffers.
-    spare = free - 36 * broker.node.limits.buffer_bytes
-    collector.threshold(max(free // 4, min(spare, _GARBAGE_BYTES)))
+    broker.node.services.append(_Collector(broker))
     return broker
 
 

@@ -84,12 +84,12 @@ def fit_tables(server: "Server", sockets: int, room: int) -> None:
         pass  # It grows as far as it can.
 
     # What passes may use the room of the clients and sessions that are not there, half of what
-    # the settings have left over, and half of the turn's.
+    # the settings have left over, and two packets.
     entries = limits.clients * client_bytes + limits.sessions * _SESSION_BYTES
     left_over = max(0, room - lasting - entries - limits.filter_bytes)
     memory.room, memory.free = room, min(memory.free, lasting)
     clean = limits.clients * _SESSION_BYTES // 2  # the rest of their sessions, if none persists
-    memory.lendable = entries + clean + (left_over + _turn_bytes(limits)) // 2
+    memory.lendable = entries + clean + left_over // 2 + 2 * limits.buffer_bytes
     memory.tables = [
         (server.clients, _CONNECTION_BYTES + limits.send_bytes),
         (server.sessions, _SESSION_BYTES),
@@ -97,7 +97,8 @@ def fit_tables(server: "Server", sockets: int, room: int) -> None:
 
 
 def _turn_bytes(limits: "Limits") -> int:
-    return 3 * limits.buffer_bytes + _REPORT_BYTES
+    """Three copies of a packet, a link's frames, a report, and the gaps between them."""
+    return 7 * limits.buffer_bytes + _REPORT_BYTES
 
 
 def _client_bytes(limits: "Limits") -> int:

@@ -62,7 +62,7 @@ def with_everything(site: Site) -> Site:
 def on_board(board: Board) -> tuple[Site, int]:
     """Return an empty site as `midge init` and `midge flash` leave a board, and its heap."""
     limits = {"clients": board.clients} if board.has_wifi else {}
-    site = Site(store_bytes=1 << 20, frozen=board.frozen, settings={"limits": limits})
+    site = Site(store_bytes=2 << 20, frozen=board.frozen, settings={"limits": limits})
     return with_users(site), board.heap_bytes + board.psram_bytes + SIMULATOR_BYTES
 
 
@@ -79,7 +79,7 @@ def at_its_limits(site: Site, limits: dict[str, int]) -> Site:
     return replace(
         site,
         clients=limits["clients"],
-        subscriptions=limits["subscriptions"] - 2,  # the node has a few of its own
+        subscriptions=limits["subscriptions"] - 6,  # The node and its parent have a few.
         retained=limits["retained"],
         absent=limits["sessions"],
         queued=200,

@@ -180,7 +180,7 @@ class Outbox:
             self.waiting = bytes(memoryview(data)[sent:count])
 
     def _set_aside(self, data: "Buffer") -> None:
-        data = b"" + memoryview(self.buffer)[: self.used] + data
+        data = b"" + memoryview(self.buffer)[: self.used] + data if self.used else bytes(data)
         if not (self.upload or self._behind or len(self.waiting) >= self.size):
             self.waiting += data
         elif data:
