@@ -4,7 +4,7 @@ import errno
 import socket
 import sys
 
-from midge.compat import ON_MICROPYTHON, TYPE_CHECKING, const
+from midge.compat import ON_MICROPYTHON, TYPE_CHECKING, const, ticks_diff
 from midge.errors import MidgeError
 
 if TYPE_CHECKING:
@@ -25,6 +25,8 @@ _READ = const(1)
 _WRITE = const(4)
 _IPPROTO_TCP = const(6)
 _TCP_NODELAY = getattr(socket, "TCP_NODELAY", 1)  # the unix port has no name for it
+_STRANGERS = const(3)  # that a board takes at once beyond its limit of clients
+_TURN_TO_SPEAK_MS = const(1000)
 
 
 def free_sockets(most: int) -> int:
@@ -96,6 +98,7 @@ class Listener:
     _lingering: "Any" = None
     _lingering_output: "Stream | None" = None
     _lingers_to = 0  # uptime
+    _accepted_at = 0
 
     def __init__(self, loop: "Loop", server: "Server", settings: "dict[str, Any]") -> None:
         if settings.get("vpn") and not server.gate:
@@ -165,7 +168,11 @@ class Listener:
             self.linger(None)
 
     def _on_ready(self, events: int) -> None:
-        sock = None
+        node = self.server.node
+        is_crowded = self.guard and len(self.server.clients) >= node.limits.clients + _STRANGERS
+        if is_crowded and 0 <= ticks_diff(node.clock.now, self._accepted_at) < _TURN_TO_SPEAK_MS:
+            return  # When all devices restart, the rest wait in the backlog, which takes no heap.
+        sock, self._accepted_at = None, node.clock.now
         try:
             sock = self._socket.accept()[0]
             TcpStream(self, sock)
