@@ -234,11 +234,11 @@ class Broker:
             finally:
                 self._shut()
 
-    def call(self, callback: "Callable[..., object]", *arguments: object) -> None:
+    def call(self, callback: "Callable[[Any], object]", argument: object) -> None:
         """Run a subscriber's callback, whose publications join the turn's commit."""
         before, self._joins_commit = self._joins_commit, True
         try:  # as shield(), whose frame a Pico's stack cannot spare
-            callback(*arguments)
+            callback(argument)  # A star would need heap, and a failure would pass for its own.
         except Exception as error:
             self._complain(error)
         self._joins_commit = before

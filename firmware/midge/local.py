@@ -1,8 +1,8 @@
 """The application's side of the broker: callbacks and timers, none of which can stop it."""
 
-from midge.compat import TYPE_CHECKING, ticks_diff
+from midge.compat import TYPE_CHECKING, const, ticks_diff
 from midge.routing.agenda import CROWDED, Worker
-from midge.routing.destination import AS_PUBLISHED
+from midge.routing.destination import AS_PUBLISHED, NOW
 from midge.routing.subscriber import Subscriber
 from midge.store.chunks import pieces
 
@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from midge.broker import Broker
     from midge.message import Message
     from midge.routing.router import Router
+
+_UNDECIDED = const(-1)  # in place of a QoS: the message may still be refused
 
 
 class Publication:
@@ -27,10 +29,11 @@ class Publication:
 
 
 def payload_of(router: "Router", message: "Message") -> "bytes | None":
-    """Return a message's whole payload, or report that RAM cannot hold it."""
-    parts = pieces(router.store.log, message) if message.upload else (message.payload,)
+    """Return a message's whole payload, or report that RAM cannot hold such a large one."""
+    if not message.upload:
+        return bytes(message.payload)
     try:
-        return b"".join([bytes(part) for part in parts])
+        return b"".join([bytes(part) for part in pieces(router.store.log, message)])
     except MemoryError:
         text = "no RAM to hand the application %d bytes on %r" % (message.size, message.topic)
         router.monitor.event("dropped/memory", text, True)
@@ -44,6 +47,7 @@ class Subscription(Subscriber):
         self._broker = broker
         self._callback = callback
         self._calls_waiting = 0
+        self._planned: Publication | None = None
 
     def cancel(self) -> None:
         """Stop the calls, also for messages that are waiting."""
@@ -53,6 +57,19 @@ class Subscription(Subscriber):
 
     def has_room(self, qos: int) -> bool:
         return self.online and not self.streaming
+
+    def plan(self, message: "Message", qos: int) -> int:
+        plan = super().plan(message, qos)
+        if plan == NOW:  # The heap is taken here, while the publisher can still be left to retry.
+            self._planned = Publication(message, bytes(message.payload), qos)
+            self._planned.qos = _UNDECIDED
+            self.router.agenda.later(self._call, self._planned)
+            self._count_waiting(1)
+        return plan
+
+    def deliver(self, message: "Message", options: int) -> None:
+        assert self._planned
+        self._planned.qos, self._planned = options & 3, None
 
     def send(self, message: "Message", options: int, held: bool = False) -> bool:
         payload = payload_of(self.router, message)
@@ -68,7 +85,7 @@ class Subscription(Subscriber):
 
     def _call(self, publication: Publication) -> None:
         self._count_waiting(-1)
-        if self.online:
+        if self.online and publication.qos != _UNDECIDED:
             self._broker.call(self._callback, publication)
 
     def _count_waiting(self, change: int) -> None:

@@ -52,10 +52,10 @@ class InterruptPublisher:
             self._broker.node.monitor.count("dropped/interrupt", lost - self._counted)
             self._counted = lost
         if self._tail != self._head:
-            self._broker.node.agenda.later(self._broker.call, self._drain)  # all in one commit
+            self._broker.node.agenda.later(self._broker.call, self._drain, None)  # in one commit
         return _LOOK_MS
 
-    def _drain(self) -> None:
+    def _drain(self, _: object) -> None:
         head = self._head  # A handler that never pauses must not keep the loop here.
         while self._tail != head:
             value = self._ring[self._tail]

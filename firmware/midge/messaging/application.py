@@ -86,7 +86,11 @@ class Binding(Consumer):
         if payload is None:
             delivery.reject()
         else:
-            node.agenda.later(self._broker.call, self._call, delivery)
+            try:
+                node.agenda.later(self._broker.call, self._call, delivery)
+            except MemoryError:
+                self.held.pop()
+                raise
 
     def settle(self, ticket: object, verdict: int) -> None:
         super().settle(ticket, verdict)

@@ -36,8 +36,8 @@ class Borrower(Tap):
         self._arrived: list[int] = []  # and not settled: with the consumer, or in the backlog
         self._beat_at = 0
         self._chore = self._tick
-        node.chores.append(self._chore)
         self._tick()
+        node.chores.append(self._chore)
 
     def _tick(self) -> None:
         consumer, uptime = self.consumer, self.router.clock.uptime
@@ -60,8 +60,10 @@ class Borrower(Tap):
     def send(self, message: Message, options: int, held: bool = False) -> bool:
         wrapping = message.topic, message.properties
         number, redeliveries, message.topic, message.properties = _read_note(message.properties)
-        self.consumer.send(message, number, redeliveries)
-        message.topic, message.properties = wrapping
+        try:
+            self.consumer.send(message, number, redeliveries)
+        finally:
+            message.topic, message.properties = wrapping
         return True
 
     def settle(self, consumer: Consumer, number: int, verdict: int) -> None:

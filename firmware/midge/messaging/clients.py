@@ -14,7 +14,7 @@ from midge.messaging.consumer import (
 )
 from midge.mqtt.session import Session
 from midge.mqtt.wire import Forbidden
-from midge.routing.router import ACCEPTED, FULL, NO_SUCH_QUEUE
+from midge.routing.router import ACCEPTED, NO_SUCH_QUEUE
 
 if TYPE_CHECKING:
     from midge.messaging.messaging import Messaging
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 _BOUND = b"\xfe\0"
 _ONE_OFF = (b"$get", b"$replay")
 _END = b"$end"
-_NOT_SENT = const(0x10000)  # a ticket that no PUBACK can name
 _UNSPECIFIED_ERROR = const(0x80)
 _IMPLEMENTATION_ERROR = const(0x83)
 _FILTER_INVALID = const(0x8F)
@@ -62,12 +61,12 @@ class ClientConsumer(Consumer):
             if redeliveries:
                 message.properties += user_property(b"midge-redeliveries", b"%d" % redeliveries)
             packet_id = self._session.lend(message, self.qos, self.tag)
-        except MemoryError:  # the client has to go, and a queue then takes the message back
-            assert self._session.connection
-            self._session.connection.refuse(FULL, "memory")
-            packet_id = _NOT_SENT
-        message.properties = properties
-        self.held.append((packet_id, number))
+            self.held.append((packet_id, number))
+        except MemoryError:  # The client has to go, and a queue then takes the message back.
+            self._session.starve()
+            return
+        finally:
+            message.properties = properties
         if packet_id <= 0:  # too large for the client, or sent at QoS 0
             self.settle(packet_id, REJECTED if packet_id else DONE)
 
@@ -97,14 +96,19 @@ class Outlet:
         if not consumer:
             consumer = ClientConsumer(self, text)
             consumer.is_patient, consumer.is_privileged = is_patient, self.session.is_privileged
-            self._messaging.bind(consumer, text)
-            self.consumers[text] = consumer
+            self.consumers[text] = consumer  # first, as it may need heap
+            try:
+                self._messaging.bind(consumer, text)
+            except Exception:
+                del self.consumers[text]
+                raise
         consumer.qos, consumer.tag = min(options & 3, 1), tag
 
     def unbind(self, text: bytes) -> bool:
-        consumer = self.consumers.pop(text, None)
+        consumer = self.consumers.get(text)
         if consumer:
             self._messaging.unbind(consumer)
+            del self.consumers[text]
         return bool(consumer)
 
     def acknowledged(self, packet_id: int, reason: int) -> None:
@@ -124,9 +128,9 @@ class Outlet:
 
     def resume(self) -> None:
         if self.is_blocked and self.session.has_room(0):
-            self.is_blocked = False
             for consumer in self.consumers.values():
                 consumer.feed.wake()
+            self.is_blocked = False
 
 
 class Clients:
@@ -178,6 +182,10 @@ class Clients:
         return outlet
 
     def _on_presence(self, session: Session, reason: int) -> None:
+        if session.outlet:  # On arrival, there is one only if a lack of heap has delayed this.
+            for text in list(session.outlet.consumers):
+                session.outlet.unbind(text)
+            session.outlet = None
         if session.online:
             filters = session.router.trie.filters(session.id)
             for compiled, options, tag in [f for f in filters if f[0].startswith(_BOUND)]:
@@ -186,10 +194,6 @@ class Clients:
                 except (MidgeError, Forbidden) as error:
                     text = "%r is no longer bound: %s" % (session.client_id, error)
                     self._monitor.event("refused/binding", text, True)
-        elif session.outlet:
-            outlet, session.outlet = session.outlet, None
-            for text in list(outlet.consumers):
-                outlet.unbind(text)
 
     def _intercept(self, message: Message, origin: object) -> "int | None":
         """Take $queue/NAME/reject and /retry, and refuse what is sent to no queue."""

@@ -47,6 +47,9 @@ class Lender(Destination):
     def deliver(self, message: "Message", options: int) -> None:
         self.router.agenda.later(self._hear, message.topic, bytes(message.payload))
 
+    def starve(self) -> bool:
+        return True  # Any word may be lost, so its link need not send it again.
+
     def _offer(self, address: bytes, exists: bool) -> None:
         if exists and PREFIX + b"~" not in address:
             self.subscribe(lending_topic(address), 1)

@@ -38,8 +38,8 @@ class Loan(Consumer):
         message.topic, message.stamp, message.qos = self._topic, b"", 1
         if with_own_chunks(router.store, message, router.route) != ACCEPTED:
             raise StoreError("the link cannot take it")
+        self.heard_at[ticket] = router.clock.uptime  # first, so that no loan is without a lease
         self.held.append((ticket, number))
-        self.heard_at[ticket] = router.clock.uptime
 
 
 class Loans:
@@ -58,22 +58,27 @@ class Loans:
         is_new = verb == HOLDING and reply_to not in self._loans
         if is_new and address in self._messaging.queues.by_address:
             loan = Loan(self, address, reply_to)
-            self._messaging.bind(loan, PREFIX + address.partition(PREFIX)[2])
-            self._loans[reply_to] = loan
+            self._loans[reply_to] = loan  # first, as it may need heap
+            try:
+                self._messaging.bind(loan, PREFIX + address.partition(PREFIX)[2])
+            except Exception:
+                del self._loans[reply_to]
+                raise
         if reply_to in self._loans:
             self._act(reply_to, verb, numbers)
 
     def _act(self, key: bytes, verb: int, numbers: "list[int]") -> None:
         loan = self._loans[key]
         if verb == LEAVING:
-            self._messaging.unbind(self._loans.pop(key))
+            self._messaging.unbind(loan)
+            del self._loans[key]
         elif verb == HOLDING:
             for number in [0] + numbers:
                 if number in loan.heard_at:
                     loan.heard_at[number] = self.router.clock.uptime
         elif DONE <= verb <= UNTRIED and numbers and numbers[0]:
-            loan.heard_at.pop(numbers[0], 0)
             loan.settle(numbers[0], verb)
+            loan.heard_at.pop(numbers[0], 0)
 
     def _tick(self) -> None:
         uptime = self.router.clock.uptime

@@ -140,6 +140,17 @@ class Messaging:
         if self._bindings >= router.limits.consumers:
             router.monitor.count("refused/consumers")
             raise LimitError("there are %d consumers; raise limits.consumers" % self._bindings)
+        number = router.next_id()
+        try:
+            self._find_feed(consumer, text)
+        except MemoryError:
+            if not (self._replay_log and self._replay_log.id == number):
+                router.abandon(number)
+            raise
+        self._bindings += 1
+
+    def _find_feed(self, consumer: "Consumer", text: bytes) -> None:
+        router = self._router
         prefix, _, rest = text.partition(b"/")
         if prefix == b"$queue":
             if not (self.queues.bind(consumer, rest) or self._borrow(consumer, rest)):
@@ -159,11 +170,11 @@ class Messaging:
             Replay(self.replay_log(), consumer, rest)
         else:
             raise ValueError("%r does not start with a messaging prefix" % text.decode())
-        self._bindings += 1
 
     def unbind(self, consumer: "Consumer") -> None:
-        self._bindings -= 1
+        """End a binding. After a MemoryError this may be repeated."""
         consumer.feed.detach(consumer)
+        self._bindings -= 1
         consumer.held.clear()
 
     def command(self, name: str) -> "Callable[[Request], object]":

@@ -44,10 +44,8 @@ class Queue(Destination):
         self.idle_since = self.router.clock.uptime
         self._queues = queues
         self._usual_quota = backlog.quota
-        self._marks = list(backlog.marks)
-        self._deliveries = {mark >> 8: mark & 0xFF for mark in self._marks}
+        self._deliveries = {mark >> 8: mark & 0xFF for mark in backlog.marks}
         self._waiting = set(backlog.flight)  # in flight, but with no consumer
-        self._stuck: list[int] = []  # dead, with nowhere to go
         self._cursor = Cursor(self.router.store.log, 0)  # for reading those again
         self._checking = False  # looking for dead messages, even if no consumer has room
         self._check_at = 0
@@ -66,12 +64,13 @@ class Queue(Destination):
         # With a limit, a crash must not use up the deliveries of the messages behind its cause.
         usual = 1 if "max_redeliveries" in options else most if self.is_exclusive() else most // 4
         consumer.feed, consumer.window = self, options.get("window", usual or 1)
-        self.consumers.append(consumer)
         self.online = True
         self.wake()
+        self.consumers.append(consumer)  # last, so that a MemoryError leaves it out
 
     def detach(self, consumer: "Consumer") -> None:
-        self.consumers.remove(consumer)
+        if consumer in self.consumers:
+            self.consumers.remove(consumer)
         self.online = bool(self.consumers)
         self.idle_since = self.router.clock.uptime
         while consumer.held:
@@ -92,7 +91,7 @@ class Queue(Destination):
             if verdict == REJECTED:
                 self._mark(number, _DOOMED, True)
             elif verdict == UNTRIED:
-                self._mark(number, self._deliveries[number] - 1, False)
+                self._mark(number, self._deliveries.get(number, 0) - 1, False)
         self.wake()
 
     def tick(self) -> None:
@@ -101,11 +100,19 @@ class Queue(Destination):
             if consumer.resting:
                 consumer.resting = False
                 self.wake()
-        if self._stuck or (self.backlog.count and self.router.clock.uptime >= self._check_at):
-            while self._stuck:
-                self._waiting.add(self._stuck.pop())
+        is_due = self.backlog.count and self.router.clock.uptime >= self._check_at
+        # Whatever is in flight and with nobody is dead with nowhere to go, or met a lack of heap.
+        lent = [number for consumer in self.consumers for _, number in consumer.held]
+        for number in self.backlog.flight:
+            if number not in lent and number not in self._waiting:
+                self._waiting.add(number)
+                is_due = True
+        if is_due:
             self._checking = True
             self.wake()
+
+    def starve(self) -> bool:
+        return False  # tick() finds the message that was on its way.
 
     def work(self) -> bool:
         backlog, router = self.backlog, self.router
@@ -173,8 +180,8 @@ class Queue(Destination):
         is_limited = "max_redeliveries" in self.options
         self._mark(message.seq, min(deliveries + 1, _DELIVERIES_MAX), is_limited)
         if not self.is_exclusive():
+            self.consumers.append(consumer)  # first, as it may need heap
             self.consumers.remove(consumer)
-            self.consumers.append(consumer)
         try:
             if is_limited:  # first, in case this is the message that crashes the board
                 self.router.store.commit()
@@ -187,11 +194,11 @@ class Queue(Destination):
     def _bury(self, message: "Message", cause: bytes) -> None:
         backlog, number = self.backlog, message.seq
         name = self.options.get("dead", "dead").encode()
-        marks = [mark for mark in self._marks if mark >> 8 != number] + [number << 8 | _BURIED]
+        marks = [mark for mark in backlog.marks if mark >> 8 != number] + [number << 8 | _BURIED]
         if not name or backlog.name.endswith(b"$queue/" + name):
             self.router.monitor.count("dropped/" + cause.decode())
         elif not self._queues.bury(message, backlog, name, cause, marks):
-            return self._stuck.append(number)
+            return  # tick() tries again.
         self._release(number)
 
     def _release(self, number: int) -> None:
@@ -200,14 +207,13 @@ class Queue(Destination):
         self._check_at = 0
 
     def _mark(self, number: int, deliveries: int, urgent: bool) -> None:
-        counts, marks = self._deliveries, self._marks
-        if number in counts:
-            marks.remove(number << 8 | counts.pop(number))
-        if deliveries:
+        counts = self._deliveries
+        if deliveries > 0:
             counts[number] = deliveries
-            marks.append(number << 8 | deliveries)
-            if len(marks) > self.router.store.window:  # some are of messages that gave way
+            if len(counts) > self.router.store.window:  # some are of messages that gave way
                 for gone in [other for other in counts if not self.backlog.holds(other, 1)]:
-                    marks.remove(gone << 8 | counts.pop(gone))
-        self.backlog.marks = marks
+                    del counts[gone]
+        else:
+            counts.pop(number, 0)
         self.backlog.touch(urgent)
+        self.backlog.marks = [other << 8 | counts[other] for other in counts]

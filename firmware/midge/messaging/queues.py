@@ -93,10 +93,8 @@ class Queues:
         if not old and len(self.by_address) >= router.limits.queues + ("for_dead" in options):
             router.monitor.count("refused/queues")
             raise LimitError("there are %d queues; raise limits.queues" % len(self.by_address))
-        queue = old or Queue(self)
+        queue = old or self._create(address, options)
         try:
-            if not old:
-                router.store.define(queue.backlog, _KIND, address, cbor.dumps(options))
             set_filters(queue, [address] + list(filters), 1)
             self.on_change(address, True)
             if old and options != old.options:
@@ -104,9 +102,21 @@ class Queues:
         except MidgeError:
             if not old:
                 queue.remove()
+                del self.by_address[address]
             raise
         queue.configure(options)
-        self.by_address[address] = queue
+        return queue
+
+    def _create(self, address: bytes, options: "dict[str, Any]") -> Queue:
+        number = self.router.next_id()
+        try:
+            queue = self.by_address[address] = Queue(self)
+            queue.configure(options)
+            self.router.store.define(queue.backlog, _KIND, address, cbor.dumps(options))
+        except Exception:
+            self.by_address.pop(address, None)
+            self.router.abandon(number)
+            raise
         return queue
 
     def delete(self, queue: Queue) -> None:
@@ -121,7 +131,8 @@ class Queues:
         """Have a consumer take from a queue. Return False if this node has none of that name."""
         address = consumer.address(name)
         queue = self.by_address.get(address)
-        if not queue and name.startswith(b"~"):
+        # A lack of heap may have left one without its filter.
+        if name.startswith(b"~") and not (queue and self.router.trie.count_of(queue.id)):
             queue = self.declare(address, (), {"temporary": True, "owner": consumer.owner})
         if not queue:
             return False

@@ -43,11 +43,14 @@ class Replay(Worker):
         self._log, self._consumer = log, consumer
         self._since = number - EPOCH if how == b"since" else 0
         self._sent = 0
-        first = number if how == b"after" else backlog.position
-        self._messages = self._run(first, backlog.newest, number if how == b"last" else -1)
+        # What is left to do. _run() keeps these current, so that it can start again.
+        self._after = number if how == b"after" else backlog.position
+        self._end = backlog.newest  # of what was stored; -1 once the consumer has been told
+        self._last_count = number if how == b"last" else -1
+        self._messages: Iterator[bool] | None = None
         consumer.feed, consumer.window = self, router.store.window
-        log.readers.append(self)
         log.wake()
+        log.readers.append(self)
 
     def wake(self) -> None:
         self._log.router.agenda.wake(self)
@@ -56,30 +59,36 @@ class Replay(Worker):
         self.wake()
 
     def detach(self, consumer: "Consumer") -> None:
-        self._log.readers.remove(self)
+        if self in self._log.readers:
+            self._log.readers.remove(self)
+
+    def starve(self) -> bool:
+        self._messages = None  # A generator does not outlive an exception.
+        return False
 
     def work(self) -> bool:
         for _ in range(self._log.router.limits.turn_records):
             if not (self in self._log.readers and self._consumer.has_room()):
                 return False
+            self._messages = self._messages or self._run()
             if not next(self._messages):
                 return False
         return True
 
-    def _run(self, after: int, end: int, last_count: int) -> "Iterator[bool]":
+    def _run(self) -> "Iterator[bool]":
         """Read one record a step. Yield False when there is nothing more for now."""
         router, backlog = self._log.router, self._log.backlog
         store = router.store
-        while store.log.synced_seq < end and backlog.count:
+        while store.log.synced_seq < self._end and backlog.count:
             yield True
-        if last_count >= 0:
-            yield from self._send_last(last_count, end)
-            after = end
-        cursor, has_gap, is_behind = Cursor(store.log, after), False, True
+        if self._last_count >= 0:
+            yield from self._send_last(self._last_count, self._end)
+            self._after, self._last_count = self._end, -1
+        cursor, has_gap = Cursor(store.log, self._after), False
         while True:
-            if is_behind and cursor.seq >= end:
-                is_behind = False
+            if 0 <= self._end <= cursor.seq:
                 self._consumer.caught_up(self._sent, False)
+                self._end = -1
             if cursor.seq < backlog.position:
                 router.monitor.count("dropped/replay_overtaken")
                 has_gap = True
@@ -87,7 +96,9 @@ class Replay(Worker):
             record = self._read(cursor, min(backlog.newest, store.log.synced_seq))
             if record and self._send(record, has_gap):
                 has_gap = False
-            yield is_behind or cursor.seq < backlog.newest
+            if not has_gap:
+                self._after = cursor.seq
+            yield self._end >= 0 or cursor.seq < backlog.newest
 
     def _send_last(self, count: int, end: int) -> "Iterator[bool]":
         """Find each topic's last few messages, then send them; as many topics at a time as fit."""

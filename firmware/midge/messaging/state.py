@@ -40,17 +40,18 @@ class Tap(Subscriber):
         retain = message.retain  # put back, as other destinations may share the message
         message.retain = retain and options & AS_PUBLISHED > 0
         self.sent += 1
-        self.consumer.send(message)
-        message.retain = retain
+        try:
+            self.consumer.send(message)
+        finally:
+            message.retain = retain
         return True
 
     def settle(self, consumer: "Consumer", number: int, verdict: int) -> None:
         self.wake()
 
     def detach(self, consumer: "Consumer") -> None:
-        if self.online:
-            self.online = False
-            self.remove()
+        self.online = False
+        self.remove()
 
 
 class Snapshot(Tap):
@@ -68,21 +69,24 @@ class Snapshot(Tap):
             self._is_fetching = True
             self.ask_neighbours(compiled)
             Task(node, self._wait_for(fetch(node)))
-        self.wake()
+        else:
+            self.wake()
 
     def _wait_for(self, steps: "Iterator[None]") -> "Iterator[None]":
         router = self.router
         deadline = router.clock.uptime + _FETCH_SECONDS_MAX
-        for _ in steps:
-            if not self.online:
-                return
-            if router.clock.uptime >= deadline:
-                text = "the uplink is too busy; $get answers with the values that are here"
-                router.monitor.event("retained/incomplete", text, True)
-                break
-            yield
-        self._is_fetching = False
-        self.wake()
+        try:
+            for _ in steps:
+                if not self.online:
+                    return
+                if router.clock.uptime >= deadline:
+                    text = "the uplink is too busy; $get answers with the values that are here"
+                    router.monitor.event("retained/incomplete", text, True)
+                    break
+                yield
+        finally:  # It must answer even if the heap runs out.
+            self._is_fetching = False
+            self.wake()
 
     def plan(self, message: "Message", qos: int) -> int:
         return super().plan(message, qos) if message.is_passing else DROP
@@ -131,27 +135,30 @@ class Latest(Tap):
 
     def deliver(self, message: "Message", options: int) -> None:
         topic = message.topic
-        if topic in self._values:
-            self._take(topic)
-            self.router.monitor.count("dropped/elided")
-        else:
-            self._order.append(topic)
         message.uptime = self.router.clock.uptime
+        older = self._values.get(topic)
+        if older is None:
+            self._order.append(topic)
         self._values[topic] = message.own()
-        self._spare_bytes -= ram_bytes(message)
+        self._spare_bytes -= ram_bytes(message) - (ram_bytes(older) if older else 0)
         self.wake()
+        if older:
+            self.router.monitor.count("dropped/elided")
 
     def work(self) -> bool:
         more = False
         if self.scans or self.sent & 1:  # the retained values come first; then the two take turns
             more = super().work()
         while self._order and self.has_room(1) and not self.scans:
-            message = self._take(self._order.pop(0))
-            message.age = self.router.clock.uptime - message.uptime
-            if message.expired():
-                self.router.monitor.count("dropped/expired")
-            else:
-                self.send(message, 1)
+            message = self._values.get(self._order[0])  # none if there was no heap for it
+            if message is not None:
+                message.age = self.router.clock.uptime - message.uptime
+                if message.expired():
+                    self.router.monitor.count("dropped/expired")
+                else:
+                    self.send(message, 1)
+                self._take(message.topic)
+            self._order.pop(0)
         return more or (not self.scans and super().work())
 
     def _take(self, topic: bytes) -> "Message":

@@ -173,16 +173,17 @@ class Client(Connection):
             keepalive = longest
             properties += pack(">BH", 0x13, keepalive)
         self._patience_ms = keepalive * 1500  # 3.1.2.10
+        if will is not None:  # before the CONNACK promises it
+            self.will = will
+            server.wills.add(will)
+        self.session = None  # Its place is made first, in case the heap has none.
         self.send(connack(self.version, ACCEPTED, present, properties), True)
         self.session = session
         self.burst = None if user.vpn else server.burst
         server.online += 1
         session.attach(self, min(request.receive_max, 0x7FFF))
-        if will is not None:
-            self.will = will
-            server.wills.add(will)
-            if self.burst is not None:
-                self.burst, self._early_messages = None, _EARLY_MESSAGES
+        if will is not None and self.burst is not None:
+            self.burst, self._early_messages = None, _EARLY_MESSAGES
         server.announce(session)
 
     def _make_will(self, request: Connect, client_id: bytes) -> "Will | None":

@@ -46,7 +46,6 @@ _COMMAND_LINE = b"midge-cli-"  # starts the client ids of the midge command
 class Server:
     burst: "Burst | None" = None
     gate: "Gate | None" = None  # where there are users or VPNs
-    online = 0  # sessions
     _crowded = False
 
     def __init__(self, node: "Node") -> None:
@@ -60,16 +59,19 @@ class Server:
             backlog.name: Session(node.router, backlog.name, backlog)
             for backlog in node.backlogs(KIND)
         }
-        self._durable = len(self.sessions)
+        self.online = 0  # sessions
         self._absences = Absences(node, self.sessions)
         self.wills = Wills(node, self.sessions)
         node.chores.append(self._check_times)
         node.router.free_filters = self._free_filters
         for session in self.sessions.values():
             self._charge(session)  # it stays even if there is too little
-            for compiled, options, tag in list(node.router.trie.filters(session.id)):
-                if compiled.startswith(SEAT):
-                    self.prefix(b"$share").seat(session, compiled, options, tag)
+            self._seat(session)
+
+    def _seat(self, session: Session) -> None:
+        for entry in list(self.node.router.trie.filters(session.id)):
+            if entry[0].startswith(SEAT):
+                self.prefix(b"$share").seat(session, *entry)
 
     def prefix(self, first: bytes) -> "Any":
         """Return the Prefix for a filter's first level, or None."""
@@ -146,6 +148,8 @@ class Server:
                 session.user = user
                 session.set_expiry(request.expiry)
                 self._absences.forget(session, False)
+                if b"$share" in self.prefixes:  # A lack of heap or flash may have cost it a seat.
+                    self._seat(session)
         except StoreError:
             raise ProtocolError(FULL, "store_full", client_id) from None
         if is_privileged or session.is_privileged:
@@ -158,7 +162,12 @@ class Server:
         # One that did not fit this heap is still on flash, and must not be replaced.
         is_unloaded = self.node.store.catalog.is_unloaded(KIND, client_id)
         is_lasting = expiry and not is_unloaded and self._find_session_room(client.user.vpn)
-        session = self.sessions[client_id] = Session(self.node.router, client_id)
+        number = self.node.router.next_id()
+        try:
+            session = self.sessions[client_id] = Session(self.node.router, client_id)
+        except MemoryError:
+            self.node.router.abandon(number)
+            raise
         session.user = client.user
         if not self._charge(session):
             self.remove(session)
@@ -166,7 +175,6 @@ class Server:
         if is_lasting:
             try:
                 session.set_expiry(expiry)
-                self._durable += 1
             except StoreFull:
                 pass
         if session.expiry != expiry:
@@ -176,9 +184,10 @@ class Server:
     def _charge(self, session: Session) -> bool:
         size = len(session.client_id) - _USUAL_ID_BYTES
         if size > 0:
-            if not self.node.memory.take(size):
+            if size > self.node.memory.free:
                 return False
             session.borrowed = size
+            self.node.memory.take(size)
         return True
 
     def _find_slot(self, client: Client, is_privileged: bool, is_command: bool) -> bool:
@@ -226,7 +235,10 @@ class Server:
         while vpn and vpn.has_all_sessions(self.sessions, True):
             if not self._give_way(lambda session: session.user.vpn is vpn):
                 return False
-        while self._durable >= self.node.limits.sessions:
+        sessions, most = self.sessions, self.node.limits.sessions
+        while (
+            len(sessions) >= most and sum(s.backlog.kind != b"" for s in sessions.values()) >= most
+        ):
             if not self._give_way(bool):
                 return False
         return True
@@ -281,11 +293,12 @@ class Server:
         """End a session that has no connection."""
         self.wills.on_session_end(session.client_id)
         self._absences.forget(session, True)
-        was_durable = bool(session.backlog.kind)
-        session.remove()
-        self._durable -= was_durable
-        del self.sessions[session.client_id]
-        self.node.memory.give(session.borrowed)
+        try:
+            session.remove()
+        finally:
+            if session.id not in self.node.router.destinations:
+                del self.sessions[session.client_id]
+                self.node.memory.give(session.borrowed)
 
     def close(self) -> None:
         self.wills.is_closing = True

@@ -58,6 +58,7 @@ class Session(Subscriber):
     ) -> None:
         super().__init__(router, backlog)
         self.client_id = self.backlog.name = client_id  # as the router knows it: see inward()
+        self.connection, self.online = None, False  # now, so that attach() needs no heap for them
         self.outlet: Any = None  # messaging's, while it sends messages that are not the session's
         self.last_id = random_id() & 0xFFFF
         self.unacknowledged: dict[int, int] = {}  # packet id -> sequence number
@@ -132,9 +133,9 @@ class Session(Subscriber):
         return bool(self.router.trie.count_of(self.id) or (outlet is not None and outlet.consumers))
 
     def remove(self) -> None:
-        super().remove()
-        for seat in list(self.seats.values()):
+        for seat in list(self.seats.values()):  # If the rest fails, its next CONNECT seats it.
             seat.remove()
+        super().remove()
 
     def attach(self, connection: "Connection", receive_max: int) -> None:
         self.connection, self.online = connection, True
@@ -254,11 +255,11 @@ class Session(Subscriber):
         """Take a PUBREC. The message goes and its id stays, in one record."""
         backlog = self.backlog
         if packet_id in self.unacknowledged or (packet_id >= _UPPER_HALF and backlog.kind):
-            backlog.release(self.unacknowledged.pop(packet_id, 0))
-            self._retained.pop(packet_id, None)
             fits = self._releasing() < 2 * self.router.store.window
             if fits and packet_id | RELEASING not in backlog.marks:
                 backlog.set_marks(list(backlog.marks) + [packet_id | RELEASING])
+            backlog.release(self.unacknowledged.pop(packet_id, 0))  # which now needs no heap
+            self._retained.pop(packet_id, None)
 
     def forget(self, mark: int) -> bool:
         """Drop a mark, and return whether it was there."""

@@ -28,44 +28,50 @@ class Group:
         if message is not self._message:  # every seat asks, but only the first starts a turn
             self._message = message
             chosen = max(seats, key=lambda seat: seat.readiness(message.qos))
+            seats.append(chosen)  # first, as it may need heap
             seats.remove(chosen)
-            seats.append(chosen)
         return seats[-1]
 
 
 class Seat(Destination):
     """Has an id of its own, but its session's backlog."""
 
-    options = 0
-
     def __init__(self, session: "Session", groups: "dict[bytes, Group]", key: bytes) -> None:
         self.router = router = session.router
         self.session, self.backlog = session, session.backlog
-        self.id = router.new_id()
         self.compiled = key.split(b"/", 2)[2]
-        self._groups, self._key = groups, key
-        self._group = groups.setdefault(key, Group())
-        self._group.seats.insert(0, self)
-        router.destinations[self.id] = self
+        self._groups, self._key, self.options = groups, key, 0
         session.seats = session.seats or {}
-        session.seats[key] = self
+        self.id = router.new_id()
+        session.seats[key] = self  # From here on, remove() undoes whatever has been done.
+
+    def take(self, options: int, tag: int) -> None:
+        """Join the group, or change the options. After a MemoryError it may be repeated."""
+        router, self.options = self.router, options
+        router.destinations[self.id] = self
+        seats = self._groups.setdefault(self._key, Group()).seats
+        router.trie.add(self.compiled, self.id, options | SHARED, tag)
+        if self not in seats:
+            seats.insert(0, self)
+        router.on_interest(self, self.compiled)
 
     def readiness(self, qos: int) -> int:
         return self.session.online + self.session.has_room(min(qos, self.options & 3))
 
     def pick(self, message: "Message", options: int, origin: object) -> "Destination | None":
-        return self.session if self._group.choose(message) is self else None
+        group = self._groups.get(self._key)
+        return self.session if group and group.seats and group.choose(message) is self else None
 
     def remove(self) -> None:
-        router = self.router
+        self.router.on_interest(self, self.compiled)  # first, as it needs heap
         del self.session.seats[self._key]
-        self._group.seats.remove(self)
-        if not self._group.seats:
-            del self._groups[self._key]
-        router.on_interest(self, self.compiled)
-        router.trie.remove_all(self.id)
-        del router.destinations[self.id]
-        router.spare_ids.append(self.id)
+        group = self._groups.get(self._key)
+        if group is not None:
+            if self in group.seats:
+                group.seats.remove(self)
+            if not group.seats:
+                del self._groups[self._key]
+        self.router.abandon(self.id)
 
 
 class Shares:
@@ -86,17 +92,13 @@ class Shares:
     def unsubscribe(self, session: "Session", text: bytes) -> bool:
         head, rest = _split(text)
         key = head + session.compile(rest)
-        if not session.unsubscribe(key):
-            return False
+        was_there = session.unsubscribe(key)
         if key in session.seats:
             session.seats[key].remove()
-        return True
+        return was_there
 
     def seat(self, session: "Session", key: bytes, options: int, tag: int) -> None:
-        seat = session.seats.get(key) or Seat(session, self._groups, key)
-        seat.options = options
-        session.router.trie.add(seat.compiled, seat.id, options | SHARED, tag)
-        session.router.on_interest(seat, seat.compiled)
+        (session.seats.get(key) or Seat(session, self._groups, key)).take(options, tag)
 
 
 def _split(text: bytes) -> "tuple[bytes, bytes]":

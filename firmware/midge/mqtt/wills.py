@@ -47,8 +47,7 @@ def new_record(router: "Router", kind: bytes) -> "Backlog":
     try:
         router.store.define(record, kind, b"", b"", True)
     except Exception:
-        router.store.catalog.forget(record)
-        router.spare_ids.append(record.id)
+        router.abandon(record.id)
         raise
     return record
 
@@ -142,9 +141,9 @@ class Wills:
         if will.text is not whole:
             will.is_abridged = True
             if will.text not in self._records:
-                self._write(will.text, whole)
                 self._erase_at[will.text] = 0  # in case the client is not let in
                 self._node.agenda.later(self.erase_records)
+                self._write(will.text, whole)
         return will
 
     def add(self, will: Will) -> None:
@@ -198,10 +197,13 @@ class Wills:
 
     def leave(self, will: Will, silent_seconds: int, excused_seconds: int) -> None:
         """Start a will's delay. An excused client first has so long to come back."""
+        if will not in self._wills:  # A lack of heap cut add() short, or has this repeated.
+            return
         uptime, delay = self._node.clock.uptime, _unpack(will.text)[1]
         will.heard_at = uptime - (silent_seconds and silent_seconds + _ROUNDING_SECONDS)
-        if excused_seconds and not will.is_excused and self._node.memory.lend(_OWN_BYTES):
+        if excused_seconds and not will.is_excused and self._node.memory.spare() >= _OWN_BYTES:
             will.is_excused = True
+            self._node.memory.lend(_OWN_BYTES)
         delay += excused_seconds * will.is_excused
         # Uptime counts whole seconds, so only a larger figure proves that a time has passed.
         will.due_at = min(uptime + delay + 1, _NEVER - 1) if delay else uptime
@@ -236,9 +238,10 @@ class Wills:
         for text, erase_at in list(self._erase_at.items()):
             if erase_at <= router.clock.uptime or self.is_closing:
                 router.retainer.flush()  # a retained will at QoS 0 must get to flash first
-                assert self._backlog
-                self._backlog.release(self._records[text])
-                del self._erase_at[text], self._records[text]
+                if self._backlog is not None and text in self._records:
+                    self._backlog.release(self._records[text])
+                    del self._records[text]
+                del self._erase_at[text]
 
     def _waiting_for(self, client_id: bytes) -> "list[Will]":
         return [w for w in self._wills if w.client_id == client_id and w.due_at < _NEVER]
@@ -270,6 +273,9 @@ class Wills:
         if backlog.count >= store.log.record_bytes // 8:
             raise StoreFull  # as the backlog's state lists them all, in one record
         size = backlog.size
+        # A table keeps the room of a deleted key, so nothing needs heap once the will is stored.
+        backlog.flight[0] = self._records[text] = 0
+        del backlog.flight[0], self._records[text]
         store.add(message, {backlog: 1})
         backlog.flight[message.seq] = backlog.size - size
         self._records[text] = message.seq
@@ -316,10 +322,10 @@ class Wills:
 
     def _drop(self, will: Will, linger_seconds: int) -> None:
         node, text = self._node, will.text
-        if will not in self._wills:  # a lack of heap has made its caller start again
+        if will not in self._wills:  # A lack of heap has made its caller start again.
             return
         if text in self._records and sum(other.text == text for other in self._wills) == 1:
-            self._erase_at[text] = node.clock.uptime + linger_seconds * will.is_known
             node.agenda.later(self.erase_records)  # not now, as a takeover may want the record
+            self._erase_at[text] = node.clock.uptime + linger_seconds * will.is_known
         self._wills.remove(will)
         node.memory.repay(_OWN_BYTES * will.is_excused)

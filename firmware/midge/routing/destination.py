@@ -93,11 +93,11 @@ class Destination(Worker):
                     "refused/subscriptions", self.backlog.name, filter_text(compiled)
                 )
                 raise LimitError(_NO_ROOM % router.trie.count)
-        if before != (options, tag):
-            if self.backlog.kind:
-                router.store.subscribe(self.backlog, compiled, options, tag)
+        if not self.backlog.kind:
             router.trie.add(compiled, self.id, options, tag)
-            router.on_interest(self, compiled)
+        elif before != (options, tag):
+            router.store.subscribe(self.backlog, compiled, options, tag)
+        router.on_interest(self, compiled)  # even if it is not new, as the last try may have failed
         return not before
 
     def _make_room_for(self, compiled: bytes) -> bool:
@@ -115,7 +115,8 @@ class Destination(Worker):
             return False
         if self.backlog.kind:
             router.store.unsubscribe(self.backlog, compiled)
-        router.trie.remove(compiled, self.id)
+        else:
+            router.trie.remove(compiled, self.id)
         router.on_interest(self, compiled)
         return True
 

@@ -82,6 +82,21 @@ class Router:
             self._next_id += 1
         return self._next_id
 
+    def next_id(self) -> int:
+        """Return the id that the next destination will have, for abandon()."""
+        self.spare_ids.append(self.new_id())
+        return self.spare_ids[-1]
+
+    def abandon(self, number: int) -> None:
+        """Undo what was built of a destination before the heap ran out, unless it is durable."""
+        backlog = self.store.catalog.backlogs.get(number)
+        if backlog is None or not backlog.kind:
+            self.trie.remove_all(number)
+            self.destinations.pop(number, None)
+            self.store.catalog.backlogs.pop(number, None)
+            if number not in self.spare_ids:
+                self.spare_ids.append(number)
+
     def match(self, topic: bytes, origin: object = None) -> int:
         """Fill trie.hits with those who may see a topic. Return their number, or -1."""
         count = self.trie.match(topic, 0, len(topic))
@@ -135,6 +150,9 @@ class Router:
             return FULL
         if now:
             self._deliver(message, now)
+        for backlog in stored:  # Only now, as after a receipt nobody sends the message again.
+            self.destinations[backlog.id].wake()
+            self.trim(backlog)
         if retain:
             self.on_retain(message, origin)
         return FULL if self.refusal else reason
@@ -233,9 +251,6 @@ class Router:
         if stored or (kept and (message.qos or message.upload)):
             self.store.add(message, stored, kept, receipt if receipt and receipt[0].kind else None)
             kept = False
-            for backlog in stored:
-                self.destinations[backlog.id].wake()
-                self.trim(backlog)
         if retain:
             self.retainer.settle(message, kept)
         if receipt and receipt[0].marks is not receipt[1]:

@@ -86,11 +86,6 @@ class Subscriber(Destination):
         most = 2 * router.limits.buffer_bytes
         return message.size <= most and router.copied <= max(most, router.memory.spare())
 
-    def starve(self) -> bool:
-        for scan in self.scans:  # A generator does not outlive an exception, so it starts again.
-            scan.results = None
-        return super().starve()
-
     def deliver(self, message: Message, options: int) -> None:
         self.send(message, options)
 
@@ -152,13 +147,15 @@ class Subscriber(Destination):
         return True
 
     def _advance(self, scan: Scan) -> None:
-        scan.results = scan.results or scan.run()
-        for message, options in scan.results:
+        # A generator does not outlive an exception, so after one the scan starts again.
+        results, scan.results = scan.results or scan.run(), None
+        for message, options in results:
             if message and message.expired():
                 self.router.retainer.drop(message.topic)
             elif message and self._is_wanted(message, scan) and self._is_deliverable(message):
                 qos = min(message.qos, options & 3)
                 self.send_retained(message, options & ~3 | AS_PUBLISHED | qos)
+            scan.results = results
             return
         self.scans = self.scans[1:]
 

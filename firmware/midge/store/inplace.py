@@ -7,6 +7,7 @@ erase is read back.
 """
 
 from midge.compat import TYPE_CHECKING, const
+from midge.kernels import copy
 
 if TYPE_CHECKING:
     from array import array
@@ -80,7 +81,7 @@ class InPlaceMedium:
                 self._page_block = block
                 self._page_offset = page
             step = min(size - done, _PAGE_BYTES - at)
-            self._page[at : at + step] = view if step == size else view[done : done + step]
+            copy(self._page, at, view, done, done + step)  # With no heap, it cannot stop half way.
             done += step
 
     def erase(self, index: int) -> None:

@@ -48,6 +48,7 @@ class Log:
         self.free = empty_row(segments)
         self.doomed: list[int] = []  # out of the order, but their headers still stand
         self._tried: list[int] = []  # taken from free since a header was last written
+        self.has_failed = False  # the medium, in that time; the rest is a lack of heap
         self._suspects: list[int] = []  # the last time that they were taken, they failed
         self.offset = 0  # where the head takes its next record
         self._head_bytes = medium.segment_bytes
@@ -249,7 +250,7 @@ class Log:
 
     def _set_aside_worn(self, sound: int) -> None:
         """Stop using a segment that has failed twice running, while others have worked."""
-        for index in self._tried:
+        for index in self._tried if self.has_failed else (sound,):
             is_suspect = index in self._suspects
             if is_suspect:
                 self._suspects.remove(index)
@@ -258,6 +259,7 @@ class Log:
             elif index != sound and self.monitor and discard(self.free, index):
                 self.monitor.event("store/worn", "segment %d is worn out" % index, True)
         self._tried.clear()
+        self.has_failed = False
 
     def retire(self) -> None:
         """Free the doomed segments. Their erase counts stay readable."""

@@ -195,24 +195,29 @@ class Store:
                 self._make_room(size, True, _RESERVE)
             else:
                 self._make_room(size, True, 0 if is_vital else self.headroom // 4, growth)
-            self._change(backlog, records.DEFINE, pack_definition(backlog, kind, name, settings))
+            parts = pack_definition(backlog, kind, name, settings)
+            self._record(self._prepare(backlog, records.DEFINE, parts))
             backlog.kind, backlog.name, backlog.settings = kind, name, settings
             self.catalog.size += growth
 
     def subscribe(self, backlog: "Backlog", compiled: bytes, options: int, tag: int) -> None:
-        """Record a durable backlog's filter. The caller then adds it to the trie."""
+        """Record a durable backlog's filter, and add it to the trie."""
         parts = pack_filter(backlog, compiled, options, tag)
         growth = 0 if self.catalog.trie.get(compiled, backlog.id) else record_size(parts)
         self._make_room(
             record_size(parts), True, self.headroom // 4 if growth else _RESERVE, growth
         )
-        self._change(backlog, records.SUBSCRIBE, parts)
+        end = self._prepare(backlog, records.SUBSCRIBE, parts)
+        self.catalog.trie.add(compiled, backlog.id, options, tag)
+        self._record(end)
         self.catalog.size += growth
 
     def unsubscribe(self, backlog: "Backlog", compiled: bytes) -> None:
         parts = pack_filter(backlog, compiled, 0, 0)
         self._make_room(record_size(parts), False, _RESERVE)
-        self._change(backlog, records.UNSUBSCRIBE, parts)
+        end = self._prepare(backlog, records.UNSUBSCRIBE, parts)
+        self.catalog.trie.remove(compiled, backlog.id)
+        self._record(end)
         self.catalog.size -= record_size(parts)
 
     def delete(self, backlog: "Backlog") -> None:
@@ -221,7 +226,7 @@ class Store:
             parts = (pack("<H", backlog.id),)
             self._make_room(record_size(parts), False, _RESERVE)
             share = self.catalog.size_of(backlog)
-            self._change(backlog, records.DELETE, parts)
+            self._record(self._prepare(backlog, records.DELETE, parts))
             self.catalog.size = max(0, self.catalog.size - share)
             backlog.kind = b""
         self.catalog.forget(backlog)
@@ -308,10 +313,18 @@ class Store:
         """Return how many segments messages must leave free, were the catalog to grow so much."""
         return 6 + 5 * ((self.catalog.size + growth) // self._catalog_bytes_per_segment)
 
-    def _change(self, backlog: "Backlog", kind: int, parts: "tuple[bytes, ...]") -> None:
-        self.catalog.single[backlog] = self.log.bases[-1]  # first, as it may need heap
-        self.catalog.write(kind, parts)
-        self.log.urgent = True
+    def _prepare(self, backlog: "Backlog", kind: int, parts: "tuple[bytes, ...]") -> int:
+        """Do all that needs heap for a change to the catalog. _record() then makes it count."""
+        log = self.log
+        log.reserve(record_size(parts))
+        self.catalog.single[backlog] = log.bases[-1]
+        return records.write_record(log.pending, log.unsynced, kind, parts)
+
+    def _record(self, end: int) -> None:
+        log = self.log
+        log.garbage += end - log.unsynced
+        log.advance(end)
+        log.urgent = True
 
     def _append_chunk(self, upload: int, data: "Buffer") -> None:
         log = self.log
@@ -429,4 +442,5 @@ class Store:
         if not self._failures:
             self._monitor.event("store/failed", text, True)
         self._failures += 1
+        self.log.has_failed |= isinstance(error, OSError)
         return StoreError(text)

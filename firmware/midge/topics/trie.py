@@ -83,7 +83,14 @@ class Trie:
         cell = self._cell(key, subscriber)
         cells, nodes = self.cells.words, self.tree.nodes.words
         if not cell:
-            self._held.setdefault(subscriber, []).append(key)
+            try:
+                if subscriber in self._held:
+                    self._held[subscriber].append(key)
+                else:
+                    self._held[subscriber] = [key]
+            except MemoryError:
+                self.tree.prune(key >> 1)
+                raise
             cell = self.cells.take()
             cells[cell + NEXT] = nodes[(key >> 1) + VALUE]
             nodes[(key >> 1) + VALUE] = cell

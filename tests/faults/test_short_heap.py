@@ -1,0 +1,18 @@
+"""No traffic within the limits stops the broker, wherever in a turn the heap runs out."""
+
+from pathlib import Path
+
+import pytest
+
+from tests.support import run_micropython
+
+pytestmark = pytest.mark.bits32
+SEEDS = [*range(1, 7), *(pytest.param(seed, marks=pytest.mark.long) for seed in range(7, 207))]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_failed_allocation_loses_nothing_and_leaves_nothing_behind(seed):
+    output = run_micropython(Path(__file__).with_name("short_heap.py"), seed, 200, heap="1400K")
+    promised, shortages, erases = map(int, output.split()[-3:])
+    assert promised > 100 and shortages > 50
+    assert erases > 96  # Compaction has been round the store twice.
