@@ -28,7 +28,7 @@ def test_a_consumer_that_there_is_no_ram_for_goes_alone(monkeypatch):
     connect = packet(0x10, sized(b"MQTT") + b"\4\2\0\0" + sized(b"c"))
     subscribe = packet(0x82, b"\0\1" + sized(b"$queue/q") + b"\0")
     board.broker.server.accept(stream, {}).feed(connect + subscribe)
-    board.wait()
+    board.wait(2)
     assert stream.close.called and board.counters["refused/memory"] == 1
     assert cases.numbers(board.take("$queue/q")) == [1]
 

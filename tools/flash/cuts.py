@@ -83,8 +83,13 @@ class Run:
         return self._boot(image)
 
     def _boot(self, image: bytes) -> Rig:
-        workload = self._workload
-        return Rig(self.storage, workload.segments, workload.settings(), image, self._cut)
+        workload, recover = self._workload, midge.startup.recover
+        share = workload.room(self._noise)  # An audit loads everything.
+        midge.startup.recover = lambda node, room=None: recover(node, share)
+        try:
+            return Rig(self.storage, workload.segments, workload.settings(), image, self._cut)
+        finally:
+            midge.startup.recover = recover
 
     def _cut(self, tear: "Tear") -> None:
         self._cuts.append((tear(self._noise.below(1 << 30)), _copy(self._workload, {})))

@@ -49,8 +49,9 @@ class Replay(Worker):
         self._last_count = number if how == b"last" else -1
         self._messages: Iterator[bool] | None = None
         consumer.feed, consumer.window = self, router.store.window
+        router.store.log.urgent = True  # A reader is shown only what is on flash.
         log.wake()
-        log.readers.append(self)
+        log.readers.append(self)  # last, so that a MemoryError leaves it out
 
     def wake(self) -> None:
         self._log.router.agenda.wake(self)

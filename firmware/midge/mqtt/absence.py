@@ -64,9 +64,11 @@ class Absences:
     def choose(self, frees_room: "Callable[[Session], object]") -> "Session | None":
         """Return the session that should give way first, of those that would be any help."""
         uptime, chosen, longest = self._node.clock.uptime, None, -2
+        # A start with more heap would have room for them all, and must still find them.
+        is_cramped = bool(self._node.store.catalog.unloaded)
         for session in self._sessions.values():
             away, backlog = uptime - session.left_at, session.backlog
-            may_go = away >= WEEK_SECONDS or not (backlog.count or backlog.marks)
+            may_go = away >= WEEK_SECONDS or not (backlog.count or backlog.marks or is_cramped)
             if may_go and not session.online and frees_room(session):
                 if away < _STEP_SECONDS and not session.receive_max:
                     away = -1  # it was here until the restart, and is likely on its way back

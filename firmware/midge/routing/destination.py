@@ -111,7 +111,7 @@ class Destination(Worker):
     def unsubscribe(self, compiled: bytes) -> bool:
         """Remove a filter, and return whether there was one."""
         router = self.router
-        if not router.trie.get(compiled, self.id):
+        if not (router.trie.get(compiled, self.id) or self.id in router.store.catalog.unloaded):
             return False
         if self.backlog.kind:
             router.store.unsubscribe(self.backlog, compiled)

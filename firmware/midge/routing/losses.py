@@ -139,6 +139,7 @@ class Losses:
         router = self._router
         # Clients come and go under any name. There are only so many queues and spools.
         is_crowded = len(self._entries) >= 4 + min(router.limits.sessions // 2, 256)
+        is_crowded = is_crowded or router.store.catalog.is_unloaded(KIND, key)
         if key not in self._entries and is_crowded and key[:1] in b"-S":
             key = _OTHERS + b"other clients"
         if key not in self._entries:

@@ -49,6 +49,7 @@ class Catalog:
         self.single: dict[Backlog, int] = {}  # base of the one segment that holds a change
         self.checkpoint_base = 0  # segments below this hold no catalog record that matters
         self.unloaded: dict[int, int] = {}  # id -> key_of() it, or 0 if only filters are missing
+        self.released: dict[int, int] = {}  # id of one that is all missing -> its last dead message
         self.size = 0  # bytes that writing the catalog once takes, roughly
 
     def create(self, backlog_id: int) -> Backlog:

@@ -12,7 +12,7 @@ it could come back to life.
 Leaving it alone strands the room in the copy before it. When the store is short
 of room and much is stranded, the next sweep packs everything.
 
-What recovery had no heap to load cannot be judged, and so is all kept.
+What recovery had no heap to load is kept, unless it is plainly out of date.
 """
 
 from midge.compat import TYPE_CHECKING, const
@@ -26,6 +26,7 @@ from midge.store.records import (
     RECEIPT,
     STATE,
     TARGETS_AT,
+    number_at,
     read_message,
     seal,
     seq_of,
@@ -59,7 +60,7 @@ class Compactor:
         self._packing = False
         self._verdicts: dict[int, bool] = {}  # upload -> whether its message is needed
         self._haunted = False  # _survivors() passed a dead record that could come back
-        self._has_catalog = False  # or yielded a catalog record, which has no number to place it
+        self._has_catalog = False  # or yielded a catalog record
 
     def step(self) -> None:
         """Start a sweep, or take it one segment further. The catalog must be committed."""
@@ -95,6 +96,8 @@ class Compactor:
         lag = mean - log.erases_of(log.order[self._place], mean) if log.medium.wears else 0
         is_sparse = live * 8 < log.segment_bytes * 7
         if self._haunted or is_sparse or lag >= _WEAR_LAG or (self._packing and self._fill):
+            if self._has_catalog and self._fill + live > log.segment_bytes:
+                self._fill = 0  # A catalog record has no number at which to split a segment.
             self._evacuate(self._survivors() if live else ())
         else:
             self._place += 1
@@ -104,8 +107,6 @@ class Compactor:
     def _evacuate(self, survivors: "Iterable[tuple[memoryview, int]]") -> None:
         log, place = self._log, self._place
         target, fill = log.order[place - 1], self._fill or log.segment_bytes
-        if self._has_catalog:  # Its copy must count only once its source has gone.
-            fill = log.segment_bytes
         base = erases = 0
         moves = []
         try:
@@ -174,8 +175,9 @@ class Compactor:
         kind, backlog_id = record[2], record[3] | record[4] << 8
         if kind > DELETE or backlog_id not in self._catalog.unloaded:
             return False
-        if kind < DEFINE and backlog_id in self._catalog.backlogs:
-            return False
+        released = self._catalog.released.get(backlog_id)
+        if kind < DEFINE and (released is None or number_at(record, 5) < released):
+            return False  # There is a later state.
         return kind != RECEIPT or bool(self._log.read(index, offset + len(record)))
 
     def _is_queued(self, record: memoryview, seq: int) -> bool:
@@ -185,7 +187,7 @@ class Compactor:
             backlog_id = record[at] | record[at + 1] << 8
             backlog = self._catalog.backlogs.get(backlog_id)
             if backlog is None:
-                if backlog_id in self._catalog.unloaded:
+                if seq > self._catalog.released.get(backlog_id, seq):
                     return True
             elif backlog.needs(seq, record[at + 2]):
                 return True
@@ -199,7 +201,7 @@ class Compactor:
                 self._verdicts.clear()
             record = find_message(self._log, upload, seq - 1)
             needed = bool(record and self._is_queued(record, seq_of(record)))
-            if record and not needed:
+            if record and record[2] & KEPT and not needed:
                 value = self._retained.find(topic_of(record))[1]
                 is_unloaded = not (value or self._retained.is_whole)
                 needed = is_unloaded or bool(value and read_message(value).upload == upload)

@@ -45,7 +45,8 @@ _SEGMENTS_MIN = const(16)  # with fewer, the reserve and one backlog's quota tak
 _FILES_AT_FIRST = const(8)
 _DEFINE_BYTES = const(13)  # beyond the shortest STATE, the name and the settings
 _ANY = const(0x3FFFFFFF)
-_CLIENT_KINDS = b"SWG"  # of which a store may hold any number: sessions, wills and their losses
+# How the kind and name start where a store may hold any number: sessions, and clients' losses.
+_OF_CLIENTS = b"S", b"GS", b"G-"
 _COPIES = const(3)  # of a catalog record that a log typically holds
 _TOO_LARGE = (
     "the store holds more sessions, filters or retained topics than this heap does; the rest stay "
@@ -168,7 +169,7 @@ class Recovery:
         return offset
 
     def _replay_catalog(self, data: memoryview, place: int, offset: int) -> int:
-        log, index = self._log, self._log.order[place]
+        log, index, released = self._log, self._log.order[place], self._catalog.released
         start, end = 0, len(data)
         while start + FRAME_BYTES <= end:
             stop = start + (data[start] | data[start + 1] << 8)
@@ -178,8 +179,11 @@ class Recovery:
             if kind <= RECEIPT:
                 if kind == RECEIPT and not log.read(index, offset + stop):
                     break
-                location = index * log.segment_bytes + offset + start
-                self._states[data[start + 3] | data[start + 4] << 8] = location
+                backlog_id = data[start + 3] | data[start + 4] << 8
+                if backlog_id in released:
+                    released[backlog_id] = _released_in(data[start:stop])
+                else:
+                    self._states[backlog_id] = index * log.segment_bytes + offset + start
             elif kind < CHUNK and self._apply(data[start:stop], log.bases[place]):
                 self._checkpointing.discard(index)
             start = stop
@@ -224,6 +228,7 @@ class Recovery:
             return self._define(backlog_id, record, base)
         if not backlog:
             if kind == DELETE:
+                catalog.released.pop(backlog_id, 0)
                 return catalog.unloaded.pop(backlog_id, 0) > 0
             return backlog_id in catalog.unloaded and self._leave(record)
         if kind == DELETE:
@@ -244,7 +249,7 @@ class Recovery:
 
     def _has_room_for(self, backlog: "Backlog", compiled: bytes) -> bool:
         most = self._filter_bytes
-        most += 0 if backlog.kind in _CLIENT_KINDS else 2048  # Links and queues come first.
+        most += 0 if backlog.kind == b"S" else 2048  # Links and queues come first.
         return self._filter_bytes == _ANY or self._catalog.trie.make_room(compiled, 0, most)
 
     def _leave(self, record: memoryview) -> bool:
@@ -263,9 +268,11 @@ class Recovery:
         if backlog and (backlog.kind, backlog.name) != (kind, name):  # its deletion was lost
             self._delete(backlog)
             backlog = None
-        is_crowded = kind in _CLIENT_KINDS and len(catalog.backlogs) >= self._backlogs_max
+        is_clients = kind in _OF_CLIENTS or kind + name[:1] in _OF_CLIENTS
+        is_crowded = is_clients and len(catalog.backlogs) >= self._backlogs_max
         if not backlog and (is_crowded or backlog_id in catalog.unloaded):
             catalog.unloaded[backlog_id] = key_of(kind, name)
+            catalog.released[backlog_id] = _released_in(record)
             return self._leave(record)
         news = not backlog or backlog.settings != settings
         if not backlog:
@@ -317,7 +324,7 @@ class Recovery:
                     backlog.add(seq, weight, options)
                     if seq in backlog.flight:
                         backlog.flight[seq] = weight if options & 3 else -weight
-                elif backlog is None and data[at] | data[at + 1] << 8 in self._catalog.unloaded:
+                elif seq > self._catalog.released.get(data[at] | data[at + 1] << 8, seq):
                     held = weight
                 at += 3
             if kind & KEPT:
@@ -339,6 +346,12 @@ class Recovery:
             move = retained.plan(topic, slot, index, offset)
             retained.replace(move, weight_of(old) if old else 0, weight)
         return weight > 0
+
+
+def _released_in(record: memoryview) -> int:
+    """Return the number up to which a state says that its backlog holds nothing."""
+    held = unpack_from("<H", record, 11)[0] if len(record) > 15 else 0
+    return min([number_at(record, 21 + 6 * n) - 1 for n in range(held)] + [number_at(record, 5)])
 
 
 def _read_state(backlog: "Backlog", record: memoryview) -> None:

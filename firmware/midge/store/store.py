@@ -216,9 +216,9 @@ class Store:
         parts = pack_filter(backlog, compiled, 0, 0)
         self._make_room(record_size(parts), False, _RESERVE)
         end = self._prepare(backlog, records.UNSUBSCRIBE, parts)
-        self.catalog.trie.remove(compiled, backlog.id)
+        was_loaded = self.catalog.trie.remove(compiled, backlog.id)
         self._record(end)
-        self.catalog.size -= record_size(parts)
+        self.catalog.size -= record_size(parts) * was_loaded
 
     def delete(self, backlog: "Backlog") -> None:
         """Drop a backlog and its messages. The caller then removes its filters from the trie."""

@@ -21,6 +21,10 @@ class Workload:
     def settings(self) -> "dict[str, Any]":
         return {}
 
+    def room(self, noise: "Noise") -> "tuple[int, int, int] | None":
+        """Return the sessions, bytes of filters and retained topics that the next start loads."""
+        return None
+
     def step(self, rig: "Rig", noise: "Noise") -> None:
         """Do a little. The rig may be a new one, after a cut, and its writes may be failing."""
         raise NotImplementedError

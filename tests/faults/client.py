@@ -1,0 +1,51 @@
+"""An MQTT 5 client on a bare socket, which is light enough to have hundreds of."""
+
+from contextlib import suppress
+
+from tests.mqtt import packets
+from tests.mqtt.conftest import Socket
+
+
+class Client(Socket):
+    def __init__(self, port, name, is_lasting=True):
+        super().__init__(port)
+        self.send(packets.connect(name, 5, not is_lasting, 0, packets.FOREVER * is_lasting))
+        _, answer = self.read()
+        self.is_present, self.is_in = answer[0], not answer[1]
+        self.is_kept = self.is_in and not answer.endswith(b"\x11\0\0\0\0")
+        self.messages = []
+
+    def ask(self, data):
+        """Return the reason code of the answer."""
+        self.send(data)
+        while (packet := self.read())[0] >> 4 == 3:
+            self._take(packet)
+        return packet[1][-1] if len(packet[1]) > 2 else 0
+
+    def subscribe(self, text):
+        return self.ask(packets.subscribe(5, [text])) == 1
+
+    def publish(self, topic, payload, retain=False):
+        return self.ask(packets.publish(5, topic, payload, 1, retain)) < 0x80
+
+    def drain(self, least=0):
+        """Acknowledge all that comes, and return it once there are so many."""
+        while len(self.messages) < least:
+            self._take(self.read())
+        while found := self.exchange():
+            for packet in found:
+                self._take(packet)
+        return [(message.topic, message.payload) for message in self.messages]
+
+    def _take(self, packet):
+        self.messages.append(message := packets.Delivery(5, *packet))
+        if message.qos:
+            self.send(packets.acknowledge(0x40, message.packet_id))
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        with suppress(OSError):
+            self.exchange(packets.GOODBYE)
+        self.socket.close()

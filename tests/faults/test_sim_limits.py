@@ -1,0 +1,47 @@
+"""The simulator's limits follow from its heap and its store, as a board's do."""
+
+import random
+
+import pytest
+
+from tests.faults.client import Client
+from tests.mqtt import packets
+from tests.support import Midge, free_port
+
+
+@pytest.fixture
+def sim(keep, tmp_path):
+    def start(*arguments):
+        port = free_port()
+        keep(Midge("sim", "--port", port, "--store", tmp_path / "store", *arguments)).wait_for(
+            "ready"
+        )
+        return port
+
+    return start
+
+
+def test_a_plain_simulator_takes_hundreds_of_clients_and_thousands_of_subscriptions(sim, keep):
+    port, clients = sim(), []
+    for number in range(300):
+        clients.append(client := keep(Client(port, b"client %d" % number, False)))
+        filters = [b"room/%d/sensor/%d/+" % (number, n) for n in range(9)] + [b"all"]
+        assert client.exchange(packets.subscribe(5, filters)) == [(0x90, b"\0\1\0" + b"\1" * 10)]
+    assert clients[0].publish(b"room/299/sensor/8/state", b"one")
+    assert clients[0].publish(b"all", b"every")
+    assert clients.pop().drain(2) == [(b"room/299/sensor/8/state", b"one"), (b"all", b"every")]
+    assert all(client.drain(1) == [(b"all", b"every")] for client in clients)
+
+
+@pytest.mark.bits32
+@pytest.mark.parametrize("board", ["pico-w", "esp32"])
+def test_an_image_larger_than_the_heap_reaches_a_client_that_was_away(sim, board):
+    port = sim("--board", board)
+    for size in (83_000, 200_000):
+        image = random.Random(size).randbytes(size)
+        with Client(port, b"viewer") as viewer:
+            assert viewer.subscribe(b"camera")
+        with Client(port, b"camera", False) as camera:
+            assert camera.publish(b"camera", image)
+        with Client(port, b"viewer") as viewer:
+            assert viewer.drain(1) == [(b"camera", image)]
