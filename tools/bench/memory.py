@@ -1,18 +1,18 @@
-"""The heap that the code takes, and that the reference site needs."""
+"""The heap that the code takes, and the limits that each board finds for itself."""
 
 import json
 import subprocess
 from collections.abc import Iterator
-from functools import partial
 
+from midge_host.boards import all_boards
 from midge_host.build import firmware
 from midge_host.build.linker import BUNDLES
+from midge_host.simulator import SIMULATOR_BYTES
 from tools.bench import DEVICE, ROOT, Figure
-from tools.bench.site import Site, exercise, least_heap, with_everything
+from tools.bench.site import measured_limits, on_board
 from tools.unix32 import micropython32
 
 WHERE = "32-bit unix port"
-ROOMY = 320 << 10
 # What stays loaded on a Wi-Fi board with a serial uplink.
 RESIDENT = [
     *("midge.broker", "midge.node", "midge.mqtt.server", "midge.io.loop", "midge.clock"),
@@ -20,14 +20,6 @@ RESIDENT = [
     *("midge.mesh.uplink", "midge.link.link", "midge.io.serial", "midge.health.report"),
     "midge.health.reporter",
 ]
-# Each with the heap in KiB that it was meant to fit.
-SITES = {
-    "reference site": (Site(), 96),
-    "reference site, frozen": (Site(frozen=True), 96),
-    "reference site, no uplink": (Site(uplink=False), None),
-    "every feature": (with_everything(Site()), 160),
-    "every feature, frozen": (with_everything(Site(frozen=True)), 160),
-}
 
 
 def code_sizes(joined: bool) -> dict[str, int]:
@@ -49,8 +41,9 @@ def measure() -> Iterator[Figure]:
         yield Figure(f"code: {name}", size, "B", WHERE)
     joined = sum(code_sizes(joined=True).values())
     yield Figure("code, as flashed", joined, "B", WHERE, beside=("not joined", sum(apart.values())))
-    for name, (site, target) in SITES.items():
-        start = exercise(site, ROOMY) + (8 << 10)  # though a small heap gets smaller buffers
-        least, used = least_heap(partial(exercise, site), start, step=4 << 10)
-        yield Figure(f"{name}: in use there", used / 1024, "KiB", WHERE)
-        yield Figure(f"{name}: smallest heap", least / 1024, "KiB", WHERE, at_most=target)
+    heaps = {name: on_board(board) for name, board in all_boards().items()}
+    heaps["esp32 in 85 KiB"] = heaps["esp32"][0], (85 << 10) + SIMULATOR_BYTES
+    for name, (site, heap) in heaps.items():
+        limits = measured_limits(site, heap)
+        for table in "clients", "subscriptions", "retained", "sessions":
+            yield Figure(f"{name}: {table}", limits[table], "", WHERE)

@@ -74,8 +74,8 @@ def measured_limits(site: Site, heap: int) -> dict[str, int]:
     return limits
 
 
-def at_its_limits(site: Site, limits: dict[str, int]) -> Site:
-    """Return the site with every table full at once, and none of its clients persistent."""
+def with_tables(site: Site, limits: dict[str, int]) -> Site:
+    """Return the site with so much in each table at once, and none of its clients persistent."""
     return replace(
         site,
         clients=limits["clients"],

@@ -183,7 +183,7 @@ class Peer(Connection):
         topic = message.topic
         if topic.startswith(b"$SYS/node/") and not held:  # it does not wait for room
             outbox, limits = self.outbox, self.node.limits
-            waiting = outbox.waiting_bytes() + message.size
+            waiting = outbox.waiting + message.size
             if waiting > limits.buffer_bytes + 2 * limits.send_bytes:
                 return self.node.monitor.count("dropped/slow_subscriber")
         qos = _REPAIR if is_repair else message.qos

@@ -180,9 +180,21 @@ class Connection(Worker):
             return True
         reader.end, reader.more = end, reader.end - end
         # It goes on in pieces if it is longer than the buffer, or there is no RAM to hold it.
-        if end - at > _SMALL_BYTES and self.outbox.is_expendable:
-            return end - at == len(reader.buffer) or end - at > self.node.memory.spare()
-        return end - at == len(reader.buffer)
+        if end - at == len(reader.buffer):
+            return True
+        return end - at > _SMALL_BYTES and not self._can_hold(end - at, reader.buffer[at])
+
+    def _can_hold(self, size: int, first: int) -> bool:
+        if self.outbox.is_expendable:
+            if size > self.node.memory.spare():
+                return False
+        elif self.resume is None and first >> 4 != _PUBLISH:  # A peer's must be whole.
+            return True
+        try:
+            bytearray(size)
+        except MemoryError:
+            return False
+        return True
 
     def _hold(self, data: bytes) -> None:
         if not self.is_open:
@@ -299,7 +311,14 @@ class Connection(Worker):
         if alias:
             aliases[topic] = alias
         self.node.monitor.sent += 1
-        self.outbox.put(head + message.payload)
+        rest: Buffer = b""
+        try:  # In one piece it takes one write.
+            head += message.payload
+        except MemoryError:
+            rest = message.payload
+        self.outbox.put(head, len(head))
+        if rest:
+            self.outbox.put(rest, len(rest))
         self.node.agenda.wake(self)
         if message.upload:
             self.outbox.put_large(message)
@@ -309,12 +328,12 @@ class Connection(Worker):
         """Queue a packet. A promise is one that must not leave before the next commit."""
         if promise:
             self.outbox.promised = True
-        self.outbox.put(data)
+        self.outbox.put(data, len(data))
         self.node.agenda.wake(self)
 
     def send_from(self, buffer: "Buffer", count: int) -> None:
         """Queue the packets in buffer[:count], without allocating unless the peer is slow."""
-        self.outbox.put_from(buffer, count)
+        self.outbox.put(buffer, count)
         self.node.agenda.wake(self)
 
     def writable(self) -> None:
@@ -325,9 +344,9 @@ class Connection(Worker):
         more = outbox.flush()
         if outbox.broken:
             self.close()
-        elif outbox.waiting or outbox.upload:
+        elif outbox.waiting:
             most = 2 * (len(self.node.inbox) + outbox.size) + outbox.permitted
-            if outbox.waiting_bytes() > most:
+            if outbox.waiting > most:
                 self.refuse(0, "not_reading")  # it asks, but never reads the answers
         if self._closing >= 0:
             self._finish_later()

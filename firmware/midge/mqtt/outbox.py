@@ -22,11 +22,13 @@ if TYPE_CHECKING:
 
 _UNPROVEN_MAX = const(8 << 10)  # that a reader may borrow before it has taken anything
 _BORROWED_MAX = const(64 << 10)
-_PIECE_BYTES = const(48)  # of heap for each piece that waits, beyond its data
+_PIECE_BYTES = const(384)  # What waits is cut up, as a full heap has no gap for a whole packet.
+_PIECE_OVERHEAD = const(48)  # bytes of heap
+_LARGE = const(b"")  # in the queue: the place of a large payload
 
 
 class Outbox:
-    """What leaves, in order: waiting, the large payload's pieces, those behind, and the buffer."""
+    """What the stream would not take waits in a queue, and leaves ahead of the buffer."""
 
     is_expendable = True  # it is given up, rather than left to wait, when the heap runs short
     borrowed = 0  # bytes of the node's memory
@@ -39,22 +41,16 @@ class Outbox:
     def __init__(self, stream: "Stream", node: "Node") -> None:
         self.stream = stream
         self._node = node
-        self.waiting = b""  # what the stream would not take
+        self._queue: list[bytes] = []
+        self.waiting = 0  # bytes in the queue
         self.upload = 0  # of a large payload that is going out
-        self._behind: list[bytes] = []  # in pieces, as a board's heap has no gap for a long one
-        self._behind_bytes = 0
         self.buffer: Buffer = bytearray(node.limits.send_bytes)
         self.size, self.used = len(self.buffer), 0
         self.promised = False  # the output holds an acknowledgement, so a commit must come first
         self.broken = False
 
     def is_backed_up(self) -> bool:
-        if self.waiting:
-            return len(self.waiting) >= self.size or self.upload + self._behind_bytes > 0
-        return self.upload > 0 or self.broken
-
-    def waiting_bytes(self) -> int:
-        return len(self.waiting) + self._behind_bytes
+        return self.waiting >= self.size or self.upload > 0 or self.broken
 
     def may_borrow(self, size: int) -> bool:
         """Tell whether RAM is to spare for a Direct message, although the outbox is backed up.
@@ -62,31 +58,26 @@ class Outbox:
         So a burst reaches a reader that is only slower than its writer. One that has vanished
         takes nothing, and gets too little to matter to the others.
         """
-        memory, size = self._node.memory, size + _PIECE_BYTES
+        memory, size = self._node.memory, size + _PIECE_OVERHEAD
         spare = memory.spare() - self._node.limits.buffer_bytes
         most = min(spare // 2, _UNPROVEN_MAX) + 4 * self._drained
         is_within = size <= spare and self.borrowed + size <= min(most, _BORROWED_MAX)
         if not is_within or self.upload or self.broken:
             return False
-        self.permitted = self.waiting_bytes() + size
+        self.permitted = self.waiting + size
         return True
 
-    def put(self, data: "Buffer") -> None:
-        if self.used + len(data) <= self.size:
-            self.used = copy(self.buffer, self.used, data, 0, len(data))
-        else:
-            self._set_aside(data)
-            self.flush()
-
-    def put_from(self, data: "Buffer", count: int) -> None:
-        """As put(data[:count]), but what overflows the buffer goes straight to the stream."""
+    def put(self, data: "Buffer", count: int) -> None:
+        """Take data[:count]. What is too long for the buffer goes straight to the stream."""
         if self.used + count > self.size:
             self.flush()
         if self.used + count <= self.size:
             self.used = copy(self.buffer, self.used, data, 0, count)
-        elif self.waiting or self.upload or self.broken:
-            self._set_aside(memoryview(data)[:count])
-        else:
+        elif self._queue:
+            self._queue_buffer()
+            self._keep(data, 0, count, len(self._queue))
+            self._settle_up()
+        elif not self.broken:
             own, self.buffer, self.used = self.buffer, data, count
             self.flush()
             self.buffer, self.used = own, 0
@@ -94,12 +85,9 @@ class Outbox:
     def put_large(self, message: "Message") -> None:
         """Send a payload from the store, which keeps it until it has gone."""
         store = self._node.store
-        self._set_aside(b"")
-        self.waiting += b"".join(self._behind)
-        self._behind.clear()
-        self._behind_bytes = 0
-        self._pieces = pieces(store.log, message)
-        self._owed = message.size
+        self._queue_buffer()
+        self._pieces, self._owed = pieces(store.log, message), message.size
+        self._queue.append(_LARGE)
         store.compactor.pinned.append(message.upload)
         self.upload = message.upload
 
@@ -112,9 +100,9 @@ class Outbox:
                 self._node.router.losses.save()
                 self._node.store.commit()
             self.promised = False
-            if self.waiting or self.upload:
+            if self._queue:
                 self._catch_up()
-            if self.used and not (self.waiting or self.upload):
+            if self.used and not self._queue:
                 self._write(self.buffer, self.used)
                 self.used = 0
             if self.waiting or self.borrowed:
@@ -123,9 +111,7 @@ class Outbox:
             self.broken = self._node.monitor.is_heap_short = True
         except (OSError, StoreError):
             self.broken = True
-        if self.broken:
-            self.waiting = b""
-        return self.upload > 0 and not (self.waiting or self.broken)
+        return self.upload > 0 and not (self.broken or self._queue[0])
 
     def close(self) -> None:
         self.flush()
@@ -142,22 +128,24 @@ class Outbox:
         return was_still and self.borrowed > 0
 
     def _catch_up(self) -> None:
-        if self.upload and not self.waiting:
-            self._next_piece()
-        while self.waiting:
-            count = len(self.waiting)
-            self._write(self.waiting, count)
+        queue, has_read = self._queue, False
+        while queue:
+            if queue[0]:
+                piece: Buffer = queue.pop(0)
+                self.waiting -= len(piece)
+            elif has_read:  # The rest of the large payload is for later turns.
+                return
+            else:
+                piece, has_read = self._read_piece(), True
+            sent = self._write(piece, len(piece))
             if self.borrowed:
-                self._drained += count - len(self.waiting)
-            if self.waiting or self.upload:
-                break
-            if self._behind:
-                self.waiting = self._behind.pop(0)
-                self._behind_bytes -= len(self.waiting)
+                self._drained += sent
+            if sent < len(piece):
+                return
 
     def _settle_up(self) -> None:
         """Owe the node's memory all that waits, beyond as much as one buffer."""
-        needed = self.waiting_bytes() + _PIECE_BYTES * len(self._behind) - self.size
+        needed = self.waiting + _PIECE_OVERHEAD * len(self._queue) - self.size
         if needed > self.borrowed:
             self._node.memory.owe(needed - self.borrowed)
             self.borrowed = needed
@@ -171,30 +159,29 @@ class Outbox:
             if not still_needed:
                 self._drained = self.permitted = 0
 
-    def _write(self, data: "Buffer", count: int) -> None:
-        """Write what is next to leave. Whatever the stream does not take is then waiting."""
+    def _write(self, data: "Buffer", count: int) -> int:
+        """Write what is next to leave. What the stream does not take is then first in the queue."""
         sent = self.stream.write(data, count) or 0
-        if sent >= count:
-            self.waiting = b""
-        elif sent or data is not self.waiting:
-            self.waiting = bytes(memoryview(data)[sent:count])
+        if sent < count:
+            self._keep(data, sent, count, 0)
+        return sent
 
-    def _set_aside(self, data: "Buffer") -> None:
-        data = b"" + memoryview(self.buffer)[: self.used] + data if self.used else bytes(data)
-        if not (self.upload or self._behind or len(self.waiting) >= self.size):
-            self.waiting += data
-        elif data:
-            self._behind.append(data)
-            self._behind_bytes += len(data)
-        self.used = 0  # last, so that a MemoryError loses nothing that was here before
+    def _keep(self, data: "Buffer", start: int, end: int, place: int) -> None:
+        view, step = memoryview(data)[:end], max(self.size, _PIECE_BYTES)
+        self._queue[place:place] = [bytes(view[at : at + step]) for at in range(start, end, step)]
+        self.waiting += end - start
 
-    def _next_piece(self) -> None:
+    def _queue_buffer(self) -> None:
+        self._keep(self.buffer, 0, self.used, len(self._queue))
+        self.used = 0
+
+    def _read_piece(self) -> memoryview:
         for piece in self._pieces:
-            self.waiting = bytes(piece)
             self._owed -= len(piece)
             if not self._owed:
+                self._queue.pop(0)
                 self._end_large()
-            return
+            return piece
         raise StoreError("part of a large message is lost")
 
     def _end_large(self) -> None:

@@ -44,7 +44,8 @@ class Scan:
     def _add_wildcard(self, compiled: bytes, options: int) -> None:
         if self._sieve:
             self._sieve.add(compiled)
-        if self._few_count < _FEW:
+        has_room = len(self._few) + len(compiled) < self._router.limits.send_bytes // 4
+        if not self._few or (has_room and self._few_count < _FEW):
             self._few += bytes((options,)) + compiled + b"\xff"
             self._few_count += 1
         else:
