@@ -50,10 +50,12 @@ def connect(target: Target, client_id: str = "", manual_ack: bool = False) -> It
         yield connection
 
 
-@functools.cache
 def _password(user: str) -> str:
-    if "MIDGE_PASSWORD" in os.environ:
-        return os.environ["MIDGE_PASSWORD"]
+    return os.environ["MIDGE_PASSWORD"] if "MIDGE_PASSWORD" in os.environ else _ask_password(user)
+
+
+@functools.cache
+def _ask_password(user: str) -> str:
     if not sys.stdin.isatty():
         raise CommandError(f"put the password of {user} in MIDGE_PASSWORD", Exit.USAGE)
     return str(click.prompt(f"Password for {user}", hide_input=True, err=True))
