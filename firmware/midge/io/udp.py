@@ -3,6 +3,7 @@
 import socket
 
 from midge.compat import TYPE_CHECKING, const
+from midge.link.sealed import FRAME_BYTES
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -12,7 +13,8 @@ if TYPE_CHECKING:
     from midge.link.link import Link
 
 _PORT = const(1884)
-_DATAGRAM_BYTES = const(1100)
+_SEAL_BYTES = const(76)  # at most, that a datagram has besides its frame's data
+_SHORT_FRAME_BYTES = const(320)
 _FRAMES = const(4)  # a Pico W queues no more datagrams than this
 _LOOK_UP_SECONDS = const(30)  # between look-ups of a silent parent's name, as each one blocks
 _COMPLAINT_SECONDS = const(60)
@@ -23,6 +25,7 @@ def _look_up(host: str, port: int) -> "Any":
 
 
 class _Socket:
+    frame_bytes = FRAME_BYTES
     receive: "Callable[[bytes, Any, int], object]"
 
     def __init__(self, broker: "Broker", address: "Any" = None) -> None:
@@ -48,7 +51,7 @@ class _Socket:
             self._node.monitor.count("link/send_failed")
 
     def _read(self, events: int) -> None:
-        size = _DATAGRAM_BYTES
+        size = self.frame_bytes + _SEAL_BYTES
         for _ in range(2 * _FRAMES):
             try:
                 datagram, address = self._socket.recvfrom(size)
@@ -71,7 +74,13 @@ def call(broker: "Broker", settings: "dict[str, Any]", attach: "Callable[[Link],
 
     node, sock = broker.node, _Socket(broker)
     address, next_look_up = None, 0
-    link = Caller(node.name.encode(), settings["key"], lambda d: sock.sendto(d, address), _FRAMES)
+    if node.limits.send_bytes < 512:  # A small heap soon has no gaps for the copies of long frames.
+        sock.frame_bytes = _SHORT_FRAME_BYTES
+
+    def send(datagram: bytes) -> None:
+        sock.sendto(datagram, address)
+
+    link = Caller(node.name.encode(), settings["key"], send, _FRAMES, sock.frame_bytes)
     sock.receive = lambda datagram, _, now: link.feed(datagram, now)
 
     def find_parent() -> None:

@@ -1,7 +1,16 @@
 """The child's end of a UDP link. It asks for new keys whenever the parent is silent."""
 
 from midge.compat import TYPE_CHECKING, const, ticks_diff
-from midge.link.sealed import CHALLENGE, KNOCK, NONCE_BYTES, TAG_BYTES, SealedLink, is_signed, sign
+from midge.link.sealed import (
+    CHALLENGE,
+    FRAME_BYTES,
+    KNOCK,
+    NONCE_BYTES,
+    TAG_BYTES,
+    SealedLink,
+    is_signed,
+    sign,
+)
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -12,9 +21,14 @@ _KNOCK_MS = const(300)
 
 class Caller(SealedLink):
     def __init__(
-        self, name: bytes, key: str, send: "Callable[[bytes], None]", frames: int = 4
+        self,
+        name: bytes,
+        key: str,
+        send: "Callable[[bytes], None]",
+        frames: int = 4,
+        frame_bytes: int = FRAME_BYTES,
     ) -> None:
-        super().__init__(name, key, send, frames)
+        super().__init__(name, key, send, frames, frame_bytes)
         self._own_name = name
         self._knock_at: int | None = None  # when the wait for the next knock began
         self._knock_after = _KNOCK_MS

@@ -25,7 +25,7 @@ _IV_AT = const(9)
 _CIPHERTEXT_AT = const(25)
 _REORDER = const(29)  # datagrams that may overtake one that is still accepted
 _COUNTER_MAX = const(0x3FFFFFFF)
-_FRAME_BYTES = const(1024)  # a datagram stays inside any MTU
+FRAME_BYTES = 1024  # a datagram stays inside any MTU
 _KEY_CHARACTERS = const(16)
 
 
@@ -40,10 +40,17 @@ def is_signed(mac: Hmac, datagram: bytes) -> bool:
 class SealedLink(Link):
     datagrams_refused = 0  # forged, damaged or replayed
 
-    def __init__(self, name: bytes, key: str, send: "Callable[[bytes], None]", frames: int) -> None:
+    def __init__(
+        self,
+        name: bytes,
+        key: str,
+        send: "Callable[[bytes], None]",
+        frames: int,
+        frame_bytes: int = FRAME_BYTES,
+    ) -> None:
         if len(key) < _KEY_CHARACTERS:
             raise ValueError("the UDP key of %s needs 16 characters or more" % name.decode())
-        super().__init__(self._seal, _FRAME_BYTES, frames)
+        super().__init__(self._seal, frame_bytes, frames)
         self.send_datagram = send
         self._secret = hkdf(key.encode(), b"midge link 1", name, 32)
         self.handshake = Hmac(hkdf(self._secret, b"", b"handshake", 32))
@@ -73,7 +80,7 @@ class SealedLink(Link):
     def unseal(self, datagram: bytes) -> "bytes | None":
         """Return the frame in a datagram that is authentic and was not seen before."""
         size = len(datagram) - _CIPHERTEXT_AT - TAG_BYTES
-        if self.session and 0 < size <= _FRAME_BYTES + _BLOCK and not size % _BLOCK:
+        if self.session and 0 < size <= FRAME_BYTES + _BLOCK and not size % _BLOCK:
             key, mac = self._receiving
             age = self.newest - struct.unpack_from("<I", datagram, len(self.session))[0]
             fresh = age < 0 or (age < _REORDER and not self._seen >> age & 1)
