@@ -5,6 +5,9 @@ import itertools
 from tests.month.books import Absence, told_of
 
 _FAR_VALUES = 300
+# With PSRAM, the tables of sessions and retained topics would take minutes to fill.
+_STARTS_MAX = 120
+_TAGS_MAX = 5000
 _STATUSES = "boiler/status", "fridge/status"
 
 
@@ -145,7 +148,7 @@ def far_values(house):
 def forgetful_program(house):
     """It takes a new client id at each start, and asks for a persistent session."""
     starts, sessions = itertools.count(), -1
-    while sessions < (sessions := house.site.report()["sessions"]):
+    while sessions < (sessions := house.site.report()["sessions"]) < _STARTS_MAX:
         for number in itertools.islice(starts, 12):
             options = {"filters": ["cmd/program"], "persistent": True, "redials": False}
             house.site.device(f"program-{number}", **options).join().leave()
@@ -161,8 +164,10 @@ def crowd(house):
         guests.append(house.site.device(name, filters=[name], redials=False))
         guests[-1].try_to_join()
     numbers = itertools.count()
+    is_roomy = house.site.report().get("limits", {}).get("subscriptions", 0) > 5000
+    tail = "x" * 200 * is_roomy  # Long filters use up a large heap's share sooner.
     for batch in (25, 1):
-        while guests[0].subscribe([f"hoard/{n}" for n in itertools.islice(numbers, batch)]):
+        while guests[0].subscribe([f"hoard/{n}{tail}" for n in itertools.islice(numbers, batch)]):
             pass
     house.routine()
     assert house.site.report()["counters"].keys() >= {"refused/clients", "refused/subscriptions"}
@@ -206,7 +211,8 @@ def full_retained_table(house):
     """What the table cannot take is recorded, and what it took outlives a power cut."""
     house.lose_link(house.site.cable.pull)  # or the bridge would supply what the table lacks
     tagger = house.site.device("tagger", mqtt5=True, redials=False).join()
-    sent = house.site.report()["limits"]["retained"] + 50
+    room = house.site.report()["limits"]["retained"]
+    sent = min(room + 50, _TAGS_MAX)
     for number in range(sent):
         tagger.send(f"tag/{number}", "1", retain=True)
         tagger.finish(but=16)
@@ -216,7 +222,7 @@ def full_retained_table(house):
     house.cut_power()
     house.see_losses()
     kept, missed = len(house.site.retained("tag/#")), house.books.recorded["T", ""]
-    assert kept + missed == sent > kept
+    assert kept + missed == sent and (missed or sent <= room)
     house.regain_link(house.site.cable.plug)
     house.books.doubt(sent)
     house.audit()

@@ -1,7 +1,7 @@
 """What the router knows of a session, a queue, a link or a callback: filters and a backlog."""
 
 from midge.compat import TYPE_CHECKING, const
-from midge.errors import LimitError, MidgeError
+from midge.errors import LimitError, MidgeError, StoreFull
 from midge.routing.agenda import Worker
 from midge.topics.filters import filter_text
 
@@ -96,9 +96,20 @@ class Destination(Worker):
         if not self.backlog.kind:
             router.trie.add(compiled, self.id, options, tag)
         elif before != (options, tag):
-            router.store.subscribe(self.backlog, compiled, options, tag)
+            self._store_filter(compiled, options, tag)
         router.on_interest(self, compiled)  # even if it is not new, as the last try may have failed
         return not before
+
+    def _store_filter(self, compiled: bytes, options: int, tag: int) -> None:
+        router = self.router
+        while True:
+            try:
+                return router.store.subscribe(self.backlog, compiled, options, tag)
+            except StoreFull:
+                if not router.free_filters(self):
+                    text = filter_text(compiled)
+                    router.monitor.blame("refused/store_full", self.backlog.name, text)
+                    raise
 
     def _make_room_for(self, compiled: bytes) -> bool:
         trie, limits = self.router.trie, self.router.limits
