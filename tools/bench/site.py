@@ -2,7 +2,7 @@
 
 import json
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -48,15 +48,6 @@ def with_users(site: Site) -> Site:
     rules = {"publish": ["#"], "subscribe": ["#"]}
     settings = site.settings | {"users": [user | rules]}
     return replace(site, settings=settings, login=login)
-
-
-def with_everything(site: Site) -> Site:
-    features = {
-        "vpns": [{"name": "tenant"}],
-        "queues": [{"name": "jobs", "filters": ["jobs/#"]}],
-        "replay": {"filters": ["audit/#"]},
-    }
-    return with_users(replace(site, settings=site.settings | features))
 
 
 def on_board(board: Board) -> tuple[Site, int]:
@@ -211,13 +202,3 @@ def exercise(site: Site, heap: int) -> int:
                     raise ConnectionError("messages are missing or wrong")
                 heap_in_use(clients[0])
     return used
-
-
-def least_heap(trial: Callable[[int], int], start: int, step: int) -> tuple[int, int]:
-    """Return the first heap size from start upwards in which trial() succeeds, and its result."""
-    for heap in range(-(-start // step) * step, 2 * start, step):
-        try:
-            return heap, trial(heap)
-        except OSError:
-            continue
-    raise RuntimeError(f"not even {2 * start} bytes of heap are enough")

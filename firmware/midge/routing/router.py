@@ -51,6 +51,7 @@ class Router:
         self.agenda = Agenda(monitor)
         self.memory = Memory()
         self.copied = 0  # bytes of the message being routed that outboxes may have to hold
+        self.scanning = 0  # the id of the subscriber that last started a retained scan
         self.retainer = Retainer(store, clock, limits, monitor)
         self.admission = Admission(self)
         self.losses = Losses(self, name)

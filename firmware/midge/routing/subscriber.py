@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 # Direct messages that may wait on flash behind a scan or a large message; later ones are dropped.
 _SPILLED_MAX = const(256)
+_ROOMY_BYTES = const(48 << 10)
 _SMALL_BYTES = const(256)  # Every connection has room for a message of this size.
 
 
@@ -120,12 +121,25 @@ class Subscriber(Destination):
             if backlog.unread() and (scan is None or backlog.cursor.seq < scan.seq):
                 if not (self.has_room(1) and self._send_queued(0 if scan is None else scan.seq)):
                     return False
-            elif scan is None:
+            elif scan is None or not self.has_room(1):
                 return False
-            elif self.has_room(1):
+            elif scan.results or self._may_start_scan():
                 self._advance(scan)
             else:
-                return False
+                break
+        return True
+
+    def _may_start_scan(self) -> bool:
+        """After a power cut every client wants one, and a small heap cannot hold them all.
+
+        So there it waits for the one under way, unless that is waiting for its reader.
+        """
+        router = self.router
+        other = router.destinations.get(router.scanning)
+        is_busy = isinstance(other, Subscriber) and other.scans and other.has_room(1)
+        if is_busy and other is not self and router.memory.spare() < _ROOMY_BYTES:
+            return False
+        router.scanning = self.id
         return True
 
     def _send_queued(self, last: int) -> bool:
