@@ -1,5 +1,7 @@
 """A whole site on one Pico W, from `midge init` to Mosquitto, through all that goes wrong there."""
 
+import operator
+import re
 import time
 from collections import defaultdict
 from pathlib import Path
@@ -35,9 +37,9 @@ class Boat:
         self.sleepers = {
             f"logger{number}": site.network.add_device() for number in range(SESSIONS - CLIENTS)
         }
-        each = -(-(SUBSCRIPTIONS - HUB_SUBSCRIPTIONS) // (SESSIONS - 1))
+        each, more = divmod(SUBSCRIPTIONS - HUB_SUBSCRIPTIONS, SESSIONS - 1)
         self.filters = {
-            name: filters_of(name, names[(n + 1) % CLIENTS], each)
+            name: filters_of(name, names[(n + 1) % CLIENTS], each + (n <= more))
             for n, name in enumerate([*names, *self.sleepers])
         }
         self.filters["hub"] = filters_of("hub", "+", HUB_SUBSCRIPTIONS)
@@ -122,6 +124,9 @@ def install(site, folder):
     print(result.output)
     assert result.exit_code == 0
     site.watch()
+    limits = site.wait(lambda: re.search(r"Limits: (.*)\n", site.console), "the limits")[1]
+    wanted = CLIENTS, SESSIONS, SUBSCRIPTIONS, RETAINED
+    assert all(map(operator.ge, map(int, limits.split()), wanted)), limits
 
 
 def start_upstream(site, folder):
@@ -234,7 +239,7 @@ def test_nothing_acknowledged_is_lost_whatever_goes_wrong(keep, tmp_path):
     boots = site.pico.state().boots
     upstream = start_upstream(site, tmp_path)
     boat = Boat(site)
-    assert sum(map(len, boat.filters.values())) >= SUBSCRIPTIONS
+    assert sum(map(len, boat.filters.values())) == SUBSCRIPTIONS
     for step in (
         *(Boat.move_in, Boat.carry_on),
         *(lose_wifi, lose_devices, restart_all_devices, cut_the_power),
