@@ -18,8 +18,9 @@ _CONNECTION_BYTES = const(700)  # with a usual will, beyond its send buffer
 _SESSION_BYTES = const(530)
 _FILTER_BYTES = const(64)  # with a typical filter's text
 _SPARE_FILTERS = const(8)  # for the administrator
-_REPORT_BYTES = const(3072)  # that a health report takes while it is made
-_USUAL_RETAINED = const(1024)  # topics, which come first in a small heap
+_REPORT_BYTES = const(5120)  # that a health report takes while it is made
+_USUAL_CLIENTS = const(24)  # These come first in a small heap,
+_USUAL_RETAINED = const(1024)  # and then these topics.
 _ROOMY_FILTERS = const(2048)  # A heap that holds more has gaps enough to grow the trie later.
 
 
@@ -34,14 +35,14 @@ def fit_buffers(limits: "Limits") -> None:
     if free < 256 << 10:
         limits.send_bytes, limits.window, limits.topic_aliases = 256, 8, 4
     limits.buffer_bytes = 1024 if free < 96 << 10 else 2048 if free < 1 << 20 else 4096
-    limits.application_bytes = min(free // 16, 256 << 10)
+    limits.application_bytes = min(free // 20, 256 << 10)
     limits.retained = min(limits.retained, max(_USUAL_RETAINED, free // 8 // TOPIC_BYTES))
 
 
 def shares(room: int) -> "tuple[int, int, int]":
     """Return the sessions, bytes of filters and retained topics that fit in so much heap."""
-    retained = max(room // 8, min(room // 4, _USUAL_RETAINED * TOPIC_BYTES))
-    filters = (room - retained) * 5 // 8
+    retained = max((room - (16 << 10)) // 7, min(room // 4, _USUAL_RETAINED * TOPIC_BYTES))
+    filters = (room - retained) * 3 // 5
     return (room - retained - filters) // _SESSION_BYTES, filters, retained // TOPIC_BYTES
 
 
@@ -64,7 +65,7 @@ def fit_tables(server: "Server", sockets: int, room: int) -> None:
     """
     limits, memory = server.node.limits, server.node.memory
     client_bytes, lasting = _client_bytes(limits), room // 32
-    most = room // (2 if sockets else 5) // client_bytes
+    most = max(room // 5 // client_bytes, min(room // 2 // client_bytes, _USUAL_CLIENTS))
     most = min(most, (free_bytes() - _turn_bytes(limits)) // client_bytes)
     limits.clients = min(limits.clients, sockets or most, max(2, most))
 
@@ -98,7 +99,7 @@ def fit_tables(server: "Server", sockets: int, room: int) -> None:
 
 def _turn_bytes(limits: "Limits") -> int:
     """Three copies of a packet, a link's frames, a report, and the gaps between them."""
-    return 7 * limits.buffer_bytes + _REPORT_BYTES
+    return 5 * limits.buffer_bytes + _REPORT_BYTES
 
 
 def _client_bytes(limits: "Limits") -> int:
