@@ -34,8 +34,12 @@ class Snapshots:
             self._wanting_ends.append(session.connection)
             return 0
         qos, compiled = min(options & 3, 1), session.grant(text.partition(b"/")[2], True)
-        snapshot = _Snapshot(session, compiled, qos, tag)
-        Task(self._node, self._serve(snapshot, compiled))
+        number = session.router.next_id()
+        try:
+            Task(self._node, self._serve(_Snapshot(session, compiled, qos, tag), compiled))
+        except MemoryError:
+            session.router.abandon(number)
+            raise
         return qos
 
     def unsubscribe(self, session: "Session", text: bytes) -> bool:
@@ -52,7 +56,7 @@ class Snapshots:
             snapshot.ask_neighbours(compiled)
             for _ in fetch(node):
                 if not snapshot.is_wanted():
-                    return
+                    break
                 if node.clock.uptime >= deadline:
                     text = "the uplink is too busy; $get answers with the values that are here"
                     node.monitor.event("retained/incomplete", text, True)
@@ -68,8 +72,12 @@ class Snapshots:
             if snapshot.is_wanted() and session.connection in self._wanting_ends:
                 count = b"%d" % snapshot.sent
                 session.lend(Message(session.user.inward(_END), count), 0, snapshot.tag)
-        finally:
             snapshot.remove()
+        except Exception:
+            if snapshot.is_wanted():  # Its client would wait for the rest in vain.
+                session.starve()
+            node.router.abandon(snapshot.id)
+            raise
 
 
 class _Snapshot(Subscriber):

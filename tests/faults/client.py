@@ -7,10 +7,11 @@ from tests.mqtt.conftest import Socket
 
 
 class Client(Socket):
-    def __init__(self, port, name, is_lasting=True):
+    def __init__(self, port, name, is_lasting=True, login=None):
         super().__init__(port)
-        self.send(packets.connect(name, 5, not is_lasting, 0, packets.FOREVER * is_lasting))
-        _, answer = self.read()
+        expiry = packets.FOREVER * is_lasting
+        self.send(packets.connect(name, 5, not is_lasting, 0, expiry, None, login))
+        _, answer = self._next()
         self.is_present, self.is_in = answer[0], not answer[1]
         self.is_kept = self.is_in and not answer.endswith(b"\x11\0\0\0\0")
         self.messages = []
@@ -18,7 +19,7 @@ class Client(Socket):
     def ask(self, data):
         """Return the reason code of the answer."""
         self.send(data)
-        while (packet := self.read())[0] >> 4 == 3:
+        while (packet := self._next())[0] not in (0x40, 0x90):
             self._take(packet)
         return packet[1][-1] if len(packet[1]) > 2 else 0
 
@@ -31,11 +32,17 @@ class Client(Socket):
     def drain(self, least=0):
         """Acknowledge all that comes, and return it once there are so many."""
         while len(self.messages) < least:
-            self._take(self.read())
+            self._take(self._next())
         while found := self.exchange():
             for packet in found:
                 self._take(packet)
         return [(message.topic, message.payload) for message in self.messages]
+
+    def _next(self):
+        packet = self.read()
+        if packet is None or packet[0] == 0xE0:
+            raise ConnectionResetError(f"the broker has closed the connection: {packet}")
+        return packet
 
     def _take(self, packet):
         self.messages.append(message := packets.Delivery(5, *packet))

@@ -12,7 +12,13 @@ from tests.faults.heap import Flash, Pipe, with_only
 from tools.flash.nor import Noise
 
 FILTERS = b"data/# data/+/a state/# state/+/b +/one/# state/two/a $share/pool/data/#".split()
-FEEDS = b"$get/state/# $latest/data/# $replay/all/data/# $replay/last:1/# $queue/spare".split()
+FEEDS = b"$get/state/# $latest/data/# $replay/all/data/# $replay/last:1/# $queue/~mine".split()
+MESSAGING = {
+    "queues": [{"name": "jobs", "filters": ["data/#"]}],
+    "replay": {"filters": ["data/+/b"], "quota": 4000},
+}
+# Seeds take turns at these: the node that has the queue, and whether its worker is on the parent.
+LAYOUTS = (None, False), ("board", False), ("parent", False), ("board", True)
 # RFC 7914, section 11: the password "passwd" with the salt "salt", in one round.
 HASH = "pbkdf2-sha256:1:73616c74:55ac046e56e3089fec1691c22544b605f94185216dde0465e68b9d57c20dacbc"
 USER = {"name": "device", "password": HASH}
@@ -24,6 +30,7 @@ class Site:
         self.dice, self.books, self.now = Noise(seed), Books(), 0
         self.flash, self.up, self.down = Flash(48), Pipe(), Pipe()
         self.counters = {}
+        self.queue_at, is_worker_far = LAYOUTS[seed % len(LAYOUTS)]
         self.called = bytearray(20000)
         self.downlink = SerialLink(self.down.send)
         downlinks = [{"type": "link", "link": self.downlink}]
@@ -37,8 +44,11 @@ class Site:
             Device(name, 5, self.books) for name in (b"keeper", b"worker", b"far")
         ]
         self.devices = self.roamers + self.readers
+        self.at_parent = [self.far] + [self.worker] * is_worker_far
 
     def start(self, flash, **settings):
+        if self.queue_at:
+            settings.update(MESSAGING if settings["name"] == self.queue_at else {"messaging": True})
         broker = Broker(dict(settings, users=[USER]), flash.medium(), Clock(lambda: self.now))
         broker.node.log = lambda line: None
         return broker
@@ -49,20 +59,20 @@ class Site:
             self.flash,
             name="board",
             uplink={"export": ["data/#"], "via": [{"type": "link", "link": self.uplink}]},
-            queues=[{"name": "jobs", "filters": ["data/#"]}, {"name": "spare"}],
-            replay={"filters": ["data/+/b"], "quota": 4000},
             limits={"buffer_bytes": 2048, "send_bytes": 256, "window": 8},
         )
         self.node = self.broker.node
         self.node.monitor.counters = self.counters
         self.broker.subscribe("data/#", self.on_message)
+        if self.queue_at:
+            self.broker.messaging.replay_log()  # Or its first reader would add it to the tables.
         charged = sum(session.borrowed for session in self.broker.server.sessions.values())
         self.memory = self.node.memory.free + charged, self.node.memory.lendable
         self.called_from = self.books.count
 
     def cut_power(self):
         for device in self.devices:
-            if device is not self.far:
+            if device not in self.at_parent:
                 device.lose_connection()
         self.power_on()
 
@@ -76,7 +86,7 @@ class Site:
             if device.connection is not None:
                 size = self.dice.choice((300, 1460, 9000)) if blocks else 9000
                 data, device.outgoing = device.outgoing[:size], device.outgoing[size:]
-                if device is self.far:
+                if device in self.at_parent:
                     device.connection.feed(data)
                     device.connection.writable()
                 else:
@@ -130,7 +140,8 @@ class Site:
             device.publish(topic, dice.choice(SIZES), dice.below(3), retain)
 
     def connect(self, device, *arguments):
-        device.connect((self.parent if device is self.far else self.broker).server, *arguments)
+        broker = self.parent if device in self.at_parent else self.broker
+        device.connect(broker.server, *arguments)
 
     def rest(self, seconds=3):
         """Take turns with heap to spare, until nothing has moved for so long."""
@@ -141,9 +152,7 @@ class Site:
                     self.connect(reader, True)
             self.turn(250 if quiet_ms else 20)
             is_busy = any(device.connection and device.is_busy() for device in self.devices)
-            is_busy = (
-                is_busy or self.node.agenda.workers or self.node.router.neighbours[0].backlog.count
-            )
+            is_busy = is_busy or self.node.router.neighbours[0].backlog.count
             quiet_ms = 0 if is_busy else quiet_ms + 250
             if quiet_ms > 1000 * seconds:
                 return
@@ -153,7 +162,7 @@ class Site:
         self.rest()
         self.keeper.set_subscribed(b"data/#", True)
         self.keeper.set_subscribed(b"gone/+", True)
-        self.worker.set_subscribed(b"$queue/jobs", True)
+        self.worker.set_subscribed(b"$queue/jobs" if self.queue_at else b"data/#", True)
         self.far.set_subscribed(b"data/#", True)
         self.rest()
         self.usual_tables = self.tables()
@@ -167,7 +176,7 @@ class Site:
             self.turn(dice.choice((5, 20, 20, 400)), blocks)
 
     def check_promises(self):
-        self.rest()
+        self.rest(20)  # A loan that was lost comes back once its lease is over.
         books = self.books
         for reader in self.readers:
             lost = [number for number in books.promised if number not in reader.received]
@@ -225,7 +234,7 @@ class Site:
             ),
             "segments": sorted(list(log.order) + list(log.free) + log.doomed),
             "uploads": list(node.store.compactor.pinned),
-            "bindings": self.broker.messaging._bindings,
+            "bindings": self.queue_at and self.broker.messaging._bindings,
             "wills": (len(server.wills._wills), len(server.wills._records)),
         }
 

@@ -31,9 +31,9 @@ class Subscriber(Destination):
     _spilled = 0
 
     def __init__(self, router: "Router", backlog: "Backlog | None" = None) -> None:
-        super().__init__(router, backlog)
         self.streaming = False  # taken up with what it was sent, such as a large message; not slow
         self.scans: Sequence[Scan] = ()  # one under way, and one gathering filters
+        super().__init__(router, backlog)  # From here on, the router may call work().
 
     def has_room(self, qos: int) -> bool:
         raise NotImplementedError
