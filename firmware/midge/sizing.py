@@ -77,10 +77,10 @@ def fit_tables(server: "Server", sockets: int, room: int) -> None:
     limits.subscriptions = min(limits.subscriptions, typical)
     limits.queues = min(limits.queues, max(4, sessions // 4))
     limits.consumers = min(limits.consumers, max(8, sessions // 2))
+    trie = server.node.router.trie  # whose filters may be longer than is typical
+    fitting = trie.count + max(0, limits.filter_bytes - trie.heap_bytes()) // _FILTER_BYTES
     try:  # Now, as a heap that has been in use has no gap for these arrays.
-        server.node.router.trie.set_aside(
-            min(limits.subscriptions + _SPARE_FILTERS, _ROOMY_FILTERS)
-        )
+        trie.set_aside(min(limits.subscriptions + _SPARE_FILTERS, fitting, _ROOMY_FILTERS))
     except MemoryError:
         pass  # It grows as far as it can.
 

@@ -65,7 +65,7 @@ def _ignore(*_: object) -> None:
 def _wire(rig: Rig, is_cable: bool, on_packet: "Callable[[int, int, bytes], None]") -> Wire:
     before = set(rig.broker.server.clients)
     wire = Wire(rig, on_packet)
-    for client in rig.broker.server.clients - before:
+    for client in set(rig.broker.server.clients) - before:
         client.listener = {"anonymous": True, "admin": is_cable}
     return wire
 

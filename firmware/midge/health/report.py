@@ -62,7 +62,8 @@ def publish(reporter: "Reporter") -> "Iterator[int]":
 def _contents(reporter: "Reporter") -> "Iterator[tuple[bytes, Any, Any]]":
     """Yield each topic, its value, and the function that makes a payload of that."""
     node = reporter.server.node
-    reporter.listeners = {one for one in reporter.listeners if node.router.trie.get(one[1], one[0])}
+    trie = node.router.trie
+    reporter.listeners = {one: None for one in reporter.listeners if trie.get(one[1], one[0])}
     if not reporter.listeners:
         return
     wants_figures = any(f.split(b"/")[1] not in (b"node", b"status") for _, f in reporter.listeners)

@@ -33,7 +33,7 @@ class Reporter:
 
     def __init__(self, server: "Server") -> None:
         self.server = server
-        self.listeners: set[tuple[int, bytes]] = set()  # destination id and filter
+        self.listeners: dict[tuple[int, bytes], None] = {}  # destination id and filter
         self._clock = server.node.clock
         self._reported_at, self._period_ms = self._clock.now, _PERIOD_MS
         self._round: Iterator[int] | None = None  # of publishing, if one is under way
@@ -49,7 +49,7 @@ class Reporter:
             group = compiled.split(b"/")[1]
             self._tells_presence |= group == b"event" or group[-1:] >= b"\xfc"  # or a wildcard
             if group not in (b"event", b"mesh"):
-                self.listeners.add((destination.id, compiled))
+                self.listeners[destination.id, compiled] = None
                 self._period_ms = _SOONEST_MS
 
     def tick(self, now: int) -> int:

@@ -54,7 +54,7 @@ class Interest:
         self._changes: list[bytes] | None = None  # None: everything
         self._steps: Iterator[None] | None = None
         self._last = (b"", 0)
-        self._hiding: set[bytes] = set()  # filters that were sent in place of narrower ones
+        self._hiding: dict[bytes, None] = {}  # filters that were sent in place of narrower ones
         self._has_hurried = False
 
     def changed(self, compiled: bytes) -> None:
@@ -126,10 +126,10 @@ class Interest:
         if wide:
             self._settle(wide, False)
         else:
-            self._changes, self._hiding, self._last = [], set(), (b"", 0)
+            self._changes, self._hiding, self._last = [], {}, (b"", 0)
             self._port.sweep(False)
         if not wide or wide in self._hiding or (self._port.merges and self._may_cover_others(wide)):
-            self._hiding.discard(wide)
+            self._hiding.pop(wide, None)
             for number in list(self._router.destinations):
                 # A list of them would be strewn over the whole heap, and leave no gap for a frame.
                 for narrow in self._router.trie.newest_first(number):
@@ -163,7 +163,7 @@ class Interest:
                 self._last = widest, level
                 self._port.advertise(widest, level)
             if widest != compiled:
-                self._hiding.add(widest)
+                self._hiding[widest] = None
                 if may_be_known:
                     self._port.advertise(compiled, 0)
 

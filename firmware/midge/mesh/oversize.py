@@ -51,7 +51,7 @@ def _bury(broker: "Broker", neighbour: bytes, message: "Message") -> bool:
     # A VPN's message stays in that VPN: see access/vpn.py.
     root = b"$vpn/" + levels[1].rstrip(b"$") + b"$/" if levels[0] == b"$vpn" else b""
     if hasattr(broker, "messaging"):
-        source = Backlog(store.log, 0, set())  # only its name is read
+        source = Backlog(store.log, 0, {})  # only its name is read
         source.name = root + _QUEUE_PREFIX + neighbour
         return broker.messaging.queues.bury(message, source, b"dead", b"too_large")
     try:

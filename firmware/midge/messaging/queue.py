@@ -45,7 +45,7 @@ class Queue(Destination):
         self._queues = queues
         self._usual_quota = backlog.quota
         self._deliveries = {mark >> 8: mark & 0xFF for mark in backlog.marks}
-        self._waiting = set(backlog.flight)  # in flight, but with no consumer
+        self._waiting = dict.fromkeys(backlog.flight)  # in flight, but with no consumer
         self._cursor = Cursor(self.router.store.log, 0)  # for reading those again
         self._checking = False  # looking for dead messages, even if no consumer has room
         self._check_at = 0
@@ -74,7 +74,7 @@ class Queue(Destination):
         self.online = bool(self.consumers)
         self.idle_since = self.router.clock.uptime
         while consumer.held:
-            self._waiting.add(consumer.held.pop()[1])
+            self._waiting[consumer.held.pop()[1]] = None
         self._checking = True
         self.wake()
 
@@ -85,7 +85,7 @@ class Queue(Destination):
         if verdict == DONE or number not in self.backlog.flight:
             self._release(number)
         else:
-            self._waiting.add(number)
+            self._waiting[number] = None
             self._checking = True
             consumer.resting |= verdict == RETRY
             if verdict == REJECTED:
@@ -105,7 +105,7 @@ class Queue(Destination):
         lent = [number for consumer in self.consumers for _, number in consumer.held]
         for number in self.backlog.flight:
             if number not in lent and number not in self._waiting:
-                self._waiting.add(number)
+                self._waiting[number] = None
                 is_due = True
         if is_due:
             self._checking = True
@@ -140,7 +140,7 @@ class Queue(Destination):
         return None
 
     def _read_again(self, number: int) -> "memoryview | None":
-        self._waiting.remove(number)
+        del self._waiting[number]
         cursor = self._cursor
         if not 0 < number - cursor.seq < _NEARBY:
             cursor.jump(number - 1)
@@ -169,7 +169,7 @@ class Queue(Destination):
         elif deliveries > options.get("max_redeliveries", _DELIVERIES_MAX):
             self._bury(message, b"redeliveries")
         elif not consumer:
-            self._waiting.add(number)
+            self._waiting[number] = None
             self._checking = False
             wait = _CHECK_SECONDS if life < 0 else min(_CHECK_SECONDS, life - message.age + 1)
             self._check_at = router.clock.uptime + wait
@@ -188,7 +188,7 @@ class Queue(Destination):
             consumer.send(message, message.seq, deliveries)
         except StoreError:
             self._mark(message.seq, deliveries, False)
-            self._waiting.add(message.seq)
+            self._waiting[message.seq] = None
             consumer.resting = True
 
     def _bury(self, message: "Message", cause: bytes) -> None:

@@ -382,4 +382,4 @@ class Client(Connection):
             self.send(pack("BBB", _DISCONNECT, 1, reason))
             self.was_interrupted = self.heard_at == self.node.clock.now
         super().closed(reason)
-        self.server.clients.discard(self)
+        self.server.clients.pop(self, None)

@@ -50,7 +50,7 @@ class Server:
 
     def __init__(self, node: "Node") -> None:
         self.node = node
-        self.clients: set[Client] = set()
+        self.clients: dict[Client, None] = {}
         self.prefixes: dict[bytes, Prefix] = {}
         self.commands: dict[str, Callable[[Request], object]] = {}  # for $admin
         # Told once a session has gained or lost its connection, and the reason code of a loss.
@@ -98,7 +98,7 @@ class Server:
                 and client.borrow(_CONNECTION_BYTES + node.limits.send_bytes)
             ):
                 oldest.refuse(0, "clients")
-        self.clients.add(client)
+        self.clients[client] = None
         return client
 
     def make_room(self) -> None:
@@ -309,7 +309,7 @@ class Server:
     def drop_connections(self) -> None:
         """Close the streams that are left, without another byte."""
         while self.clients:
-            self.clients.pop().outbox.stream.close()
+            self.clients.popitem()[0].outbox.stream.close()
 
     def _check_times(self) -> None:
         now = self.node.clock.now

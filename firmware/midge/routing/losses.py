@@ -44,7 +44,7 @@ class Losses:
         self._node_name = node_name
         self._entries: dict[bytes, Backlog] = {}
         self._dropped: dict[bytes, int] = {}  # in this second
-        self._unsaved: set[Backlog] = set()  # entries that are still to be made durable
+        self._unsaved: dict[Backlog, None] = {}  # entries that are still to be made durable
 
     def recover(self, entries: "list[Backlog]") -> None:
         self._entries = {entry.name: entry for entry in entries}
@@ -69,7 +69,7 @@ class Losses:
         if (kind or is_guaranteed) and not (entry.kind or entry in self._unsaved):
             self._router.agenda.later(self.save)  # which comes before the commit
             self._router.store.log.urgent |= is_guaranteed
-            self._unsaved.add(entry)
+            self._unsaved[entry] = None
         entry.touch(is_guaranteed)
         entry.marks = marks
 
@@ -84,7 +84,7 @@ class Losses:
                 self._router.store.define(entry, KIND, entry.name, b"", True)
             except StoreError:
                 return  # The chores try again.
-            self._unsaved.remove(entry)
+            del self._unsaved[entry]
 
     def unseen(self) -> "list[dict[str, Any]]":
         self._date_entries()
@@ -169,7 +169,7 @@ class Losses:
 
     def _remove(self, entry: "Backlog") -> None:
         self._router.store.delete(entry)
-        self._unsaved.discard(entry)
+        self._unsaved.pop(entry, None)
         del self._entries[entry.name]
         self._router.spare_ids.append(entry.id)
 

@@ -32,7 +32,7 @@ class Backlog:
     shed_to = 0  # Direct messages up to here are gone
     _shedder: "Cursor | None" = None
 
-    def __init__(self, log: "Log", backlog_id: int, changed: "set[Backlog]") -> None:
+    def __init__(self, log: "Log", backlog_id: int, changed: "dict[Backlog, None]") -> None:
         # An attribute's first value may need heap, so those that change mid-record start here.
         self.id = backlog_id
         self.kind = b""  # A durable backlog has one, which says who claims it at start-up.
@@ -153,7 +153,7 @@ class Backlog:
     def touch(self, urgent: bool) -> None:
         """Have the next commit record this backlog's state."""
         if self.kind:
-            self._changed.add(self)
+            self._changed[self] = None
             self._log.urgent |= urgent
 
     def shed(self) -> bool:

@@ -45,7 +45,7 @@ class Catalog:
         self.log = log
         self.trie = trie
         self.backlogs: dict[int, Backlog] = {}
-        self.changed: set[Backlog] = set()  # their state is newer than the log's
+        self.changed: dict[Backlog, None] = {}  # their state is newer than the log's
         self.single: dict[Backlog, int] = {}  # base of the one segment that holds a change
         self.checkpoint_base = 0  # segments below this hold no catalog record that matters
         self.unloaded: dict[int, int] = {}  # id -> key_of() it, or 0 if only filters are missing
@@ -64,7 +64,7 @@ class Catalog:
     def forget(self, backlog: Backlog) -> None:
         if self.backlogs.pop(backlog.id, None) is None:
             return
-        self.changed.discard(backlog)
+        self.changed.pop(backlog, None)
         self.single.pop(backlog, 0)
         self.unloaded.pop(backlog.id, 0)
         self.log.garbage += backlog.size
@@ -84,7 +84,7 @@ class Catalog:
     def write_states(self) -> None:
         for backlog in list(self.changed):
             self.write(STATE, (backlog.pack_state(backlog.marks),))
-            self.changed.remove(backlog)
+            del self.changed[backlog]
             backlog.unsaved = 0
 
     def write_second_copies(self) -> None:

@@ -30,11 +30,11 @@ class Sieve:
     """Passes every entry whose topic matches one of its filters, and few others."""
 
     def __init__(self) -> None:
-        self._values: dict[int, set[int]] = {}  # by mask
+        self._values: dict[int, dict[int, None]] = {}  # by mask
 
     def add(self, compiled: bytes) -> None:
         mask, value = _sketch(compiled)
-        self._values.setdefault(mask, set()).add(value)
+        self._values.setdefault(mask, {})[value] = None
 
     def slots(self, entries: "list[int]") -> "list[int]":
         found: set[int] = set()

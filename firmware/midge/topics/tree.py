@@ -75,10 +75,10 @@ class Tree:
         self.trail_words = 16
 
     def set_aside(self, count: int) -> None:
-        """Grow to hold so many typical filters in all."""
-        self.nodes.reserve(count + count // 4 + 3 - self.nodes.used)
-        self.text.extend(bytes(max(0, count * _LABEL_BYTES - len(self.text))))
-        self._spread(count + count // 4)
+        """Grow to hold so many more typical filters."""
+        self.nodes.reserve(count + count // 4 + 2)
+        self.text.extend(bytes(count * _LABEL_BYTES))
+        self._spread(self.nodes.used + count + count // 4)
 
     def has_room(self, label_bytes: int, filters: int) -> bool:
         """Tell whether so many more filters fit without growing, with so much text among them."""

@@ -33,7 +33,7 @@ class Trie:
         """Grow to hold so many typical subscriptions in all, and never shrink below that."""
         self._room = count
         self.cells.reserve(count - self.count)
-        self.tree.set_aside(count)
+        self.tree.set_aside(max(0, count - self.count))
 
     def heap_bytes(self) -> int:
         tree = self.tree
