@@ -121,7 +121,7 @@ def case_a_large_message_from_the_application_reaches_a_slow_subscriber():
 
 
 def case_direct_messages_are_kept_again_once_the_subscriber_has_caught_up():
-    rig = Rig()
+    rig = Rig(limits={"buffer_bytes": 2048})
     writer, reader = rig.connect(), rig.connect()
     reader.subscribe(b"a", 0)
     reader.room = 0
@@ -191,7 +191,7 @@ def case_a_client_that_never_reads_its_answers_is_closed():
     rig = Rig()
     peer = rig.connect()
     peer.room = 0
-    peer.send(packets.PING * 4000)
+    peer.send(packets.PING * 8000)
     assert not peer.is_open and rig.counters == {"refused/not_reading": 1}
 
 

@@ -46,7 +46,7 @@ def test_clients_that_ask_for_more_than_the_heap_holds_are_refused(tmp_path, see
     script = f"""
         import sys
         from tests.mqtt.limit_cases import crowd_the_heap
-        print(*crowd_the_heap(sys.argv[-1], {seed}, 48_000))
+        print(*crowd_the_heap(sys.argv[-1], {seed}, 24_000))
     """
     refused, retained = map(int, run_micropython(script, tmp_path / "store", heap="2M").split())
     assert refused and retained

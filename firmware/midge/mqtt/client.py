@@ -334,7 +334,9 @@ class Client(Connection):
         if self.node.memory.is_short and self.outbox.is_stuck():  # Others wait for its RAM.
             self.refuse(0, "not_reading")
         if not self.session:
-            if ticks_diff(now, self.opened_at) > self.node.limits.connect_seconds * 1000:
+            # One whose password is being checked has done its part, and a busy board is slow.
+            seconds = self.node.limits.connect_seconds * (1 if self.parked is None else 6)
+            if ticks_diff(now, self.opened_at) > seconds * 1000:
                 self.refuse(0, "connect_timeout")
         elif 0 < self._patience_ms < ticks_diff(now, self.heard_at):
             self.refuse(_KEEPALIVE_TIMEOUT, "keepalive")
