@@ -50,7 +50,7 @@ def test_filters_take_either_spelling():
 
 
 def test_pub_and_sub(start, midge, connect):
-    at = ("--port", start("sim").port)
+    at = ("--port", start("sim", settings="limits.packet_bytes = 65536").port)
     listener = connect(at[1])
     listener.subscribe("#")
     assert midge("pub", "a/text", HOSTILE, "--retain", *at).exit_code == 0
