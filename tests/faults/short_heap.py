@@ -180,7 +180,7 @@ class Site:
         books = self.books
         for reader in self.readers:
             lost = [number for number in books.promised if number not in reader.received]
-            assert not lost, "%s lost %s" % (reader.name, lost)
+            assert not lost, (reader.name, lost, self.counters)
         for reader in (self.keeper, self.far):
             twice = [number for number in books.single if reader.received.get(number, 0) > 1]
             assert not twice, "%s got %s twice" % (reader.name, twice)

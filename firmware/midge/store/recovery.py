@@ -250,7 +250,8 @@ class Recovery:
     def _has_room_for(self, backlog: "Backlog", compiled: bytes) -> bool:
         most = self._filter_bytes
         most += 0 if backlog.kind == b"S" else 2048  # Links and queues come first.
-        return self._filter_bytes == _ANY or self._catalog.trie.make_room(compiled, 0, most)
+        spare = min(32, most // 512)  # filters for new clients, as the trie may never grow again
+        return self._filter_bytes == _ANY or self._catalog.trie.make_room(compiled, spare, most)
 
     def _leave(self, record: memoryview) -> bool:
         """Leave a record on flash. The reserve must still allow for a start that loads it."""
