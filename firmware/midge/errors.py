@@ -21,3 +21,14 @@ class LimitError(MidgeError):
 
 # What a step raises that finds no heap, or on a board no stack. The turn goes on without it.
 SHORTAGES = (MemoryError, RuntimeError) if sys.implementation.name == "micropython" else MemoryError
+
+
+def mend_imports() -> None:
+    """Call after a MemoryError. This needs no heap.
+
+    An import that finds no heap can leave a name in sys.modules with no object behind it, and
+    MicroPython then crashes at the next import of that name.
+    """
+    for name in sys.modules if sys.implementation.name == "micropython" else ():
+        if sys.modules.get(name) is None:
+            sys.modules.pop(name, None)

@@ -5,7 +5,7 @@ commits once and writes once to each peer.
 """
 
 from midge.compat import TYPE_CHECKING, const
-from midge.errors import SHORTAGES, StoreError
+from midge.errors import SHORTAGES, StoreError, mend_imports
 from midge.message import Message
 from midge.monitor import Monitor
 from midge.routing import losses
@@ -145,6 +145,7 @@ class Node:
             destination.wake()
 
     def _report_shortage(self) -> None:
+        mend_imports()
         monitor = self.monitor
         self._wake_all()  # Any may have missed its call.
         monitor.count("heap/short")

@@ -56,6 +56,10 @@ def compact_away_queued_messages(patch):
     patch.setattr(Compactor, "_is_queued", lambda *_: False)
 
 
+def compact_away_what_was_not_loaded(patch):
+    patch.setattr(Compactor, "_is_unloaded", lambda *_: False)
+
+
 @pytest.mark.parametrize(
     ("mutate", "workload", "complaint"),
     [
@@ -67,6 +71,7 @@ def compact_away_queued_messages(patch):
         (ignore_the_parents_mark, "link", "was deleted"),
         (trust_a_copy_before_its_source_is_retired, "retained", "retains"),
         (compact_away_queued_messages, "queued", "lost|did not"),
+        (compact_away_what_was_not_loaded, "crowded", "lost|did not"),
     ],
 )
 def test_the_sweep_catches_a_broken_store(monkeypatch, mutate, workload, complaint):

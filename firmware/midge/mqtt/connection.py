@@ -10,7 +10,7 @@ traffic; closed() then runs from the agenda, where it is safe to route.
 from struct import pack
 
 from midge.compat import TYPE_CHECKING, const
-from midge.errors import SHORTAGES, StoreError
+from midge.errors import SHORTAGES, StoreError, mend_imports
 from midge.kernels import check_text, copy
 from midge.message import Message
 from midge.mqtt.outbox import Outbox
@@ -116,6 +116,7 @@ class Connection(Worker):
         self.node.monitor.count("refused/" + cause)
 
     def starve(self) -> bool:
+        mend_imports()
         self.node.monitor.is_heap_short = True
         if self.is_open:
             self.close(_QUOTA_EXCEEDED)
