@@ -1,6 +1,7 @@
 """Installing MicroPython: the real esptool against a model of the chip, and faulty images."""
 
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 from click.testing import CliRunner
@@ -8,6 +9,7 @@ from click.testing import CliRunner
 from midge_host.boards import load_board
 from midge_host.build import rp2
 from midge_host.cli import main
+from midge_host.errors import CommandError
 from midge_host.flashing import micropython, releases
 from midge_host.flashing.repl import Repl
 from tests.boards.blank import (
@@ -102,6 +104,9 @@ FAULTY_IMAGES = {
     "a web page": ("pico", b"<!DOCTYPE html>".ljust(1024)),
     "cut within a block": ("pico", UF2[:-100]),
     "cut between blocks": ("pico", UF2[:-512]),
+    "with a block whose end is damaged": ("pico", UF2[:-1] + b"?"),
+    "with two blocks for one page": ("pico", UF2[:524] + UF2[12:16] + UF2[528:]),
+    "with no first page": ("pico", UF2[:12] + (0x10100000).to_bytes(4, "little") + UF2[16:]),
     "for a Pico 2": ("pico", uf2(bytes(2000), "rp2350")),
     "a UF2 for an ESP32": ("esp32", UF2),
     "cut in the bootloader": ("esp32", ESP32[:100]),
@@ -194,14 +199,42 @@ def test_an_s3_gets_files_and_wifi_only_if_it_has_psram(flash, keep, site, psram
     assert loader.flash.startswith(FOREIGN) == (not psram)
 
 
-def test_an_esp32_that_stays_silent_gets_the_plain_image_back(flash, keep, monkeypatch):
+def test_an_image_with_files_of_its_own_is_refused(flash, keep):
+    loader = EspLoader("esp32", flash_with(b"", "esp32", LITTLEFS))
+    image = ESP32.ljust(2 << 20, b"\xff")
+    assert "would overwrite" in flash("esp32", keep(loader.serving()), "--yes", image=image)
+    assert loader.flash == flash_with(b"", "esp32", LITTLEFS)
+
+
+def test_a_drive_comes_with_no_promise_about_its_files(flash):
+    assert "its files may be lost" in flash("pico", "drive", image=UF2)
+
+
+@pytest.mark.parametrize(
+    ("settings", "advice"),
+    [("", "files, run `midge flash --stock"), (WIFI, "files, take [wifi] and [[listeners]] out")],
+)
+def test_an_esp32_that_stays_silent_gets_the_plain_image_back(
+    flash, keep, monkeypatch, settings, advice
+):
     edited = ESP32[:0xF000] + esp_program("esp32", b"frozen" * 4000)
     monkeypatch.setattr("midge_host.build.edit.edit", lambda *_: (edited, []))
     monkeypatch.setattr("midge_host.build.edit.digest", lambda *_: "digest")
     loader = EspLoader("esp32", flash_with(b"", "esp32", LITTLEFS))
-    report = flash("esp32", keep(loader.serving()), "--yes", "--freeze", image=ESP32)
+    device = keep(loader.serving())
+    report = flash("esp32", device, "--yes", "--freeze", image=ESP32, settings=settings)
+    assert advice in report
     assert "with Midge frozen in, the board is silent" in report and "has been put back" in report
     assert loader.flash[0x1000:].startswith(ESP32) and loader.flash[2 << 20 :].startswith(LITTLEFS)
+
+
+def test_a_board_that_fails_in_its_frozen_code_is_told_the_way_back(flash, monkeypatch):
+    monkeypatch.setattr("midge_host.build.edit.edit", lambda *_: (UF2, []))
+    monkeypatch.setattr("midge_host.build.edit.digest", lambda *_: "digest")
+    hung = Mock(**{"identity.side_effect": CommandError("timeout")})
+    monkeypatch.setattr("midge_host.flashing.installing._reconnect", lambda *_: hung)
+    report = flash("pico-w", "drive", "--yes", "--freeze", image=UF2, settings="messaging = true")
+    assert "hold BOOTSEL" in report and "take messaging, queues and replay out" in report
 
 
 def test_the_drive_is_found_though_its_device_has_no_path(flash, tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """Which MicroPython `midge flash` gives a board, and when it freezes Midge in."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import pytest
 
 from midge_host.boards import all_boards, load_board
 from midge_host.build import rp2
+from midge_host.build.image import pack_words
 from midge_host.errors import CommandError
 from midge_host.flashing import fit, releases
 from midge_host.flashing.options import Options
@@ -109,6 +111,19 @@ def test_an_esp32_whose_files_would_move_is_refused(files):
     fit.check_program(board, {}, program, running("esp32", filesystem=range(2 << 20, 4 << 20)))
     with pytest.raises(CommandError, match="would be lost"):
         fit.check_program(board, {}, program, running("esp32", filesystem=files))
+
+
+@pytest.mark.parametrize(
+    ("declares", "size", "refusal"),
+    [(True, 0x1000, None), (True, 0x1100, "would overwrite"), (False, 0x1000, "could be lost")],
+)
+def test_a_picos_new_image_must_be_seen_to_spare_its_files(declares, size, refusal):
+    files = range(0x1000, 0x200000)
+    places = rp2.FLASH_ADDRESS, rp2.FLASH_ADDRESS + files.start, len(files)
+    declaration = b"MicroPython\0" + b"\x07\x00MP" + pack_words(*places)
+    program = Program(*[uf2((declaration * declares).ljust(size, b"\0"))] * 2)
+    with pytest.raises(CommandError, match=refusal) if refusal else nullcontext():
+        fit.check_program(load_board("pico"), {}, program, running("pico", filesystem=files))
 
 
 def test_a_pico_has_no_first_page_from_the_first_block_to_the_last():

@@ -25,16 +25,19 @@ def from_uf2(uf2: bytes, chip: str = "rp2040") -> bytes:
     if len(uf2) % _BLOCK.size:
         raise Refused("it is not a whole UF2 file")
     pages, numbers, totals = {}, set(), set()
-    for magic, _, address, size, number, total, family, data, _ in _BLOCK.iter_unpack(uf2):
-        if magic == _FIRST_MAGIC and family in FAMILIES[chip]:
-            pages[address - FLASH_ADDRESS] = data[:size]
+    for first, _, address, size, number, total, family, data, last in _BLOCK.iter_unpack(uf2):
+        if (first, last) == (_FIRST_MAGIC, _LAST_MAGIC) and family in FAMILIES[chip]:
+            offset = address - FLASH_ADDRESS
+            if size != _PAGE_BYTES or offset % _PAGE_BYTES or offset in pages:
+                raise Refused("its blocks are not distinct pages of flash")
+            pages[offset] = data[:size]
             numbers.add(number)
             totals.add(total)
-    if totals != {len(numbers)} or not 0 <= min(pages) <= max(pages) < _MOST_FLASH_BYTES:
+    if totals != {len(numbers)} or min(pages) != 0 or max(pages) >= _MOST_FLASH_BYTES:
         raise Refused(f"it is not a whole UF2 file for the {chip.upper()}'s flash")
-    program = bytearray(b"\xff" * (max(pages) + len(pages[max(pages)])))
+    program = bytearray(b"\xff" * (max(pages) + _PAGE_BYTES))
     for offset, data in pages.items():
-        program[offset : offset + len(data)] = data
+        program[offset : offset + _PAGE_BYTES] = data
     return bytes(program)
 
 

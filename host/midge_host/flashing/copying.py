@@ -55,7 +55,9 @@ def prepare(
     if needed > free:
         raise CommandError(
             f"Midge needs {needed >> 10} KiB more of the board's flash, and {free >> 10} KiB "
-            "are free; delete some files with mpremote"
+            "are free; delete some of your own files with mpremote, and none of the store's"
+            + ", or leave out --stock"
+            * options.stock
         )
     return changes, plan.MAIN in start
 

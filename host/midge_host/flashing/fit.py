@@ -48,24 +48,46 @@ def check_program(
         least = ".".join(map(str, releases.oldest(board)))
         raise CommandError(f"{board.a_title} needs MicroPython {least} or later")
     has_psram = (contents and contents.has_psram) or (found and found.has_psram)
-    if not (program.digest or (contents and contents.has_midge) or has_psram):
-        if board.name == "pico-w":
-            _check_files(board, settings, _PLAIN_PICO_W_HEAP_BYTES, program.why_files)
-        elif board.port == "esp32" and "wifi" in settings:
-            _check_files(board, settings, board.heap_bytes, program.why_files)
+    is_frozen = program.digest or (contents and contents.has_midge)
+    if not (is_frozen or has_psram) and (heap_bytes := _plain_heap(board, settings)):
+        _check_files(board, settings, heap_bytes, program.why_files)
+    _check_filesystem(board, program.plain, found)
 
-    if not found or (files := images.filesystem(board, program.plain, found.flash_bytes)) is None:
-        return
-    if len(files) < _LEAST_FILESYSTEM_BYTES:
+
+def too_much_for_files(board: Board, settings: dict[str, Any]) -> str:
+    """Name what in the settings would have `--stock` refused, if anything."""
+    heap_bytes = _plain_heap(board, settings)
+    if not heap_bytes or heap_bytes >= heap_for_files(settings):
+        return ""
+    return "[wifi] and [[listeners]]" if board.port == "esp32" else "messaging, queues and replay"
+
+
+def _plain_heap(board: Board, settings: dict[str, Any]) -> int | None:
+    """Return the heap under the plain image, on those boards where it can be too small."""
+    if board.name == "pico-w":
+        return _PLAIN_PICO_W_HEAP_BYTES
+    return board.heap_bytes if board.port == "esp32" and "wifi" in settings else None
+
+
+def _check_filesystem(board: Board, image: bytes, found: Identity | Chip | None) -> None:
+    files = images.filesystem(board, image, found.flash_bytes if found else 0)
+    if files is not None and images.written_end(board, image) > files.start:
+        raise CommandError(
+            "this image brings a filesystem of its own, which would overwrite the board's files "
+            "and its store; use the image that has only MicroPython"
+        )
+    if found and files is not None and len(files) < _LEAST_FILESYSTEM_BYTES:
         raise CommandError(
             f"this {board.title} has {found.flash_bytes >> 20} MiB of flash, which would leave "
             f"{len(files) >> 10} KiB for files; Midge needs a module with 4 MiB or more"
         )
     if isinstance(found, Identity) and found.filesystem not in (None, files):
+        danger = "keeps its files in another part of the flash, so the board's would be lost"
+        if files is None:
+            danger = "does not say where it keeps its files, so the board's could be lost"
         raise CommandError(
-            "the new MicroPython keeps its files in another part of the flash, so the board's "
-            "would be lost; keep its MicroPython with --stock, pass its own build as --firmware, "
-            "or copy the files off and erase the board"
+            f"the new MicroPython {danger}; keep its MicroPython with --stock, pass its own build "
+            "as --firmware, or copy the files off and erase the board"
         )
 
 

@@ -69,9 +69,8 @@ def _flash_running(
         if isinstance(program, Program):
             fit.check_program(board, settings, program, found)
             is_frozen = bool(program.digest) or images.has_midge(board, program.plain)
-            copying.prepare(
-                repl, settings, options, board.architecture, is_frozen
-            )  # Is there room?
+            # This refuses a board that would have no room for the files afterwards.
+            copying.prepare(repl, settings, options, board.architecture, is_frozen)
     if isinstance(program, Keep):
         return _install_midge(repl, board, settings, options, program.why_files)
     _install_both(installing.to_loader(repl, board), board, settings, options, program)
@@ -109,7 +108,13 @@ def _flash_blank(device: str, board: Board, settings: dict[str, Any], options: O
         )
     if options.dry_run:
         return click.echo(f"Would {step}, and then copy the files.")
-    program = obtain(choice, f"{step[0].upper()}{step[1:]}?", board, settings, options)
+    question = f"{step[0].upper()}{step[1:]}?"
+    if is_drive:  # MicroPython formats the flash unless it finds its files where it keeps them.
+        question += (
+            f" The drive does not tell which Pico this is. If it last ran anything but "
+            f"MicroPython for {board.a_title}, its files may be lost."
+        )
+    program = obtain(choice, question, board, settings, options)
     assert isinstance(program, Program)
     fit.check_program(board, settings, program, chip)
     _install_both(installing.Loader(device, may_erase=True), board, settings, options, program)
@@ -150,7 +155,8 @@ def _install_both(
     options: Options,
     program: Program,
 ) -> None:
-    with installing.install(loader, board, program, options) as repl:
+    stock = _how_to_install_files(board, settings, options)
+    with installing.install(loader, board, program, stock) as repl:
         with _resuming_on_failure(repl):
             _profile(repl.identity(), board)
             options = copying.ask_about_main(repl, options)
@@ -159,7 +165,14 @@ def _install_both(
         except Silent as error:
             if not program.digest:
                 raise
-            raise CommandError(f"{error.message}. {installing.way_back(board, options)}") from None
+            raise CommandError(f"{error.message}. {installing.way_back(board, stock)}") from None
+
+
+def _how_to_install_files(board: Board, settings: dict[str, Any], options: Options) -> str:
+    flags = " --firmware FILE" * bool(options.firmware) + " --psram" * options.psram
+    too_much = "" if options.psram else fit.too_much_for_files(board, settings)
+    first = f"take {too_much} out of the settings and " * bool(too_much)
+    return f"{first}run `midge flash --stock{flags}`"
 
 
 def _install_midge(

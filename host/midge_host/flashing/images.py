@@ -73,6 +73,13 @@ def filesystem(board: Board, image: bytes, flash_bytes: int) -> range | None:
     return range(start, min(next(ends, flash_bytes), flash_bytes))
 
 
+def written_end(board: Board, image: bytes) -> int:
+    """Return the offset in flash up to which installing image writes."""
+    if board.port == "rp2":
+        return len(rp2.from_uf2(image, board.chip))
+    return board.firmware.offset + len(image)
+
+
 def filesystem_address(image: bytes) -> int:
     """Return where an ESP32 that runs image keeps its files."""
     partitions = esp32.partitions(image)

@@ -12,7 +12,6 @@ from midge_host.boards import Board
 from midge_host.errors import CommandError
 from midge_host.flashing import images, micropython
 from midge_host.flashing.confirm import Silent
-from midge_host.flashing.options import Options
 from midge_host.flashing.ports import usb_ports
 from midge_host.flashing.program import Program
 from midge_host.flashing.repl import Repl
@@ -51,8 +50,11 @@ def to_loader(repl: Repl, board: Board) -> Loader:
     return Loader(drive, console)
 
 
-def install(loader: Loader, board: Board, program: Program, options: Options) -> Repl:
-    """Return the new program's REPL. If an edited image fails, the plain one is put back."""
+def install(loader: Loader, board: Board, program: Program, stock: str) -> Repl:
+    """Return the new program's REPL. If an edited image fails, the plain one is put back.
+
+    `stock` tells the user how to install Midge as files.
+    """
     other_ports = set(usb_ports()) - {loader.device}
     other_drives = set(micropython.boot_drives()) - {Path(loader.device)}
     _write(loader, board, program.image)
@@ -66,12 +68,17 @@ def install(loader: Loader, board: Board, program: Program, options: Options) ->
         fault = "the board is silent"
         drives = set(micropython.boot_drives()) - other_drives
         if board.port == "rp2" and not drives:
-            raise CommandError(f"{error.message}. {way_back(board, options)}") from None
+            raise CommandError(f"{error.message}. {way_back(board, stock)}") from None
         loader = Loader(str(min(drives)) if board.port == "rp2" else loader.device, loader.console)
     else:
         if not program.digest:
             return repl
-        if repl.identity().digest == program.digest:
+        try:
+            digest = repl.identity().digest  # This is the first to run any of the frozen code.
+        except CommandError as error:
+            repl.close()
+            raise CommandError(f"{error.message}. {way_back(board, stock)}") from None
+        if digest == program.digest:
             click.echo(f"The board runs build {program.digest[:12]}, as it should.")
             return repl
         fault = "the board reports another build"
@@ -81,19 +88,18 @@ def install(loader: Loader, board: Board, program: Program, options: Options) ->
     try:
         _write(loader, board, images.as_written(board, program.plain))
     except CommandError as error:
-        raise CommandError(f"{failure}, and {error.message}. {way_back(board, options)}") from None
+        raise CommandError(f"{failure}, and {error.message}. {way_back(board, stock)}") from None
     raise CommandError(
         f"{failure}, so the plain MicroPython has been put back. Its files and store are as they "
-        "were; `midge flash --stock` installs Midge as files"
+        f"were. To install Midge as files, {stock}"
     )
 
 
-def way_back(board: Board, options: Options) -> str:
+def way_back(board: Board, stock: str) -> str:
     button = "BOOTSEL" if board.port == "rp2" else "BOOT"
-    command = "midge flash --stock" + " --firmware FILE" * bool(options.firmware)
     return (
         f"To put the plain MicroPython back and keep the files and the store, hold {button} while "
-        f"you plug the board in, and run `{command}`"
+        f"you plug the board in, and {stock}"
     )
 
 
