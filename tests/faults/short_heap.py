@@ -28,9 +28,10 @@ SIZES = 5, 5, 40, 40, 200, 700, 1500, 3000
 class Site:
     def __init__(self, seed):
         self.dice, self.books, self.now = Noise(seed), Books(), 0
-        self.flash, self.up, self.down = Flash(48), Pipe(), Pipe()
-        self.counters = {}
         self.queue_at, is_worker_far = LAYOUTS[seed % len(LAYOUTS)]
+        # A loan is a second copy, and the store must compact without ever being full.
+        self.flash, self.up, self.down = Flash(96 if is_worker_far else 48), Pipe(), Pipe()
+        self.counters = {}
         self.called = bytearray(20000)
         self.downlink = SerialLink(self.down.send)
         downlinks = [{"type": "link", "link": self.downlink}]
