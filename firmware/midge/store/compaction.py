@@ -61,6 +61,7 @@ class Compactor:
         self._verdicts: dict[int, bool] = {}  # upload -> whether its message is needed
         self._haunted = False  # _survivors() passed a dead record that could come back
         self._has_catalog = False  # or yielded a catalog record
+        self._end = 0  # of the last record that it passed
 
     def step(self) -> None:
         """Start a sweep, or take it one segment further. The catalog must be committed."""
@@ -89,12 +90,15 @@ class Compactor:
     def _sweep_segment(self) -> None:
         log = self._log
         self._haunted = self._has_catalog = False
-        live = 0
+        live = longest = 0
         for record, _ in self._survivors():  # not sum(), whose frame a Pico's stack cannot spare
             live += len(record)
+            longest = max(longest, len(record))
         mean = log.erases // log.medium.extent
         lag = mean - log.erases_of(log.order[self._place], mean) if log.medium.wears else 0
         is_sparse = live * 8 < log.segment_bytes * 7
+        if self._end == HEADER_BYTES + live and self._end + longest > log.segment_bytes:
+            is_sparse = False  # Long records leave a gap at the end, and would do so in any copy.
         if self._haunted or is_sparse or lag >= _WEAR_LAG or (self._packing and self._fill):
             if self._has_catalog and self._fill + live > log.segment_bytes:
                 self._fill = 0  # A catalog record has no number at which to split a segment.
@@ -152,6 +156,7 @@ class Compactor:
         index = log.order[self._place]
         for offset, record in log.records(index):
             kind, seq, slot = record[2], seq_of(record), _NO_SLOT
+            self._end = offset + len(record)
             if not seq and self._catalog.unloaded and self._is_unloaded(record, index, offset):
                 self._has_catalog = True
                 yield log.peek(index, offset, len(record)), slot
