@@ -113,6 +113,8 @@ class Broker:
             node.clock.update()
             self.wake()
         try:
+            if not in_turn:  # such as what the start has left for the first turn
+                node.agenda.run_actions()
             reason = node.router.route(message, origin, message.qos == 2)
             refusal = node.router.refusal
             if not self._joins_commit:

@@ -75,6 +75,8 @@ def start(
         free = sizing.free_bytes() if ON_MICROPYTHON else 0
         _scan(recover, node, room)
         release(["midge.store." + name for name in _STORE_START_UP + ("folder",) * medium.wears])
+        # Later, as a bridge claims its spools after the start; but ahead of the stored wills.
+        node.agenda.later(_adopt_unclaimed, broker)
         broker.server = Server(node)
         held = free - sizing.free_bytes() if ON_MICROPYTHON else 0
         _assemble(broker, node, settings)
@@ -224,7 +226,6 @@ def _assemble(broker: "Broker", node: Node, settings: "dict[str, Any]") -> None:
     for feature in _FEATURES:
         if any(settings.get(key) not in (None, False, []) for key in feature[1:]):
             __import__(feature[0], None, None, ["install"]).install(broker, settings)
-    node.agenda.later(_adopt_unclaimed, broker)  # A bridge claims its spools after this returns.
     for listener in settings.get("listeners", ()):
         _listen(broker, dict(listener), bool(settings.get("users")))
 
