@@ -369,7 +369,8 @@ class Client(Connection):
             server.leave(session, reason)
         if self.will is not None:
             silence_ms = self.silence_ms()
-            excused_ms = max(0, self._patience_ms - silence_ms) * (reason == _SERVER_BUSY)
+            is_excused = reason in (_SERVER_BUSY, FULL)  # For all that is known, the device is up.
+            excused_ms = max(0, self._patience_ms - silence_ms) * is_excused
             server.wills.leave(self.will, silence_ms // 1000, (excused_ms + 999) // 1000)
             self.will = None
         if session is not None:
