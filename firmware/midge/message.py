@@ -15,6 +15,7 @@ class Message:
     expiry = -1  # seconds of life at publication; -1 for ever
     stamp = b""  # where it entered the mesh, if that was another node
     upload = 0  # set when the payload is in the store as chunks: the first one's number
+    is_last_try = False  # nobody would send it again, were it refused
 
     # Of a neighbour's retained value:
     is_repair = False  # it was asked for, and is no new publication

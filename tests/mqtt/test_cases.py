@@ -5,6 +5,7 @@ import pytest
 from tests.mqtt import (
     access_cases,
     bending_cases,
+    full_cases,
     limit_cases,
     protocol_cases,
     room_cases,
@@ -13,7 +14,15 @@ from tests.mqtt import (
 from tests.mqtt.rig import cases_in
 from tests.support import run_micropython
 
-MODULES = [protocol_cases, limit_cases, access_cases, room_cases, will_cases, bending_cases]
+MODULES = [
+    protocol_cases,
+    limit_cases,
+    access_cases,
+    room_cases,
+    full_cases,
+    will_cases,
+    bending_cases,
+]
 CASES = [case for module in MODULES for case in cases_in(vars(module))]
 
 

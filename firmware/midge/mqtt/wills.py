@@ -178,6 +178,7 @@ class Wills:
         if is_news and not self._store(will):
             return False
         if is_awaited:
+            message.is_last_try = not message.qos
             # At a lower QoS it could overtake the will, or miss a session that has the will.
             message.qos = max(1, message.qos, _unpack(will.text)[0].qos)
             self._remember(will, True)
@@ -299,6 +300,7 @@ class Wills:
         if self.allows and not self.allows(user, message.topic):
             self._node.monitor.blame("refused/forbidden", will.client_id, message.topic)
         elif will.replaced_at < will.heard_at:
+            message.is_last_try = True
             reason = self._node.router.route(message, self._sessions.get(will.client_id))
             for other in self._wills:
                 if other.is_on(message.topic) and not self._awaits_birth(other):

@@ -7,7 +7,7 @@ publisher can be left with the message at no cost to anybody else: see docs/guar
 from midge.compat import TYPE_CHECKING, const
 from midge.routing.destination import Destination, name_of
 from midge.routing.losses import RETAINED
-from midge.store.backlog import DROP_OLDEST, REFUSE
+from midge.store.backlog import DROP_OLDEST, REFUSE, SHORT_BYTES
 from midge.store.records import MESSAGE_BYTES
 
 if TYPE_CHECKING:
@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from midge.routing.router import Router
     from midge.store.backlog import Backlog
 
-_SHORT_BYTES = const(2048)  # A backlog below this is keeping up, and may use the store's headroom.
 _DELETION_BYTES = const(128)  # for each retained topic, beyond a spool's quota
 _STALLED_SECONDS = const(60)  # that a link waits for a consumer that takes nothing
 _VPN_SECONDS = const(2)  # that it waits for any consumer, as other VPNs are waiting behind it
@@ -40,7 +39,7 @@ class Admission:
         held = backlog.size - backlog.direct_size  # Direct messages give way.
         size = held + MESSAGE_BYTES + message.size + len(message.topic) + len(message.properties)
         # The absent sessions that have filled a VPN's quota must not stop its connected ones.
-        is_keeping_up = destination.online and size < _SHORT_BYTES
+        is_keeping_up = destination.online and size < SHORT_BYTES
         if size > backlog.quota or not (is_keeping_up or router.allows(message, backlog)):
             if destination in router.neighbours and message.retain and not message.size:
                 # A value that was skipped can be compared later, but a deletion leaves no trace.
@@ -65,11 +64,13 @@ class Admission:
 
     def fit(self, message: "Message", stored: "dict[Backlog, int]") -> None:
         """Take out the backlogs for which the store has no room, the long ones first."""
-        store = self._router.store
+        store, destinations = self._router.store, self._router.destinations
         if not store.has_room_for(message, store.headroom):
-            has_headroom = store.has_room_for(message, 0)
             for backlog in list(stored):
-                if not has_headroom or backlog.size + message.size > _SHORT_BYTES:
+                # The absent never give their room back, and there may be many of them.
+                spared = 0 if destinations[backlog.id].online else store.headroom // 2
+                is_long = backlog.size + message.size > SHORT_BYTES
+                if is_long or not store.has_room_for(message, spared):
                     self.miss(backlog, stored.pop(backlog) & 3, "store_full")
 
     def refusal(self, message: "Message", origin: object, is_taken: bool) -> str:
@@ -84,7 +85,7 @@ class Admission:
                 refuses = self._is_worth_waiting_for(router.destinations[backlog.id], message)
             else:
                 refuses = retries or backlog.when_full == REFUSE
-            if qos and refuses:
+            if qos and refuses and not message.is_last_try:
                 router.monitor.blame("refused/" + cause, name_of(origin), message.topic)
                 if backlog is None:
                     return "there is no room for another retained topic"

@@ -10,6 +10,8 @@ from midge.clock import EPOCH
 from midge.compat import TYPE_CHECKING, const
 from midge.errors import StoreError
 from midge.message import Message
+from midge.store.backlog import SHORT_BYTES
+from midge.store.catalog import DEFINE_BYTES
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -127,7 +129,9 @@ class Losses:
                 entry = self._entries.get(_key(backlog.kind, backlog.name))
                 if entry and entry.marks and entry.marks[_UNTOLD] and destination.id == backlog.id:
                     awaited.append(entry)
-                    if destination.online and backlog.size * 4 < backlog.quota * 3:
+                    # In a full store the gap goes on, and a notice a second would use the headroom.
+                    is_stuck = self._router.store.is_short and backlog.size > SHORT_BYTES
+                    if destination.online and not is_stuck and backlog.size * 4 < backlog.quota * 3:
                         self._tell(destination, entry)
             for entry in list(self._entries.values()):
                 if entry not in awaited and not (entry.marks and entry.marks[_UNSEEN]):
@@ -138,15 +142,19 @@ class Losses:
     def _entry(self, key: bytes) -> "Backlog":
         router = self._router
         # Clients come and go under any name. There are only so many queues and spools.
-        is_crowded = len(self._entries) >= 4 + min(router.limits.sessions // 2, 256)
-        is_crowded = is_crowded or router.store.catalog.is_unloaded(KIND, key)
-        if key not in self._entries and is_crowded and key[:1] in b"-S":
+        if key not in self._entries and key[:1] in b"-S" and self._is_crowded(key):
             key = _OTHERS + b"other clients"
         if key not in self._entries:
             entry = router.store.catalog.create(router.new_id())
             entry.name = key
             self._entries[key] = entry
         return self._entries[key]
+
+    def _is_crowded(self, key: bytes) -> bool:
+        store, most = self._router.store, 4 + min(self._router.limits.sessions // 2, 256)
+        growth = (len(self._unsaved) + 2) * (DEFINE_BYTES + len(key))  # with the entry for others
+        is_full = len(self._entries) >= most or store.is_pinched_by(growth)
+        return is_full or store.catalog.is_unloaded(KIND, key)
 
     def _tell(self, destination: "Destination", entry: "Backlog") -> None:
         marks, topic = list(entry.marks), destination.gap_topic()

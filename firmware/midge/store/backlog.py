@@ -22,6 +22,8 @@ SKIP = const("skip")
 REFUSE = const("refuse")
 DROP_OLDEST = const("drop_oldest")
 
+SHORT_BYTES = const(2048)  # A backlog below this is keeping up, and may use the store's headroom.
+
 
 class Backlog:
     # The claimant sets these at every start, and the quota.

@@ -12,7 +12,8 @@ Two more copies are for the checkpoint that stays behind, so a finished sweep
 always reaches the floor, however often the power fails on the way.
 
 Above the reserve lies the headroom, which long backlogs leave alone. Half of it is
-for retained values, a quarter for sessions, and the rest for consumers that keep up.
+for retained values and the short backlogs of absent consumers, a quarter for sessions,
+and the rest for consumers that keep up.
 """
 
 import sys
@@ -312,6 +313,10 @@ class Store:
     def reserve(self, growth: int = 0) -> int:
         """Return how many segments messages must leave free, were the catalog to grow so much."""
         return 6 + 5 * ((self.catalog.size + growth) // self._catalog_bytes_per_segment)
+
+    def is_pinched_by(self, growth: int) -> bool:
+        """Tell whether the reserve for a larger catalog would take the last of the headroom."""
+        return self.reserve(growth) > self.reserve() and self._spare(growth) < self.headroom // 2
 
     def _prepare(self, backlog: "Backlog", kind: int, parts: "tuple[bytes, ...]") -> int:
         """Do all that needs heap for a change to the catalog. _record() then makes it count."""
