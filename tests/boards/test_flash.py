@@ -1,13 +1,17 @@
 """What `midge flash` decides and refuses. test_pico.py runs it against real firmware."""
 
 import hashlib
+import io
 import json
 import re
+from unittest.mock import Mock
 
 import pytest
 import serial
 
 from midge import Broker
+from midge.compat import ticks_ms
+from midge.link.serial import SerialLink
 from midge_host.board_settings import for_board, messages_held
 from midge_host.boards import identify, load_board
 from midge_host.build import firmware
@@ -180,3 +184,33 @@ def test_watching_the_start_leaves_the_repl_its_patience():
         port.write(b"midge: ready, with a store of 64 KiB\n")
         assert Console(port).wait_until_ready().endswith("64 KiB")
         assert port.timeout == 10
+
+
+class RestlessBoard(io.BytesIO):
+    """The port of a board whose link starts again at the first `resets` connections."""
+
+    timeout = None
+
+    def __init__(self, resets):
+        self.resets = resets
+        self.link = SerialLink(super().write)
+        self.link.on_channel = self.accept
+
+    def accept(self, channel):
+        self.link.must_reset, self.resets = self.resets > 0, self.resets - 1
+        return Mock(feed=lambda _: channel.write(b"\x20\2\0\0", 4))
+
+    def write(self, data):
+        self.link.feed(data, ticks_ms())
+
+    def read(self, _):
+        self.link.tick(ticks_ms())
+        data = self.getvalue()
+        self.seek(self.truncate(0))
+        return data
+
+
+def test_the_broker_is_asked_again_if_its_link_resets():
+    Console(RestlessBoard(resets=1)).check_broker_answers()
+    with pytest.raises(CommandError, match="does not answer"):
+        Console(RestlessBoard(resets=3)).check_broker_answers()

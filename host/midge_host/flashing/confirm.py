@@ -12,6 +12,7 @@ from midge_host.errors import CommandError
 # A first start erases the whole store, at up to 0.4 s for each 4 KiB.
 _START_SECONDS = 360
 _ANSWER_SECONDS = 30
+_ATTEMPTS = 3
 _CONNECT = b"\x10\x17\x00\x04MQTT\x04\x02\x00\x3c\x00\x0bmidge-flash"
 _DISCONNECT = b"\xe0\x00"
 _CONNACK = b"\x20"
@@ -42,17 +43,24 @@ class Console:
         return bool(self._line("midge: stopped")) or b"\n>>> " in self._text
 
     def check_broker_answers(self) -> None:
+        # A board that is busy for some seconds, as just after its start, resets the link.
+        for _ in range(_ATTEMPTS):
+            self._connect()
+            if stopped := self._line("midge: stopped"):
+                raise CommandError(f"the broker started, and then failed: {stopped}")
+            if self._answer.startswith(_CONNACK):
+                return
+        raise CommandError("the broker started, but does not answer over the cable")
+
+    def _connect(self) -> None:
         self._wait(lambda: self._link.up or self._has_stopped(), _ANSWER_SECONDS)
+        self._answer = b""
         if channel := self._link.open(self):
             channel.write(_CONNECT, len(_CONNECT))
             self._wait(lambda: self._answer or self._has_stopped(), _ANSWER_SECONDS)
             channel.write(_DISCONNECT, len(_DISCONNECT))
             channel.close()
             self._wait(lambda: not self._link.queue or self._has_stopped(), 2)
-        if stopped := self._line("midge: stopped"):
-            raise CommandError(f"the broker started, and then failed: {stopped}")
-        if not self._answer.startswith(_CONNACK):
-            raise CommandError("the broker started, but does not answer over the cable")
 
     def _wait(self, done: Callable[[], object], seconds: float, speak: bool = True) -> None:
         deadline = time.monotonic() + seconds
