@@ -195,3 +195,17 @@ def test_on_another_layout_a_write_that_may_be_lost_ends_its_connection(start):
     wait_until(site.is_listening, "lwIP to give the segments back", PATIENCE)
     assert site.connect("healthy", persistent=True).wait_for(1)[-1].payload == b"filled"
     assert site.pico.state().boots == 1
+
+
+NO_RAW_SOCKETS = """
+import socket as real, sys
+class Sockets:
+    def __getattr__(self, name): return getattr(object if name == "SOCK_RAW" else real, name)
+sys.modules["socket"] = Sockets()
+"""
+
+
+def test_firmware_without_raw_sockets_still_serves(start):
+    site = start(STOCK, NO_RAW_SOCKETS)
+    assert "can hold up the others" in site.console
+    assert site.connect("sensor").publish("reading", "1") < 0x80

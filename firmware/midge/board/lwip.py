@@ -76,9 +76,7 @@ class Pools:
         self.share_bytes: int = size // 2 // shares
         self.spare_bytes: int = size // 2  # that are not lent
         self.borrowers: list[Share] = []
-        self._filler = uctypes.bytearray_at(
-            _FLASH, size
-        )  # any bytes will do, and these take no RAM
+        self._filler = uctypes.bytearray_at(_FLASH, size)  # Any bytes will do; these take no RAM.
         self._probe: Any = socket.socket(socket.AF_INET, socket.SOCK_RAW, 255)
         self._probe.connect(("::1", 0))
 
@@ -95,7 +93,7 @@ class Pools:
 class Share:
     """A connection on firmware whose layout is known.
 
-    A write may come at the end of a long chain of calls, so no helper calls another.
+    A write may come at the end of a long chain of calls, so no private method calls another.
     """
 
     _borrowed = _unacknowledged = _segments = 0
@@ -246,7 +244,10 @@ def _is_layout_known() -> bool:
 
 
 def _find_pools() -> "Pools | None":
-    found = Pools() if _is_layout_known() else None
+    try:
+        found = Pools() if _is_layout_known() else None
+    except (AttributeError, OSError, ValueError):  # It has no raw sockets, or no IPv6 for them.
+        return None
     return found if found and found.has_gap(1) else None
 
 
