@@ -458,9 +458,12 @@ def test_a_nearly_full_store_compacts_between_messages():
 
 def test_room_that_is_stranded_between_full_segments_is_won_back():
     rig, chance = Rig("nor", 64, {}), random.Random(1)
+    latest = {}
     for number in range(1000):
         topic = number if number < 410 else chance.randrange(410)
-        rig.broker.publish(f"r/{topic}", b"%420d" % number, retain=True)
+        latest[topic] = b"%420d" % number
+        rig.broker.publish(f"r/{topic}", latest[topic], retain=True)
+    assert sorted(receive(rig, b"reader", b"r/#", durable=False)) == sorted(latest.values())
 
 
 def test_a_checkpoint_takes_a_definition_whose_state_has_outgrown_the_buffer():
