@@ -174,9 +174,10 @@ class Backlog:
         while self.direct_size and (record := cursor.read(self.newest)):
             options = self.options_in(record, cursor.seq)
             if options >= 0 and not options & 3:
-                self.shed_to = cursor.seq
-                self.flight.pop(cursor.seq, 0)
+                self._shedder = None  # Weighing may need heap, and must then be tried again.
                 self._forget(-weight_of(record))
+                self.shed_to, self._shedder = cursor.seq, cursor
+                self.flight.pop(cursor.seq, 0)
                 return True
         return False
 
