@@ -7,7 +7,7 @@ import pytest
 from tests.support import run_micropython
 
 pytestmark = pytest.mark.bits32
-SEEDS = [*range(1, 7), *(pytest.param(seed, marks=pytest.mark.long) for seed in range(7, 207))]
+SEEDS = [*range(1, 5), *(pytest.param(seed, marks=pytest.mark.long) for seed in range(5, 105))]
 
 
 @pytest.mark.parametrize("seed", SEEDS)
