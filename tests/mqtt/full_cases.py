@@ -52,6 +52,14 @@ def case_two_backlogs_fill_the_store_and_a_persistent_lamp_still_switches():
     press(rig, rig.connect(b"lamp", 4, durable=True), 2)
 
 
+def case_a_full_store_lets_a_burst_and_a_long_command_through_to_a_connected_lamp():
+    rig, lamp = full_site(Rig(160))
+    for _ in range(5):
+        assert all(rig.broker.publish("press", bytes(60)) for _ in range(150))
+        assert len(lamp.take()) == 150
+        assert rig.connect().publish(b"press", bytes(6000)) == 0 and len(lamp.take()) == 1
+
+
 def case_the_gaps_of_a_full_store_add_up_through_power_cuts():
     rig, _ = full_site()
     before = held(rig, b"a") + losses(rig)["a"]

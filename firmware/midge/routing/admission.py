@@ -67,10 +67,11 @@ class Admission:
         store, destinations = self._router.store, self._router.destinations
         if not store.has_room_for(message, store.headroom):
             for backlog in list(stored):
-                # The absent never give their room back, and there may be many of them.
-                spared = 0 if destinations[backlog.id].online else store.headroom // 2
-                is_long = backlog.size + message.size > SHORT_BYTES
-                if is_long or not store.has_room_for(message, spared):
+                size, is_online = backlog.size + message.size, destinations[backlog.id].online
+                # A connected consumer may fall behind in a burst, but it may also have stalled.
+                burst_bytes = is_online * store.headroom * store.log.segment_bytes // 4
+                spared = 0 if is_online and size <= SHORT_BYTES else store.headroom // 2
+                if size > max(SHORT_BYTES, burst_bytes) or not store.has_room_for(message, spared):
                     self.miss(backlog, stored.pop(backlog) & 3, "store_full")
 
     def refusal(self, message: "Message", origin: object, is_taken: bool) -> str:
