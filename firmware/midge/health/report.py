@@ -141,7 +141,8 @@ def _describe_node(reporter: "Reporter", lost: int) -> "dict[str, Any]":
     used = _bytes_used(store)
     neighbours: list[Any] = node.router.neighbours
     spools = [neighbour.backlog for neighbour in neighbours if neighbour.export]
-    room = min([store.size - used] + [b.quota - b.size for b in spools])
+    kept_free = (store.reserve() + store.headroom) * log.segment_bytes
+    room = min([store.size - kept_free - used] + [b.quota - b.size for b in spools])
     return {
         "name": node.name,
         "version": __version__,
