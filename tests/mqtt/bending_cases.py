@@ -3,7 +3,7 @@
 from struct import pack
 
 from tests.mqtt import packets
-from tests.mqtt.access_cases import HASH, login
+from tests.mqtt.access_cases import HASH, login, user
 from tests.mqtt.packets import connect, publish
 from tests.mqtt.rig import Rig
 from tools.flash.nor import Noise
@@ -122,3 +122,16 @@ def case_one_that_is_too_long_gets_an_answer():
     assert memory.lendable == lendable
     memory.lend(memory.spare() - 2000)
     assert login(rig, b"ann", b"c", bytes(3000)).code == 0x97
+
+
+def case_rules_that_forbid_a_mosquitto_bridge_its_state_do_not_keep_it_out():
+    state = b"$SYS/broker/connection/far/state"
+    for extra in ({}, {"vpn": "a"}):
+        rig = Rig(
+            users=[user("ann", publish=["#"], subscribe=["#"], **extra)], vpns=[{"name": "a"}]
+        )
+        for version, code in ((3, 0), (4, 0), (5, 0x87)):
+            far = login(rig, b"ann", b"far", version=version, will=(state, b"0", 3, b""))
+            assert far.publish(state, b"1", 1, True) == code and far.is_open
+            far.hang_up()
+        assert not rig.node.store.retained.count and rig.counters["refused/forbidden"] == 6

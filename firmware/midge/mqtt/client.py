@@ -45,6 +45,8 @@ _RECEIVE_MAXIMUM_EXCEEDED = const(0x93)
 _TOO_LARGE = const(0x95)
 _CONNECT_BYTES_MAX = const(8192)  # unless the node's buffer is larger
 _EARLY_MESSAGES = const(16)  # kept off the fast path, which would not notice a birth among them
+# A Mosquitto bridge has its state and its will here. Rules that forbid that do not keep it out.
+_BRIDGE_STATE = b"$SYS/broker/connection/"
 # The reasons that a client may give.
 _PUBACK_REASONS = b"\0\x10\x80\x83\x87\x90\x91\x97\x99"
 _PUBREL_REASONS = b"\0\x92"
@@ -190,7 +192,11 @@ class Client(Connection):
         message = request.will
         if message is None:
             return None
+        is_bridge_state = message.topic.startswith(_BRIDGE_STATE)
         if not (self._address(message) and self.node.router.match(message.topic, self) >= 0):
+            if is_bridge_state:
+                self.node.monitor.blame("refused/forbidden", client_id, message.topic)
+                return None
             raise ProtocolError(FORBIDDEN, "forbidden", client_id, message.topic)
         try:
             return self.server.wills.make(message, request.will_delay, self.user.name, client_id)
@@ -200,8 +206,7 @@ class Client(Connection):
     def _address(self, message: "Message") -> bool:
         """Give a message the topic that the router knows. Return False if no client may."""
         topic, limits = message.topic, self.node.limits
-        # A Mosquitto bridge keeps its state and its will under the one open part of $SYS.
-        if topic[0] == 0x24 and not topic.startswith(b"$SYS/broker/connection/"):  # $
+        if topic[0] == 0x24 and not topic.startswith(_BRIDGE_STATE):  # $
             first = topic.split(b"/", 1)[0]
             if first in (b"$SYS", b"$admin", b"$vpn", b"$share", b"$lend", b"$owner", GAP):
                 return False
@@ -219,7 +224,7 @@ class Client(Connection):
     def on_publish(self, message: "Message", packet_id: int, duplicate: bool) -> None:
         session, qos, receipt = self.session, message.qos, None
         assert session
-        backlog = session.backlog
+        backlog, topic = session.backlog, message.topic
         before = backlog.marks
         if qos == 2:
             if not find_mark(before, packet_id):
@@ -242,6 +247,8 @@ class Client(Connection):
             reason = FULL
         else:
             reason = self.node.router.route(message, session, duplicate or qos == 2, receipt)
+        if reason == FORBIDDEN and self.version < 5 and topic.startswith(_BRIDGE_STATE):
+            reason = ACCEPTED
         if reason == SKIPPED and receipt and self.version == 5:
             backlog.set_marks(before)  # no PUBREL follows a refusal, and the id is free again
         if qos:
