@@ -25,6 +25,7 @@ def main(descriptor: int) -> None:
         clock.take_over(settings["control"])
     from midge.errors import MidgeError
 
+    failure = SystemExit(1)
     try:
         from midge.launch import open_broker, serve
 
@@ -43,8 +44,9 @@ def main(descriptor: int) -> None:
         serve(broker, application)
     except MemoryError:
         what = "this application" if application else "these settings"
-        print("midge: the heap is too small for %s; raise --heap" % what, file=sys.stderr)
-        sys.exit(1)
+        for text in ("midge: the heap is too small for ", None, "; raise --heap\n"):
+            sys.stderr.write(text or what)  # in pieces, as joining them would need heap
+        raise failure
     except MidgeError as error:
         print("midge:", error, file=sys.stderr)
         sys.exit(1)

@@ -65,7 +65,7 @@ def test_a_boards_file_is_simulated_on_loopback_with_that_boards_limits(sim, con
     )
     process, port = sim(tmp_path / "midge.toml", "--heap", "1M")
     assert f"127.0.0.1:{port}" in process.output
-    assert [connect(port).connack.is_failure for _ in range(5)] == [False] * 4 + [True]
+    assert [connect(port).connack.is_failure for _ in range(25)] == [False] * 24 + [True]
 
 
 def test_an_application_imports_the_modules_beside_it(sim, tmp_path):

@@ -77,7 +77,7 @@ def test_pub_and_sub(start, midge, connect):
     assert midge("pub", "$SYS/x", 1, *at).exit_code == Exit.DENIED
     assert midge("pub", "a/+", 1, *at).exit_code == Exit.USAGE
     assert midge("pub", "a", "{", "--encode", "json", *at).exit_code == Exit.USAGE
-    assert midge("pub", "a", "x" * 100_000, *at).exit_code == Exit.FAILED
+    assert midge("pub", "a", "x" * 1_100_000, *at).exit_code == Exit.FAILED
     assert midge("sub", "--seconds", "nan", *at).exit_code == Exit.USAGE
     assert midge("sub", "a/#/b", *at).exit_code == Exit.USAGE
 

@@ -78,4 +78,5 @@ def test_the_sweep_catches_a_broken_store(monkeypatch, mutate, workload, complai
     mutate(monkeypatch)
     # With no checksum, garbage trips up recovery before a client sees it.
     with pytest.raises((AssertionError, StoreError), match=complaint):
-        Run(workload, "nor", 0).run(3000)
+        for seed in (4, 0, 2, 3, 5, 6):  # Some faults show at only one cut in a thousand.
+            Run(workload, "nor", seed).run(1500)
