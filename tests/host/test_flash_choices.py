@@ -98,6 +98,13 @@ def test_a_heap_that_was_measured_beside_the_radio_loses_only_the_packets_share(
         fit.check_heap(board, wifi, 210 << 10, "")
 
 
+def test_files_cost_the_fast_path_only_in_a_tight_heap_and_if_the_settings_are_silent():
+    assert fit.as_files({}, 205_000) == {"limits": {"burst_bytes": 0}}
+    assert fit.as_files({}, 233_000) == {}
+    wish = {"limits": {"burst_bytes": 512}}
+    assert fit.as_files(wish, 205_000) == wish
+
+
 def test_a_pico_w_keeps_its_frozen_image_if_files_could_not_serve_its_settings():
     board, program = load_board("pico-w"), Program(*[uf2(bytes(2000))] * 2)
     fit.check_program(board, {}, program, running("pico-w"))

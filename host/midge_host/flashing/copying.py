@@ -53,11 +53,12 @@ def prepare(
     changes = plan.compare(package | application | start, present, keep_app, rename)
     needed, free = changes.growth_bytes(present), repl.free_bytes()
     if needed > free:
+        advice = "delete some of your own files with mpremote, and none of the store's"
+        if options.stock:
+            advice += ", or leave out --stock, with the Midge that last worked if need be"
         raise CommandError(
             f"Midge needs {needed >> 10} KiB more of the board's flash, and {free >> 10} KiB "
-            "are free; delete some of your own files with mpremote, and none of the store's"
-            + ", or leave out --stock"
-            * options.stock
+            f"are free; {advice}"
         )
     return changes, plan.MAIN in start
 

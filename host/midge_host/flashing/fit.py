@@ -1,4 +1,4 @@
-"""Refuses what a board is too small for, before anything on it has changed."""
+"""Judges what a board is too small for, before anything on it has changed."""
 
 from typing import Any
 
@@ -12,6 +12,7 @@ from midge_host.flashing.repl import Identity
 
 _LOADED_HEAP_BYTES = 176 << 10  # for Midge as files and a small site
 _MESSAGING_BYTES = 48 << 10  # its code, and a larger table of names
+_SPARE_HEAP_BYTES = 40 << 10  # beyond that, below which clients need the fast path's 7 KiB
 _PLAIN_PICO_W_HEAP_BYTES = 200 << 10  # The profile has what larger network pools leave.
 _ESP32_WIFI_BYTES = 40 << 10  # which the radio takes from what the heap would grow into
 _ESP32_NETWORK_BYTES = 60 << 10  # which midge.board.heap leaves for packets
@@ -29,6 +30,13 @@ def check_version(found: Identity) -> None:
 def heap_for_files(settings: dict[str, Any]) -> int:
     has_messaging = any(map(settings.get, ("messaging", "queues", "replay")))
     return _LOADED_HEAP_BYTES + _MESSAGING_BYTES * has_messaging
+
+
+def as_files(settings: dict[str, Any], heap_bytes: int) -> dict[str, Any]:
+    """Return the settings for Midge as files. A heap that they nearly fill gets no fast path."""
+    if heap_bytes >= heap_for_files(settings) + _SPARE_HEAP_BYTES:
+        return settings
+    return settings | {"limits": {"burst_bytes": 0} | settings.get("limits", {})}
 
 
 def check_heap(board: Board, settings: dict[str, Any], heap_bytes: int, why_files: str) -> None:

@@ -186,6 +186,7 @@ def _install_midge(
             shares_heap = board.port == "esp32" and has_wifi
             heap_bytes = repl.heap_beside_radio() if shares_heap else found.heap_bytes
             fit.check_heap(board, settings, heap_bytes, why_files)
+            settings = fit.as_files(settings, heap_bytes)
         architecture = firmware.architecture_of(found.mpy)
         changes, runs_ours = copying.prepare(repl, settings, options, architecture, is_frozen)
     if board.frozen and why_files and not is_frozen:
@@ -209,10 +210,10 @@ def _install_midge(
 
 
 def _cost_of_files(board: Board, settings: dict[str, Any]) -> str:
-    cost = "That takes about 100 KiB more of the heap, so it holds fewer subscriptions and topics"
-    if board.port == "rp2" and settings.get("listeners"):
-        cost += f", and the network admits only {board.tcp_connections - 1} clients"
-    return f"{cost}."
+    left = "fewer subscriptions and topics"
+    if board.port == "rp2" and settings.get("listeners"):  # as measured in docs/freezing.md
+        left = "only two to four clients, up to three sessions and about 25 subscriptions"
+    return f"That takes about 100 KiB more of the heap, which leaves room for {left}."
 
 
 def _confirm(repl: Repl, settings: dict[str, Any]) -> None:
