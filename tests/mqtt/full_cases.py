@@ -84,6 +84,25 @@ def case_skipping_wears_the_flash_no_more_than_storing():
     assert sum(rig.flash.erases) == before
 
 
+def case_a_camera_that_keeps_trying_wears_nothing_and_gets_in_once_there_is_room():
+    for is_store_full in (False, True):
+        rig = Rig(96)
+        if is_store_full:
+            full_site(rig)
+        else:
+            abandon(rig, b"a", b"a")
+            fill(rig, "a")
+        before = sum(rig.flash.erases)
+        for _ in range(20):
+            assert rig.connect(version=4).publish(b"a", bytes(20000)) is None
+        assert sum(rig.flash.erases) <= before + 3
+        assert rig.counters["refused/" + ("store_full" if is_store_full else "backlog_full")] == 20
+        reader = rig.connect(b"a", durable=True)
+        reader.take()
+        assert rig.connect(version=4).publish(b"a", bytes(20000)) == 0
+        assert reader.payloads() == [bytes(20000)]
+
+
 def case_many_absent_sessions_leave_room_for_those_who_are_here():
     sleepers = ["sleeper/%d" % number for number in range(26)]
     for filters in (0, 60):  # With the second, the records of losses would enlarge the reserve.

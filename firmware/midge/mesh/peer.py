@@ -266,6 +266,9 @@ class Peer(Connection):
             properties[STAMP], self.forwarder.hop
         )
 
+    def may_upload(self, message: "Message") -> bool:
+        return self.node.router.admission.may_have_room(message, message.topic)
+
     def on_publish(self, message: "Message", packet_id: int, duplicate: bool) -> None:
         if not message.stamp:
             raise ProtocolError(MALFORMED)

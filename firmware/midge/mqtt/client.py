@@ -218,6 +218,10 @@ class Client(Connection):
         return True
 
     def may_upload(self, message: "Message") -> bool:
+        topic = self.user.inward(message.topic)
+        return self._may_write(message) and self.node.router.admission.may_have_room(message, topic)
+
+    def _may_write(self, message: "Message") -> bool:
         writes = self.user.writes
         return not writes or writes.matches(self.user.inward(message.topic))
 
@@ -239,7 +243,7 @@ class Client(Connection):
             reason = ACCEPTED
             if receipt:
                 backlog.set_marks(receipt[1])
-        elif (message.upload < 0 and not self.may_upload(message)) or not self._address(message):
+        elif (message.upload < 0 and not self._may_write(message)) or not self._address(message):
             self.blame("refused/forbidden", message.topic)
             reason = FORBIDDEN
         elif self.will is not None and not self._prepare_birth(self.will, message):

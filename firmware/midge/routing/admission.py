@@ -57,6 +57,22 @@ class Admission:
             router.monitor.event("backlog/filling", text, True)
         return True
 
+    def may_have_room(self, message: "Message", topic: bytes) -> bool:
+        """Tell whether to store a large payload. A refused one comes back, and wears the flash."""
+        router, needs_store = self._router, False
+        count = 0 if message.retain or message.topic.startswith(b"$") else router.match(topic)
+        for place in range(count):
+            destination = router.destinations.get(router.trie.hits[place] >> 8)
+            if destination is None or destination.backlog.when_full == DROP_OLDEST:
+                return True
+            held = destination.backlog.size - destination.backlog.direct_size
+            if not held or held + message.size <= destination.backlog.quota:
+                if destination.online or held <= SHORT_BYTES:
+                    return True
+                needs_store = True
+        store = router.store
+        return count <= 0 or (needs_store and store.has_room_for(message, store.headroom))
+
     def miss(self, backlog: "Backlog | None", qos: int, cause: str) -> None:
         """Note that the message being routed will not reach a destination that wants it."""
         if backlog not in self.missed or qos > self.missed[backlog][0]:

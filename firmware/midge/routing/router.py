@@ -188,7 +188,9 @@ class Router:
             qos = message.qos if message.qos < hit & 3 else hit & 3
             plan = destination.plan(message, qos)
             if plan and message.upload < 0:
-                self.admission.miss(destination.backlog, qos, "store_full")
+                is_admitted = self.admission.admits(destination, message, qos, origin)
+                cause = "store_full" if is_admitted else "backlog_full"
+                self.admission.miss(destination.backlog, qos, cause)
             elif plan == NOW:
                 now.append((destination, hit & 0xFC | qos))
             elif plan == KEEP and self.admission.admits(destination, message, qos, origin):

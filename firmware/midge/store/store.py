@@ -89,7 +89,7 @@ class Store:
 
     def has_room_for(self, message: Message, spared: int = 0) -> bool:
         """Make room for a message if that can be done, leaving so many segments of headroom."""
-        size = _RECORD_OVERHEAD + len(message.topic) + len(message.payload)
+        size = _RECORD_OVERHEAD + len(message.topic) + (0 if message.upload else message.size)
         if self._spare() > spared + _AHEAD + size // self.log.segment_bytes:
             self.is_short &= spared != self.headroom
             return True
