@@ -98,6 +98,13 @@ def running_out_of_sockets_is_survived():
     assert client(broker, "lucky").received == mqtt.ACCEPTED
 
 
+def health_reports_the_system_heap():
+    broker, reports = start(), []
+    broker.subscribe("$SYS/#", lambda message: reports.append(bytes(message.payload)))
+    run(broker, 70)
+    assert any(b"system_free" in each and b"system_lowest" in each for each in reports), reports
+
+
 def wifi_returns_with_its_listeners():
     broker = start()
     seen = []

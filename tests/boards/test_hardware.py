@@ -24,6 +24,7 @@ CASES = [(name, scenario) for scenario in ON_BOTH for name in ("pico-w", "esp32"
     ("esp32", "a_pause_of_every_subscriber_leaves_the_network_room_to_resume"),
     ("esp32", "a_flood_does_not_keep_others_waiting"),
     ("esp32", "a_full_house_refuses_strangers_and_admits_a_takeover"),
+    ("esp32", "health_reports_the_system_heap"),
     ("esp32", "wifi_returns_with_its_listeners"),
     ("esp32", "a_radio_that_is_still_connecting_has_its_power_saving_turned_off_later"),
     ("esp32", "timers_and_keepalive_cross_the_wrap_of_ticks"),
