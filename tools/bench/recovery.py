@@ -3,10 +3,9 @@
 import json
 import tempfile
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 
-from midge import Broker, StoreFull
+from midge import Broker
 from tools.bench import DEVICE, Figure
 from tools.pico.emulator import Pico, flash_image
 
@@ -21,10 +20,8 @@ def _fill(folder: Path) -> int:
     broker = Broker(_settings(str(folder)))
     broker.node.log = len  # It is meant to fill up, so the warning is no news.
     count = 0
-    with suppress(StoreFull):
-        while True:
-            broker.publish(f"site/shed/sensor/{count:07}", bytes(64))
-            count += 1
+    while broker.publish(f"site/shed/sensor/{count:07}", bytes(64)):
+        count += 1
     broker.close()
     return count
 

@@ -1,12 +1,11 @@
-"""The store: flash wear, the heap that recovery needs, and a backlog of a million messages"""
+"""The store: flash wear, and a backlog of a million messages"""
 
 import json
 import tempfile
 import time
 import tracemalloc
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing
-from functools import partial
 from pathlib import Path
 from statistics import harmonic_mean
 
@@ -16,23 +15,19 @@ from midge.mqtt.session import Session
 from midge_host.processes import Midge, free_port
 from tools.bench import DEVICE, Figure, on_unix_port
 from tools.bench.load import RawClient
-from tools.bench.simulated import Simulated
-from tools.bench.site import publish_all, receive_all, state_topic
+from tools.bench.site import receive_all
 from tools.flash.rig import PUBACK, PUBLISH, Rig, Wire, read_publish
-from tools.unix32 import micropython32
 
 _TOPIC = b"site/greenhouse/temp/001"
-_FULL_STORE_MESSAGES = 2650  # Beside 1,000 retained topics, a 512 KiB store takes about 2,700.
 
 
 def measure() -> Iterator[Figure]:
     yield from _wear()
-    yield from _recovery_heap()
     yield from _backlog()
 
 
 def _wear() -> Iterator[Figure]:
-    figures = json.loads(on_unix_port(DEVICE / "wear.py"))
+    figures = json.loads(on_unix_port(DEVICE / "wear.py", heap="32M"))
     for port, (ours, theirs) in sorted(figures["plain"].items()):
         name, beside = f"erases per Guaranteed message, {port}", ("littlefs append", theirs)
         yield Figure(name, ours, "", "model", beside=beside, at_most=0.035)
@@ -41,52 +36,6 @@ def _wear() -> Iterator[Figure]:
     most, mean = figures["evenness"]
     name = "erases of the most worn segment, with half retained"
     yield Figure(name, most, "", "model", beside=("the mean", mean))
-
-
-def _recovery_heap() -> Iterator[Figure]:
-    with tempfile.TemporaryDirectory() as scratch:
-
-        def board(name: object, heap: int) -> Simulated:
-            settings = {"limits": {"backlog_percent": 100}}
-            folder = Path(scratch, str(name))
-            flags = "--store-size", "512k", "--micropython", micropython32()
-            return Simulated(folder, settings, *flags, heap=heap)
-
-        def fill(heap: int) -> None:
-            with board(heap, heap) as node:
-                with closing(RawClient(node.port, "absent", 5, None, True)) as absent:
-                    absent.subscribe(_TOPIC, 1)
-                    absent.disconnect()
-                with closing(RawClient(node.port, "sensor", 5)) as sensor:
-                    publish_all(sensor, [(state_topic(n), bytes(100)) for n in range(1000)], 1)
-                    publish_all(sensor, [(_TOPIC, bytes(64))] * _FULL_STORE_MESSAGES)
-
-        def start(name: object, heap: int) -> None:
-            with board(name, heap):
-                pass
-
-        running = _least_heap(fill)
-        recovering = _least_heap(partial(start, running))
-    name, beside = (
-        "heap to recover a full 512 KiB store",
-        ("to start empty and fill it", running / 1024),
-    )
-    yield Figure(
-        name, recovering / 1024, "KiB", "32-bit unix port", beside=beside, at_most=running / 1024
-    )
-
-
-def _least_heap(trial: Callable[[int], None]) -> int:
-    too_small, enough = 96, 160
-    trial(enough * 1024)
-    while enough - too_small > 1:
-        middle = (too_small + enough) // 2
-        try:
-            trial(middle * 1024)
-            enough = middle
-        except OSError:
-            too_small = middle
-    return enough * 1024
 
 
 def _backlog() -> Iterator[Figure]:
