@@ -11,7 +11,7 @@ from midge_host import runtimes
 from midge_host.build.firmware import compile_module
 from midge_host.processes import Midge, Mosquitto, Process, free_port, wait_until
 from tools.bench import DEVICE, Figure, cpu_seconds
-from tools.pico.emulator import Pico, flash_image
+from tools.pico.emulator import Pico, flash_image, frozen_program
 from tools.sim.mesh import Mesh
 from tools.sim.wire import KEY
 
@@ -82,7 +82,7 @@ def _many_boards(folder: Path) -> tuple[float, float]:
 def _pico_drain_ms() -> float:
     """Return the time that a Pico spends on each message that it hands over, flash included."""
     script = compile_module("drain", (DEVICE / "drain.py").read_bytes(), "armv6m")
-    with Pico(flash_image({"drain.mpy": script}, midge=True)) as pico:
+    with Pico(flash_image({"drain.mpy": script}, program=frozen_program())) as pico:
         return float(pico.run("import drain").split()[-1]) / 1000
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from midge_host.build.firmware import compile_module
 from tools.bench import DEVICE, Figure
-from tools.pico.emulator import Pico, flash_image
+from tools.pico.emulator import Pico, flash_image, frozen_program
 
 WHERE = "emulated Pico"
 
@@ -14,7 +14,7 @@ def measure() -> Iterator[Figure]:
     script = compile_module("bench.py", (DEVICE / "pico_routing.py").read_bytes(), "armv6m")
     settings = {"store": {"size": 256 << 10}}
     files = {"bench.mpy": script, "midge.json": json.dumps(settings).encode()}
-    with Pico(flash_image(files, midge=True)) as pico:
+    with Pico(flash_image(files, program=frozen_program())) as pico:
         results = json.loads(pico.run("import bench; bench.main()").splitlines()[-1])
     rate, allocated, pause = results["direct"]
     yield Figure("Direct, 16 a write", rate, "a second", WHERE, at_least=4000)

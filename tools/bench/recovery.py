@@ -7,7 +7,7 @@ from pathlib import Path
 
 from midge import Broker
 from tools.bench import DEVICE, Figure
-from tools.pico.emulator import Pico, flash_image
+from tools.pico.emulator import Pico, flash_image, frozen_program
 
 _SIZE = 512 << 10
 
@@ -30,7 +30,9 @@ def measure() -> Iterator[Figure]:
     with tempfile.TemporaryDirectory() as scratch:
         count = _fill(Path(scratch))
         settings = json.dumps(_settings("store")).encode()
-        image = flash_image({"store": Path(scratch), "midge.json": settings}, midge=True)
+        image = flash_image(
+            {"store": Path(scratch), "midge.json": settings}, program=frozen_program()
+        )
     script = (DEVICE / "recovery.py").read_text()
     with Pico(image) as pico:
         pico.run(script)  # The first start also creates the segments that were never used.

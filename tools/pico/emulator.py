@@ -19,7 +19,7 @@ from mpremote.transport_serial import SerialTransport
 
 from midge_host import runtimes
 from midge_host.boards import load_board
-from midge_host.build import firmware
+from midge_host.build import firmware, rp2
 from midge_host.processes import wait_until
 from tools.pico import install
 from tools.pico.network import Network
@@ -52,7 +52,7 @@ def flash_image(
     """Return a flash chip's contents: MicroPython, and a filesystem that holds `files`.
 
     `files` maps a path on the board to its bytes, or to a file or folder here. `midge` adds
-    the package as `midge flash` compiles it, far faster than copying it over the console.
+    the package as `midge flash --stock` does, far faster than copying it over the console.
     `program` is a UF2 file or a binary to use in place of the board's plain MicroPython.
     """
     image = bytearray(with_program(BLANK, program or install.firmware(board).read_bytes()))
@@ -63,6 +63,11 @@ def flash_image(
         filesystem = _pack(contents, load_board(board).flash.filesystem_bytes)
         image[-len(filesystem) :] = filesystem
     return bytes(image)
+
+
+def frozen_program() -> bytes:
+    """Return a Pico's MicroPython with Midge frozen into it, as `midge flash` leaves it."""
+    return rp2.freeze(install.firmware().read_bytes(), firmware.frozen_modules("armv6m"))
 
 
 def with_program(flash: bytes, program: bytes) -> bytes:
