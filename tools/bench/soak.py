@@ -10,7 +10,7 @@ from contextlib import closing
 from tools.bench.load import RawClient, Workload, load
 from tools.bench.site import Site, heap_in_use, publish_all, receive_all, running, state_topic
 
-HEAP = 160 << 10
+HEAP = 96 << 10
 WORKLOADS = [
     (Workload(200, topics=2000), 100),
     (Workload(16, subscribers=2, version=5), 50),
@@ -39,7 +39,7 @@ def one_round(port: int, number: int) -> int:
 
 def soak(messages: int, samples: int = 10) -> Iterator[tuple[int, int]]:
     """Yield (messages so far, heap in use) at even intervals."""
-    with running(Site(uplink=False), HEAP) as board:
+    with running(Site(uplink=False, frozen=True), HEAP) as board:
         with closing(RawClient(board.port, "absent", 4, persistent=True)) as absent:
             absent.subscribe(b"log/#", 1)
             absent.disconnect()

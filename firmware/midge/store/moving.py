@@ -9,12 +9,12 @@ from midge.store.records import KEPT, MESSAGE, topic_of
 from midge.store.rows import discard
 
 if TYPE_CHECKING:
-    from midge.store.store import Store
+    from midge.store.room import Room
 
 _PIECE_BYTES = const(256)
 
 
-def move(store: "Store", place: int, end: int) -> None:
+def move(store: "Room", place: int, end: int) -> None:
     """Copy the segment at a place in the order, up to end. The next sync() retires the source."""
     log, retained = store.log, store.retained
     source = log.order[place]
@@ -34,7 +34,7 @@ def move(store: "Store", place: int, end: int) -> None:
                 retained.replace(retained.plan(topic, slot, target, offset), 1, 1)
 
 
-def shrink(store: "Store") -> None:
+def shrink(store: "Room") -> None:
     """Fit the store into its size and delete the surplus files, or raise and lose nothing."""
     log, medium = store.log, store.log.medium
     if len(log.order) + store.reserve() > medium.count:
