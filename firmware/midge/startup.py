@@ -42,6 +42,7 @@ _FEATURES = (
 # much for it.
 _RETRIES = (4, 2, 0)
 _LEAST_PACKET_BYTES = const(66 << 10)
+_FOR_THE_ADMINISTRATOR = ("midge.admin", "midge.snapshot", "midge.health.report")
 _STORE_START_UP = ("blockmap", "moving", "recovery", "segments")
 
 
@@ -80,6 +81,8 @@ def start(
         broker.server = Server(node)
         held = free - sizing.free_bytes() if ON_MICROPYTHON else 0
         _assemble(broker, node, settings)
+        if ON_MICROPYTHON and settings["health"]:
+            _rehearse_imports()
         release([name for name in sys.modules if name[:6] == "midge." and name[-8:] == ".install"])
         return held
 
@@ -154,6 +157,14 @@ def release(names: "list[str]") -> None:
                 package, module = name.rsplit(".", 1)
                 delattr(sys.modules[package], module)
         gc.collect()
+
+
+def _rehearse_imports() -> None:
+    """A first import grows the interpreter's table of names, for which a full heap has no gap."""
+    for name in _FOR_THE_ADMINISTRATOR:
+        if name not in sys.modules:
+            __import__(name)
+            release([name])
 
 
 def _read_limits(values: "dict[str, int]") -> Limits:
