@@ -7,7 +7,7 @@ import time
 
 from midge.clock import Clock
 from midge.compat import ON_MICROPYTHON, TYPE_CHECKING, const
-from midge.errors import MidgeError, StoreError
+from midge.errors import MidgeError, StoreError, mend_imports
 from midge.limits import Limits
 from midge.mqtt.server import Server
 from midge.node import Node
@@ -163,7 +163,10 @@ def _rehearse_imports() -> None:
     """A first import grows the interpreter's table of names, for which a full heap has no gap."""
     for name in _FOR_THE_ADMINISTRATOR:
         if name not in sys.modules:
-            __import__(name)
+            try:
+                __import__(name)
+            except MemoryError:  # Serving clients comes first.
+                mend_imports()
             release([name])
 
 

@@ -10,7 +10,7 @@ from midge_host.flashing.micropython import Chip
 from midge_host.flashing.program import Program
 from midge_host.flashing.repl import Identity
 
-_LOADED_HEAP_BYTES = 176 << 10  # for Midge as files and a small site
+_LOADED_HEAP_BYTES = 184 << 10  # for Midge as files and a small site
 _MESSAGING_BYTES = 48 << 10  # its code, and a larger table of names
 _SPARE_HEAP_BYTES = 40 << 10  # beyond that, below which clients need the fast path's 7 KiB
 _PLAIN_PICO_W_HEAP_BYTES = 200 << 10  # The profile has what larger network pools leave.
