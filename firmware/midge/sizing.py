@@ -19,6 +19,7 @@ _SESSION_BYTES = const(530)
 _FILTER_BYTES = const(64)  # with a typical filter's text
 _SPARE_FILTERS = const(8)  # for the administrator
 _REPORT_BYTES = const(5120)  # that a health report takes while it is made
+_FEW_CLIENTS = const(4)  # without which a site is no use
 _USUAL_CLIENTS = const(24)  # These come first in a small heap,
 _USUAL_RETAINED = const(1024)  # and then these topics.
 _ROOMY_FILTERS = const(2048)  # A heap that holds more has gaps enough to grow the trie later.
@@ -48,7 +49,7 @@ def shares(room: int) -> "tuple[int, int, int]":
 
 def is_cramped(limits: "Limits", held: int) -> bool:
     """Tell whether the bytes that the store's tables hold leave too few to serve some clients."""
-    needed = _turn_bytes(limits) + min(limits.clients, 4) * _client_bytes(limits)
+    needed = _turn_bytes(limits) + min(limits.clients, _FEW_CLIENTS) * _client_bytes(limits)
     return free_bytes() < needed < held
 
 
@@ -66,6 +67,7 @@ def fit_tables(server: "Server", sockets: int, room: int) -> None:
     limits, memory = server.node.limits, server.node.memory
     client_bytes, lasting = _client_bytes(limits), room // 32
     most = max(room // 5 // client_bytes, min(room // 2 // client_bytes, _USUAL_CLIENTS))
+    most = max(most, min(room // client_bytes, _FEW_CLIENTS))
     most = min(most, (free_bytes() - _turn_bytes(limits)) // client_bytes)
     limits.clients = min(limits.clients, sockets or most, max(2, most))
 
