@@ -3,12 +3,12 @@
 import json
 
 from midge.compat import TYPE_CHECKING
+from midge.core.destination import ECHO
+from midge.core.router import FULL, NO_SUCH_QUEUE, SKIPPED
 from midge.errors import SHORTAGES, MidgeError, StoreError, StoreFull
 from midge.local import Subscription, Timer
 from midge.message import Message
 from midge.mqtt.connection import check_topic
-from midge.routing.destination import ECHO
-from midge.routing.router import FULL, NO_SUCH_QUEUE, SKIPPED
 from midge.topics.filters import EITHER, compile_filter
 
 if TYPE_CHECKING:
@@ -17,13 +17,13 @@ if TYPE_CHECKING:
 
     from midge.board.watchdog import Watchdog
     from midge.clock import Clock
+    from midge.core.node import Node
+    from midge.features.messaging.messaging import Messaging
     from midge.io.aio import Alarm
     from midge.io.loop import Loop
     from midge.io.tcp import Listener
     from midge.local import Publication
-    from midge.messaging.messaging import Messaging
     from midge.mqtt.server import Server
-    from midge.node import Node
     from midge.store.medium import Medium
 
     class Cancellable(Protocol):
@@ -54,7 +54,7 @@ class Broker:
         clock: "Clock | None" = None,
     ) -> None:
         """Open the store and the listeners. The other arguments are for simulations."""
-        from midge.startup import start
+        from midge.assemble import start
 
         self.on_close: list[Callable[[], object]] = []  # called last first
         self.on_error: Callable[[Exception], object] = self._report

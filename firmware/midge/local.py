@@ -1,9 +1,9 @@
 """The application's side of the broker: callbacks and timers, none of which can stop it."""
 
 from midge.compat import TYPE_CHECKING, const, ticks_diff
-from midge.routing.agenda import CROWDED, Worker
-from midge.routing.destination import AS_PUBLISHED, NOW
-from midge.routing.subscriber import Subscriber
+from midge.core.agenda import CROWDED, Worker
+from midge.core.destination import AS_PUBLISHED, NOW
+from midge.core.subscriber import Subscriber
 from midge.store.chunks import pieces
 
 if TYPE_CHECKING:
@@ -11,8 +11,8 @@ if TYPE_CHECKING:
     from typing import Any
 
     from midge.broker import Broker
+    from midge.core.router import Router
     from midge.message import Message
-    from midge.routing.router import Router
 
 _UNDECIDED = const(-1)  # in place of a QoS: the message may still be refused
 
@@ -30,7 +30,7 @@ class Publication:
 
 def payload_of(router: "Router", message: "Message") -> "bytes | None":
     """Return a message's whole payload, or report that RAM cannot hold such a large one."""
-    if not message.upload:
+    if not message.first_chunk:
         return bytes(message.payload)
     try:
         return b"".join([bytes(part) for part in pieces(router.store.log, message)])
@@ -76,7 +76,7 @@ class Subscription(Subscriber):
         if payload is not None:
             self.router.agenda.later(self._call, Publication(message, payload, options))
             self._count_waiting(1)
-            self.streaming |= message.upload > 0  # RAM may hold only one of those
+            self.streaming |= message.first_chunk > 0  # RAM may hold only one of those
         return True
 
     def work(self) -> bool:

@@ -14,7 +14,7 @@ class Message:
     properties = b""  # MQTT 5 properties that pass through untouched, as on the wire
     expiry = -1  # seconds of life at publication; -1 for ever
     stamp = b""  # where it entered the mesh, if that was another node
-    upload = 0  # set when the payload is in the store as chunks: the first one's number
+    first_chunk = 0  # set when the payload is in the store as chunks: the first one's number
     is_last_try = False  # nobody would send it again, were it refused
 
     # Of a neighbour's retained value:

@@ -1,4 +1,4 @@
-"""Makes the password hashes that go into the settings. midge.access.password checks them."""
+"""Makes the password hashes that a node checks."""
 
 import hashlib
 import secrets

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from midge.clock import Clock
+from midge.core import losses
+from midge.core.node import Node
 from midge.limits import Limits
 from midge.message import Message
-from midge.node import Node
-from midge.routing import losses
 from midge.store.backlog import Backlog
 from midge.store.chunks import is_intact, pieces
 from midge.store.files import FileMedium
@@ -66,10 +66,10 @@ class StoreFolder:
     def messages(self, backlogs: list[Backlog], retained: bool) -> Iterator[Message]:
         """Yield, oldest first and once each, what backlogs hold and perhaps what is retained."""
         for message, _ in self._live(backlogs, retained):
-            if message.upload and not is_intact(self._log, message):
+            if message.first_chunk and not is_intact(self._log, message):
                 self._note("damaged", f"part of a large message on {message.topic!r} is lost")
                 continue
-            if message.upload:
+            if message.first_chunk:
                 message.payload = b"".join(map(bytes, pieces(self._log, message)))
             yield message
 

@@ -5,7 +5,7 @@ import sys
 
 from midge import Broker, LimitError, MidgeError, StoreFull
 from midge.clock import EPOCH, Clock
-from midge.routing.destination import Destination
+from midge.core.destination import Destination
 from midge.store.records import read_message
 from tools.flash.nor import NorFlash, nor_medium
 

@@ -189,7 +189,7 @@ class Site:
         assert len(missed) <= self.counters.get("dropped/memory", 0), "no call for %s" % missed
         for topic, number in books.values.items():
             value = self.node.router.retainer.get(topic)
-            assert value and (value.upload or number_in(bytes(value.payload)) >= number), topic
+            assert value and (value.first_chunk or number_in(bytes(value.payload)) >= number), topic
         for device in self.roamers:
             self.check_filters(device)
 

@@ -9,7 +9,7 @@ from tests.support import wait_until
 
 # The board's application says whatever it is asked to, as one with a fault might.
 _APP = """
-from midge.mesh import stamp
+from midge.forward import stamp
 from midge.message import Message
 
 def setup(broker):

@@ -7,7 +7,7 @@ import pytest
 
 from midge import Broker
 from midge.clock import Clock
-from midge.mesh import stamp
+from midge.forward import stamp
 from midge.message import Message
 from midge_host.client.options import Target
 from midge_host.errors import CommandError
@@ -62,7 +62,7 @@ def test_nothing_is_loaded_or_published_until_somebody_listens(tmp_path):
             for _ in range(seconds * 2):
                 now += 500
                 broker.poll()
-            print(len(heard), sorted(name[13:] for name in sys.modules if "health." in name))
+            print(len(heard), sorted(name[22:] for name in sys.modules if "health." in name))
 
         broker.subscribe(["#", "$SYS/event/#"], heard.append)
         run(120)

@@ -113,9 +113,9 @@ def test_the_stub_of_every_joined_module_imports():
 
 def test_every_module_of_the_core_can_still_be_imported_by_its_own_name():
     script = """
-        from midge.routing.destination import ECHO, Destination
+        from midge.core.destination import ECHO, Destination
         from midge.topics.filters import MQTT, compile_filter
-        from midge import core
+        from midge import base as core
         print(ECHO, Destination is core.Destination, compile_filter(b"+", MQTT))
     """
     assert run_micropython(script, path=[board_build()]) == r"4 True b'\xfc'"

@@ -6,7 +6,7 @@ import pytest
 
 from midge.clock import EPOCH
 from midge.errors import StoreFull
-from midge.mesh import stamp
+from midge.forward import stamp
 from midge.message import Message
 from tools.sim.storm import storm
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from midge.errors import MidgeError, StoreFull
-from midge.mesh.interest import is_anchored
+from midge.forward.interest import is_anchored
 from midge.mesh.peer import Peer
 from midge.message import Message
 from midge.store.chunks import pieces
@@ -25,7 +25,7 @@ def dead_messages(site, address=b"$queue/dead"):
     backlog, found = site.broker.messaging.queues.by_address[address].backlog, []
     while record := backlog.next(10_000):
         message = read_message(record).own()
-        parts = pieces(site.broker.node.store.log, message) if message.upload else ()
+        parts = pieces(site.broker.node.store.log, message) if message.first_chunk else ()
         found.append((message.topic.decode(), message.payload + b"".join(map(bytes, parts))))
     return found
 

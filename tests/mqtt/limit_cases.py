@@ -2,7 +2,7 @@
 
 import gc
 
-from midge.routing.agenda import CROWDED
+from midge.core.agenda import CROWDED
 from tests.mqtt import packets
 from tests.mqtt.packets import connect, publish, subscribe
 from tests.mqtt.rig import Rig, fill_the_heap

@@ -5,7 +5,7 @@ from itertools import product
 from hypothesis import given
 from hypothesis import strategies as st
 
-from midge.access.rules import Rule, overlaps
+from midge.features.access.rules import Rule, overlaps
 from midge.topics.filters import EITHER, compile_filter, matches
 
 NAMES = [b"a", b"ab", b"b", b"", b"$a"]

@@ -17,7 +17,13 @@ SETTINGS = {
     "limits": {"buffer_bytes": 1024, "burst_bytes": 0},
 }
 STORE_MODULES = "store.blockmap", "store.inplace", "store.mount", "store.recovery"
-OTHER_MODULES = "broker", "startup", "health.install", "messaging.install", "messaging.queues"
+OTHER_MODULES = (
+    "broker",
+    "assemble",
+    "features.health.install",
+    "features.messaging.install",
+    "features.messaging.queues",
+)
 
 
 class PartitionInFile:

@@ -15,10 +15,10 @@ from tools.unix32 import micropython32
 WHERE = "32-bit unix port"
 # What stays loaded on a Wi-Fi board with a serial uplink.
 RESIDENT = [
-    *("midge.broker", "midge.node", "midge.mqtt.server", "midge.io.loop", "midge.clock"),
+    *("midge.broker", "midge.core.node", "midge.mqtt.server", "midge.io.loop", "midge.clock"),
     *("midge.limits", "midge.launch", "midge.io.tcp", "midge.mqtt.burst", "midge.store.inplace"),
-    *("midge.mesh.uplink", "midge.link.link", "midge.io.serial", "midge.health.report"),
-    "midge.health.reporter",
+    *("midge.mesh.uplink", "midge.link.link", "midge.io.serial", "midge.features.health.report"),
+    "midge.features.health.reporter",
 ]
 
 

@@ -10,8 +10,8 @@ seed, writes also fail. Runs on CPython and on the unix port:
 import os
 import sys
 
+import midge.assemble
 import midge.broker  # first, as on a board: the other way round, imports nest too deeply
-import midge.startup
 import midge.store.recovery
 from midge.compat import TYPE_CHECKING
 from tools.flash import workloads
@@ -83,13 +83,13 @@ class Run:
         return self._boot(image)
 
     def _boot(self, image: bytes) -> Rig:
-        workload, recover = self._workload, midge.startup.recover
+        workload, recover = self._workload, midge.assemble.recover
         share = workload.room(self._noise)  # An audit loads everything.
-        midge.startup.recover = lambda node, room=None: recover(node, share)
+        midge.assemble.recover = lambda node, room=None: recover(node, share)
         try:
             return Rig(self.storage, workload.segments, workload.settings(), image, self._cut)
         finally:
-            midge.startup.recover = recover
+            midge.assemble.recover = recover
 
     def _cut(self, tear: "Tear") -> None:
         self._cuts.append((tear(self._noise.below(1 << 30)), _copy(self._workload, {})))
@@ -115,7 +115,7 @@ def _copy(value: "Any", copies: "dict[int, Any]") -> "Any":
 def main(name: str, storage: str, seed: str, cuts: str, first: str = "0") -> None:
     # The same bytes on flash each time, and no compiling or collecting at every start.
     midge.store.recovery.random_id = lambda: 1  # type: ignore[attr-defined]
-    midge.startup.ON_MICROPYTHON = False  # type: ignore[attr-defined]
+    midge.assemble.ON_MICROPYTHON = False  # type: ignore[attr-defined]
     Run(name, storage, int(seed)).run(int(cuts), int(first))
 
 

@@ -7,18 +7,18 @@ from binascii import crc32
 from struct import pack, unpack_from
 
 from midge import cbor
+from midge.assemble import recover
 from midge.clock import Clock
 from midge.compat import TYPE_CHECKING
+from midge.core.node import Node
 from midge.errors import StoreError
+from midge.forward.interest import DURABLE
 from midge.limits import Limits
 from midge.link.link import Channel, Link
 from midge.link.serial import SerialLink
 from midge.link.switchboard import Switchboard
-from midge.mesh.interest import DURABLE
 from midge.mesh.peer import CHANNEL
 from midge.mqtt.wire import packet, sized
-from midge.node import Node
-from midge.startup import recover
 from midge.store.log import HEADER_BYTES, MAGIC
 from midge.store.records import FRAME_BYTES, seal
 from tools.flash.nor import BLOCK_BYTES, Noise, NorFlash, nor_medium

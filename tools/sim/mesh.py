@@ -5,9 +5,9 @@ from typing import Any
 
 from midge import Broker
 from midge.clock import Clock
+from midge.core.destination import ECHO
+from midge.core.subscriber import Subscriber
 from midge.message import Message
-from midge.routing.destination import ECHO
-from midge.routing.subscriber import Subscriber
 from midge.store.chunks import pieces
 from midge.topics.filters import EITHER, compile_filter
 from tools.flash.nor import NorFlash, nor_medium
@@ -52,7 +52,7 @@ class Inbox(Subscriber):
     def send(self, message: Message, options: int, held: bool = False) -> bool:
         if not held or (message.boot, message.seq) not in self._taken:
             self._taken.add((message.boot, message.seq))
-            if message.upload:
+            if message.first_chunk:
                 log = self.router.store.log
                 message.payload = b"".join(bytes(piece) for piece in pieces(log, message))
             self.received.append(message.own())
@@ -140,7 +140,7 @@ class Site:
 
     def retained(self, topic: str) -> bytes | None:
         message = self.broker.node.router.retainer.get(topic.encode())
-        if message and message.upload:
+        if message and message.first_chunk:
             return b"".join(bytes(piece) for piece in pieces(self.broker.node.store.log, message))
         return bytes(message.payload) if message else None
 

@@ -3,7 +3,7 @@
 from midge.clock import random_id
 from midge.compat import TYPE_CHECKING, const
 from midge.errors import MidgeError
-from midge.mesh.forwarder import Forwarder
+from midge.forward.forwarder import Forwarder
 from midge.mesh.peer import CHANNEL, VERSION, Peer
 from midge.message import Message
 

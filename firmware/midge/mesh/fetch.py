@@ -10,8 +10,8 @@ if TYPE_CHECKING:
     from collections.abc import Iterator
     from typing import Any
 
+    from midge.core.node import Node
     from midge.mesh.peer import Peer
-    from midge.node import Node
 
 _UPSTREAM_SECONDS = const(2)  # MQTT has no end marker, so a broker above the bridge gets this long
 _IDLE_MS = const(1000)

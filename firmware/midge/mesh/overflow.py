@@ -7,7 +7,7 @@ A bare # reaches no upstream broker, so it stands beside a child's filters, not 
 """
 
 from midge.compat import TYPE_CHECKING, const
-from midge.mesh.interest import is_anchored
+from midge.forward.interest import is_anchored
 from midge.topics.covers import covers
 
 if TYPE_CHECKING:

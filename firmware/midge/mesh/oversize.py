@@ -7,15 +7,15 @@ If there is no room there either, it is recorded as a gap.
 from midge.cbor import dumps
 from midge.compat import TYPE_CHECKING
 from midge.errors import StoreError
-from midge.mesh.forwarder import LASTING
+from midge.forward.forwarder import LASTING
 from midge.store.backlog import Backlog
 from midge.store.copying import with_own_chunks
 
 if TYPE_CHECKING:
     from midge.broker import Broker
+    from midge.core.node import Node
     from midge.mesh.peer import Peer
     from midge.message import Message
-    from midge.node import Node
 
 # As in messaging/, which is too large to load for these.
 _QUEUE_KIND = b"Q"

@@ -14,13 +14,13 @@ from struct import pack
 
 from midge.cbor import dumps, loads
 from midge.compat import TYPE_CHECKING, const
+from midge.core.router import FULL
+from midge.forward.interest import DURABLE, may_cross
+from midge.forward.stamp import Coder
 from midge.kernels import check_text
-from midge.mesh.interest import DURABLE, may_cross
 from midge.mesh.reconciler import Reconciler
-from midge.mesh.stamp import Coder
 from midge.mqtt.connection import Connection, check_topic
 from midge.mqtt.wire import MALFORMED, STAMP, ProtocolError, packet
-from midge.routing.router import FULL
 from midge.store.log import Cursor
 from midge.store.records import MESSAGE, read_message
 
@@ -28,14 +28,14 @@ if TYPE_CHECKING:
     from typing import Any, Protocol
 
     from midge.broker import Broker
+    from midge.core.destination import Destination
+    from midge.core.node import Node
+    from midge.forward.forwarder import Forwarder
     from midge.link.link import Link
-    from midge.mesh.forwarder import Forwarder
     from midge.mesh.overflow import Overflow
     from midge.message import Message
     from midge.mqtt.outbox import Stream
     from midge.mqtt.wire import Reader
-    from midge.node import Node
-    from midge.routing.destination import Destination
 
     class Owner(Protocol):
         """The parent's or the child's half of the hello."""
@@ -266,7 +266,7 @@ class Peer(Connection):
             properties[STAMP], self.forwarder.hop
         )
 
-    def may_upload(self, message: "Message") -> bool:
+    def may_store_chunks(self, message: "Message") -> bool:
         return self.node.router.admission.may_have_room(message, message.topic)
 
     def on_publish(self, message: "Message", packet_id: int, duplicate: bool) -> None:

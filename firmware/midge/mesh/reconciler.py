@@ -15,7 +15,7 @@ passes what comes only to those who have asked.
 from binascii import crc32
 
 from midge.compat import TYPE_CHECKING, const
-from midge.mesh.stamp import PARENT, came_from, cut_detour, hops, is_handed_back
+from midge.forward.stamp import PARENT, came_from, cut_detour, hops, is_handed_back
 from midge.message import Message
 from midge.mqtt.connection import check_topic
 from midge.store.chunks import is_intact, pieces
@@ -97,7 +97,7 @@ class Reconciler:
             self._asks_all, self._after = True, forwarder.backlog.newest
             return False
         ours = self._value(topic) if is_repair or is_weak else None
-        is_small = not (message.upload or (ours and ours.upload))
+        is_small = not (message.first_chunk or (ours and ours.first_chunk))
         if is_repair and is_small and (ours.payload if ours else b"") == message.payload:
             return False
         if is_weak and ours and not (leads_up and PARENT in hops(ours)):
@@ -199,7 +199,7 @@ class Reconciler:
         message, digest = self._value(topic), 0
         if not message:
             return 0, _YOURS
-        for piece in pieces(self._router.store.log, message) if message.upload else ():
+        for piece in pieces(self._router.store.log, message) if message.first_chunk else ():
             digest = crc32(piece, digest)
         digest = crc32(message.payload, digest) or 1
         is_yours = came_from(message, self._forwarder.hop) or is_handed_back(message)
@@ -268,7 +268,7 @@ class Reconciler:
             ):
                 return
             message = Message(topic, b"", 0, True)
-        elif message.upload and not is_intact(store.log, message):
+        elif message.first_chunk and not is_intact(store.log, message):
             return
         record = store.retained.find(topic)[1] if message.boot else None
         is_on_its_way = record and forwarder.backlog.options_in(record, message.seq) >= 0

@@ -2,7 +2,7 @@
 
 from midge.clock import EPOCH
 from midge.compat import TYPE_CHECKING, const
-from midge.mesh.forwarder import Forwarder
+from midge.forward.forwarder import Forwarder
 from midge.mesh.peer import CHANNEL, VERSION, Peer
 from midge.topics.filters import is_exception
 

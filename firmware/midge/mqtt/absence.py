@@ -11,8 +11,8 @@ from midge.mqtt.wills import new_record
 if TYPE_CHECKING:
     from collections.abc import Callable
 
+    from midge.core.node import Node
     from midge.mqtt.session import Session
-    from midge.node import Node
 
 WEEK_SECONDS = const(7 * 24 * 3600)
 _KIND = b"A"

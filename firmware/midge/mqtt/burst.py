@@ -10,18 +10,18 @@ No function on the way of a relayed run has more than 11 words of frame: see doc
 """
 
 from midge.compat import TYPE_CHECKING, const
+from midge.core.agenda import CROWDED
+from midge.core.destination import ECHO, TAGGED
 from midge.message import Message
 from midge.mqtt.runs import MATCHED_MAX, NUMBERED, PROPERTIES, RUN_MAX, extend_run, reshape
 from midge.mqtt.session import Session
-from midge.routing.agenda import CROWDED
-from midge.routing.destination import ECHO, TAGGED
 from midge.topics.tree import zeros
 
 if TYPE_CHECKING:
     from typing import Any
 
+    from midge.core.node import Node
     from midge.mqtt.client import Client
-    from midge.node import Node
 
 _PUBACK = const(0x40)
 _HEADER_BYTES = const(4)  # at most, counting the byte that MQTT 5 adds

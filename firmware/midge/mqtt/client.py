@@ -4,6 +4,7 @@ from struct import pack
 
 from midge.clock import random_id
 from midge.compat import TYPE_CHECKING, const, ticks_diff
+from midge.core.router import ACCEPTED, FORBIDDEN, FULL, SKIPPED
 from midge.errors import MidgeError, StoreError
 from midge.mqtt.connection import Connection, check_topic
 from midge.mqtt.guest import GUEST
@@ -12,7 +13,6 @@ from midge.mqtt.receipts import find_mark, with_id, without_id
 from midge.mqtt.session import GAP
 from midge.mqtt.subscribing import Subscribing
 from midge.mqtt.wire import MALFORMED, PROTOCOL_ERROR, ProtocolError, Reader, sized
-from midge.routing.router import ACCEPTED, FORBIDDEN, FULL, SKIPPED
 
 if TYPE_CHECKING:
     from typing import Any
@@ -217,7 +217,7 @@ class Client(Connection):
             return check_topic(topic, limits.topic_bytes, limits.topic_levels)
         return True
 
-    def may_upload(self, message: "Message") -> bool:
+    def may_store_chunks(self, message: "Message") -> bool:
         topic = self.user.inward(message.topic)
         return self._may_write(message) and self.node.router.admission.may_have_room(message, topic)
 
@@ -237,13 +237,15 @@ class Client(Connection):
                 return self.acknowledge(_PUBREC, packet_id, ACCEPTED)  # 4.3.3: routed already
             # Otherwise it is new, under an id that a run only spans.
         if self.user.is_admin and message.topic.startswith(b"$admin/"):
-            from midge.admin import answer
+            from midge.features.admin import answer
 
             answer(self, message)
             reason = ACCEPTED
             if receipt:
                 backlog.set_marks(receipt[1])
-        elif (message.upload < 0 and not self._may_write(message)) or not self._address(message):
+        elif (message.first_chunk < 0 and not self._may_write(message)) or not self._address(
+            message
+        ):
             self.blame("refused/forbidden", message.topic)
             reason = FORBIDDEN
         elif self.will is not None and not self._prepare_birth(self.will, message):
@@ -367,7 +369,7 @@ class Client(Connection):
         more = session.work()
         blocked = outbox.is_backed_up()
         more |= super().work() or (blocked and not outbox.is_backed_up())
-        session.streaming = outbox.upload > 0
+        session.streaming = outbox.first_chunk > 0
         return more
 
     def closed(self, reason: int) -> None:

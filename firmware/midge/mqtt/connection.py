@@ -10,6 +10,7 @@ traffic; closed() then runs from the agenda, where it is safe to route.
 from struct import pack
 
 from midge.compat import TYPE_CHECKING, const
+from midge.core.agenda import CROWDED, Worker
 from midge.errors import SHORTAGES, StoreError, mend_imports
 from midge.kernels import check_text, copy
 from midge.message import Message
@@ -28,15 +29,14 @@ from midge.mqtt.wire import (
     sized,
     varint,
 )
-from midge.routing.agenda import CROWDED, Worker
 
 if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
     from midge.compat import Buffer
+    from midge.core.node import Node
     from midge.mqtt.outbox import Stream
-    from midge.node import Node
 
 _PUBLISH = const(3)
 _RESPONSE_TOPIC = const(0x08)
@@ -82,10 +82,10 @@ class Connection(Worker):
         raise NotImplementedError
 
     def on_publish(self, message: Message, packet_id: int, duplicate: bool) -> None:
-        """Take a whole message. Its upload is -1 if its payload could not be stored."""
+        """Take a whole message. Its first_chunk is -1 if its payload could not be stored."""
         raise NotImplementedError
 
-    def may_upload(self, message: Message) -> bool:
+    def may_store_chunks(self, message: Message) -> bool:
         """Tell whether a large payload is worth storing, or will be refused anyway."""
         return True
 
@@ -226,8 +226,8 @@ class Connection(Worker):
         message.size = reader.end - reader.at + reader.more
         if reader.more:
             self._incoming = message, packet_id, duplicate
-            if not self.may_upload(message):
-                message.upload = -1
+            if not self.may_store_chunks(message):
+                message.first_chunk = -1
             self._read_payload(reader)
         else:
             message.payload = reader.buffer[reader.at : reader.end]
@@ -267,24 +267,24 @@ class Connection(Worker):
     def _read_payload(self, reader: Reader) -> None:
         assert self._incoming
         message, store = self._incoming[0], self.node.store
-        if message.upload >= 0:
+        if message.first_chunk >= 0:
             try:
                 store.add_chunks(message, reader.buffer[reader.at : reader.end])
             except StoreError:
-                store.end_upload(message)
-                message.upload = -1
+                store.end_chunks(message)
+                message.first_chunk = -1
         reader.at = reader.end
         if reader.more:
             self.resume = self._read_payload
         else:
             self.on_publish(*self._incoming)
-            self._end_upload()
+            self._end_chunks()
 
-    def _end_upload(self) -> None:
+    def _end_chunks(self) -> None:
         if self._incoming:
             message, self._incoming = self._incoming[0], None
-            if message.upload > 0:
-                self.node.store.end_upload(message)
+            if message.first_chunk > 0:
+                self.node.store.end_chunks(message)
 
     def send_publish(
         self, message: Message, topic: bytes, flags: int, packet_id: int, properties: bytes = b""
@@ -321,7 +321,7 @@ class Connection(Worker):
         if rest:
             self.outbox.put(rest, len(rest))
         self.node.agenda.wake(self)
-        if message.upload:
+        if message.first_chunk:
             self.outbox.put_large(message)
         return True
 
@@ -373,5 +373,5 @@ class Connection(Worker):
         if self._alias_bytes:
             self.node.memory.give(self._alias_bytes)
             self._alias_bytes = 0
-        self._end_upload()
+        self._end_chunks()
         self.outbox.close()

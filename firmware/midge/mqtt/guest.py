@@ -3,8 +3,8 @@
 from midge.compat import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from midge.access.rules import Rule
-    from midge.access.vpn import Vpn
+    from midge.features.access.rules import Rule
+    from midge.features.access.vpn import Vpn
     from midge.mqtt.session import Session
 
 

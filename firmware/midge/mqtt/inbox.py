@@ -8,14 +8,14 @@ INBOX, two users want the same one.
 from binascii import crc32
 
 from midge.compat import TYPE_CHECKING, const
+from midge.core.destination import name_of
+from midge.core.router import NOBODY
 from midge.mqtt.wire import Forbidden
-from midge.routing.destination import name_of
-from midge.routing.router import NOBODY
 
 if TYPE_CHECKING:
+    from midge.core.destination import Destination
+    from midge.core.router import Router
     from midge.message import Message
-    from midge.routing.destination import Destination
-    from midge.routing.router import Router
 
 _STEM_BYTES = const(16)
 

@@ -10,8 +10,8 @@ if TYPE_CHECKING:
     from typing import Protocol
 
     from midge.compat import Buffer
+    from midge.core.node import Node
     from midge.message import Message
-    from midge.node import Node
 
     class Stream(Protocol):
         def write(self, buffer: Buffer, count: int) -> int | None:
@@ -43,14 +43,14 @@ class Outbox:
         self._node = node
         self._queue: list[bytes] = []
         self.waiting = 0  # bytes in the queue
-        self.upload = 0  # of a large payload that is going out
+        self.first_chunk = 0  # of a large payload that is going out
         self.buffer: Buffer = bytearray(node.limits.send_bytes)
         self.size, self.used = len(self.buffer), 0
         self.promised = False  # the output holds an acknowledgement, so a commit must come first
         self.broken = False
 
     def is_backed_up(self) -> bool:
-        return self.waiting >= self.size or self.upload > 0 or self.broken
+        return self.waiting >= self.size or self.first_chunk > 0 or self.broken
 
     def may_borrow(self, size: int) -> bool:
         """Tell whether RAM is to spare for a Direct message, although the outbox is backed up.
@@ -62,7 +62,7 @@ class Outbox:
         spare = memory.spare() - self._node.limits.buffer_bytes
         most = min(spare // 2, _UNPROVEN_MAX) + 4 * self._drained
         is_within = size <= spare and self.borrowed + size <= min(most, _BORROWED_MAX)
-        if not is_within or self.upload or self.broken:
+        if not is_within or self.first_chunk or self.broken:
             return False
         self.permitted = self.waiting + size
         return True
@@ -88,8 +88,8 @@ class Outbox:
         self._queue_buffer()
         self._pieces, self._owed = pieces(store.log, message), message.size
         self._queue.append(_LARGE)
-        store.compactor.pinned.append(message.upload)
-        self.upload = message.upload
+        store.compactor.pinned.append(message.first_chunk)
+        self.first_chunk = message.first_chunk
 
     def flush(self) -> bool:
         """Write what the stream takes. Return True if it would take more of a large payload."""
@@ -111,7 +111,7 @@ class Outbox:
             self.broken = self._node.monitor.is_heap_short = True
         except (OSError, StoreError):
             self.broken = True
-        return self.upload > 0 and not (self.broken or self._queue[0])
+        return self.first_chunk > 0 and not (self.broken or self._queue[0])
 
     def close(self) -> None:
         self.flush()
@@ -185,6 +185,6 @@ class Outbox:
         raise StoreError("part of a large message is lost")
 
     def _end_large(self) -> None:
-        if self.upload:
-            self._node.store.compactor.pinned.remove(self.upload)
-            self.upload = 0
+        if self.first_chunk:
+            self._node.store.compactor.pinned.remove(self.first_chunk)
+            self.first_chunk = 0

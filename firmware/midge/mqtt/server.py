@@ -1,6 +1,7 @@
 """The MQTT clients and sessions of a node: who is let in, who takes over, and when things end."""
 
 from midge.compat import TYPE_CHECKING, const, ticks_diff
+from midge.core.router import FULL
 from midge.errors import StoreError, StoreFull
 from midge.mqtt.absence import WEEK_SECONDS, Absences
 from midge.mqtt.client import Client
@@ -8,21 +9,20 @@ from midge.mqtt.guest import CABLE, GUEST
 from midge.mqtt.session import KIND, SEAT, Session
 from midge.mqtt.wills import Wills
 from midge.mqtt.wire import ProtocolError
-from midge.routing.router import FULL
 
 if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any, Protocol
 
-    from midge.access.gate import Gate
-    from midge.access.vpn import Vpn
-    from midge.admin import Request
+    from midge.core.destination import Destination
+    from midge.core.node import Node
+    from midge.features.access.gate import Gate
+    from midge.features.access.vpn import Vpn
+    from midge.features.admin import Request
     from midge.mqtt.burst import Burst
     from midge.mqtt.guest import Guest
     from midge.mqtt.handshake import Connect
     from midge.mqtt.outbox import Stream
-    from midge.node import Node
-    from midge.routing.destination import Destination
 
     class Prefix(Protocol):
         """Gives a meaning to the filters that have one first level, such as $share."""
@@ -80,7 +80,7 @@ class Server:
 
             self.prefixes[first] = Shares()
         elif first in (b"$get", b"$end") and first not in self.prefixes:
-            from midge.snapshot import Snapshots
+            from midge.features.snapshot import Snapshots
 
             self.prefixes[b"$get"] = self.prefixes[b"$end"] = Snapshots(self.node)
         return self.prefixes.get(first)

@@ -11,22 +11,22 @@ from struct import pack, unpack_from
 
 from midge.clock import random_id
 from midge.compat import TYPE_CHECKING, const
+from midge.core.destination import AS_PUBLISHED, KEEP, TAGGED
+from midge.core.scan import Scan
+from midge.core.subscriber import Subscriber
 from midge.mqtt.guest import GUEST
 from midge.mqtt.receipts import RELEASING
 from midge.mqtt.wire import SUBSCRIPTION_ID, Forbidden, varint
-from midge.routing.destination import AS_PUBLISHED, KEEP, TAGGED
-from midge.routing.scan import Scan
-from midge.routing.subscriber import Subscriber
 from midge.topics.filters import MQTT, SMF, compile_filter
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
     from typing import Any
 
+    from midge.core.router import Router
     from midge.message import Message
     from midge.mqtt.connection import Connection
     from midge.mqtt.share import Seat
-    from midge.routing.router import Router
     from midge.store.backlog import Backlog
 
 KIND = b"S"
@@ -230,7 +230,7 @@ class Session(Subscriber):
         topic = self.user.outward(message.topic)
         if not self.connection.send_publish(message, topic, flags, packet_id, properties):
             return -1
-        self.streaming = message.upload > 0
+        self.streaming = message.first_chunk > 0
         self.room -= qos > 0
         return packet_id
 

@@ -7,9 +7,9 @@ exactly as durable as the session.
 """
 
 from midge.compat import TYPE_CHECKING
+from midge.core.destination import ECHO, Destination
 from midge.mqtt.session import SEAT, SHARED
 from midge.mqtt.wire import PROTOCOL_ERROR, ProtocolError
-from midge.routing.destination import ECHO, Destination
 from midge.topics.filters import is_exception
 
 if TYPE_CHECKING:

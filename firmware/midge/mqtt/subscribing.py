@@ -3,6 +3,8 @@
 from struct import pack
 
 from midge.compat import TYPE_CHECKING, const
+from midge.core.destination import AS_PUBLISHED, ECHO, TAGGED
+from midge.core.router import FORBIDDEN, FULL
 from midge.errors import MidgeError
 from midge.mqtt.wire import (
     MALFORMED,
@@ -12,8 +14,6 @@ from midge.mqtt.wire import (
     ProtocolError,
     packet,
 )
-from midge.routing.destination import AS_PUBLISHED, ECHO, TAGGED
-from midge.routing.router import FORBIDDEN, FULL
 
 if TYPE_CHECKING:
     from midge.mqtt.client import Client

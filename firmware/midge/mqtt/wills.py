@@ -24,9 +24,9 @@ from midge.store.records import read_message
 if TYPE_CHECKING:
     from collections.abc import Callable
 
+    from midge.core.node import Node
+    from midge.core.router import Router
     from midge.mqtt.session import Session
-    from midge.node import Node
-    from midge.routing.router import Router
     from midge.store.backlog import Backlog
 
 _KIND = b"W"
@@ -288,7 +288,7 @@ class Wills:
         if not record:
             return b""
         message = read_message(record)
-        parts = pieces(log, message) if message.upload else (message.payload,)
+        parts = pieces(log, message) if message.first_chunk else (message.payload,)
         whole = b"".join([bytes(part) for part in parts])
         return whole if len(whole) == message.size else b""
 
@@ -313,13 +313,13 @@ class Wills:
         """Leave no retained value, if there was no room for the will to replace it."""
         router = self._node.router
         state = router.retainer.get(message.topic)
-        is_will = state and (state.upload or state.payload == message.payload)
+        is_will = state and (state.first_chunk or state.payload == message.payload)
         if state and not (is_will and state.size == message.size):
             try:
                 router.store.add(Message(message.topic, b"", 1, True), {}, True)
             except StoreError:
                 return False
-            router.retainer.settle(message, False)
+            router.retainer.set_value(message, False)
         return True
 
     def _drop(self, will: Will, linger_seconds: int) -> None:

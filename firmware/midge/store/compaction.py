@@ -16,7 +16,7 @@ What recovery had no heap to load is kept, unless it is plainly out of date.
 """
 
 from midge.compat import TYPE_CHECKING, const
-from midge.store.chunks import find_message, upload_of
+from midge.store.chunks import find_message, first_chunk_of
 from midge.store.log import HEADER_BYTES
 from midge.store.records import (
     CHUNK,
@@ -58,7 +58,7 @@ class Compactor:
         self._fill = 0  # end of the copies in the segment before _place; 0 if it takes no more
         self._stranded = 0  # bytes, in this sweep
         self._packing = False
-        self._verdicts: dict[int, bool] = {}  # upload -> whether its message is needed
+        self._verdicts: dict[int, bool] = {}  # first_chunk -> whether its message is needed
         self._haunted = False  # _survivors() passed a dead record that could come back
         self._has_catalog = False  # or yielded a catalog record
         self._end = 0  # of the last record that it passed
@@ -163,7 +163,7 @@ class Compactor:
             elif not seq or not log.owns(self._place, seq):
                 self._haunted |= seq > 0 or DEFINE <= kind <= DELETE
             elif kind == CHUNK:
-                if self._needs_upload(upload_of(record), seq):
+                if self._needs_chunks(first_chunk_of(record), seq):
                     yield log.peek(index, offset, len(record)), slot  # the search moved the window
             else:
                 if kind & KEPT:
@@ -198,17 +198,19 @@ class Compactor:
                 return True
         return False
 
-    def _needs_upload(self, upload: int, seq: int) -> bool:
-        if upload in self.pinned:
+    def _needs_chunks(self, first_chunk: int, seq: int) -> bool:
+        if first_chunk in self.pinned:
             return True
-        if upload not in self._verdicts:
+        if first_chunk not in self._verdicts:
             if len(self._verdicts) == _VERDICTS_MAX:
                 self._verdicts.clear()
-            record = find_message(self._log, upload, seq - 1)
+            record = find_message(self._log, first_chunk, seq - 1)
             needed = bool(record and self._is_queued(record, seq_of(record)))
             if record and record[2] & KEPT and not needed:
                 value = self._retained.find(topic_of(record))[1]
                 is_unloaded = not (value or self._retained.is_whole)
-                needed = is_unloaded or bool(value and read_message(value).upload == upload)
-            self._verdicts[upload] = needed
-        return self._verdicts[upload]
+                needed = is_unloaded or bool(
+                    value and read_message(value).first_chunk == first_chunk
+                )
+            self._verdicts[first_chunk] = needed
+        return self._verdicts[first_chunk]

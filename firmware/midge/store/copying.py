@@ -19,8 +19,8 @@ def with_own_chunks(store: "Store", message: Message, use: "Callable[[Message], 
     copy.size, copy.properties, copy.stamp = message.size, message.properties, message.stamp
     copy.expiry, copy.age = message.expiry, message.age
     try:
-        for piece in pieces(store.log, message) if message.upload else ():
+        for piece in pieces(store.log, message) if message.first_chunk else ():
             store.add_chunks(copy, bytes(piece))
         return use(copy)
     finally:
-        store.end_upload(copy)
+        store.end_chunks(copy)

@@ -79,8 +79,8 @@ def seq_of(record: memoryview) -> int:
 def pack_extras(message: Message) -> bytes:
     """Return what goes between a message's topic and its payload."""
     extras = message.properties
-    if message.upload:
-        extras += pack_number(message.upload) + pack("<I", message.size)
+    if message.first_chunk:
+        extras += pack_number(message.first_chunk) + pack("<I", message.size)
     if message.expiry >= 0:
         extras += pack("<I", max(0, message.expiry - message.age))
     if message.stamp:
@@ -110,7 +110,7 @@ def write_message(
         at += 3
     at = copy(buffer, at, message.topic, 0, len(message.topic))
     if extras:
-        kind |= LARGE * (message.upload > 0) | _EXPIRES * (message.expiry >= 0)
+        kind |= LARGE * (message.first_chunk > 0) | _EXPIRES * (message.expiry >= 0)
         kind |= STAMPED * bool(message.stamp)
         property_bytes = len(message.properties)
         at = copy(buffer, at, extras, 0, len(extras))
@@ -155,7 +155,7 @@ def read_message(record: memoryview, clock: "Clock | None" = None) -> Message:
         message.properties = bytes(record[at : at + property_bytes])
         at += property_bytes
     if kind & LARGE:
-        message.upload = number_at(record, at)
+        message.first_chunk = number_at(record, at)
         message.size = unpack_from("<I", record, at + 6)[0]
         at += 10
     if kind & _EXPIRES:

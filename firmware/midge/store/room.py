@@ -75,7 +75,7 @@ class Room:
 
     def has_room_for(self, message: Message, spared: int = 0) -> bool:
         """Make room for a message if that can be done, leaving so many segments of headroom."""
-        size = RECORD_OVERHEAD + len(message.topic) + (0 if message.upload else message.size)
+        size = RECORD_OVERHEAD + len(message.topic) + (0 if message.first_chunk else message.size)
         if self._spare() > spared + _AHEAD + size // self.log.segment_bytes:
             self.is_short &= spared != self.headroom
             return True

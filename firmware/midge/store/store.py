@@ -61,8 +61,8 @@ class Store(Room):
                 self.add_chunks(message, payload)
                 self.add(message, targets, kept, receipt)
             finally:
-                self.end_upload(message)
-                message.payload, message.upload = payload, 0
+                self.end_chunks(message)
+                message.payload, message.first_chunk = payload, 0
             return
         if self._failures or not log.is_reserved(lead + size) or self._spare() < 0:
             self._make_room(
@@ -85,7 +85,7 @@ class Store(Room):
             receipt[0].marks = receipt[1]
             log.garbage += lead
             log.urgent = True
-        weight = size + (message.upload and message.size)
+        weight = size + (message.first_chunk and message.size)
         for backlog in targets:
             backlog.add(seq, weight, targets[backlog], offset)
             if backlog.kind and targets[backlog] & 3:
@@ -96,27 +96,27 @@ class Store(Room):
             self.retained.replace(move, old_weight, message.size and weight)
 
     def add_chunks(self, message: Message, data: "Buffer") -> None:
-        """Append more of a large payload. Call end_upload() afterwards, whatever happens."""
+        """Append more of a large payload. Call end_chunks() afterwards, whatever happens."""
         log, data = self.log, memoryview(data)
         spared = self.headroom // 4 if message.size > log.segment_bytes else 0
         while data:
             self._make_room(CHUNK_OVERHEAD + _CHUNK_BYTES_MIN, message.qos > 0, spared)
             room = min(log.segment_bytes - log.offset, log.record_bytes - log.unsynced)
             piece, data = data[: room - CHUNK_OVERHEAD], data[room - CHUNK_OVERHEAD :]
-            if not message.upload:
-                message.upload = 0  # Its place is made first, in case the heap has none.
+            if not message.first_chunk:
+                message.first_chunk = 0  # Its place is made first, in case the heap has none.
                 self.compactor.pinned.append(log.seq + 1)
-                message.upload = log.seq + 1
-            self._append_chunk(message.upload, piece)
+                message.first_chunk = log.seq + 1
+            self._append_chunk(message.first_chunk, piece)
 
-    def end_upload(self, message: Message) -> None:
-        if message.upload:
-            self.compactor.pinned.remove(message.upload)
+    def end_chunks(self, message: Message) -> None:
+        if message.first_chunk:
+            self.compactor.pinned.remove(message.first_chunk)
             if not message.seq:
                 self.log.garbage += message.size
                 try:
                     self._make_room(CHUNK_OVERHEAD, False, FROM_RESERVE)
-                    self._append_chunk(message.upload, b"")
+                    self._append_chunk(message.first_chunk, b"")
                 except StoreError:
                     pass  # the mark only shortens compaction's search for the message
 
@@ -194,7 +194,7 @@ class Store(Room):
         log.advance(end)
         log.urgent = True
 
-    def _append_chunk(self, upload: int, data: "Buffer") -> None:
+    def _append_chunk(self, first_chunk: int, data: "Buffer") -> None:
         log = self.log
-        log.append(records.CHUNK, (pack_number(log.seq + 1), pack_number(upload), data))
+        log.append(records.CHUNK, (pack_number(log.seq + 1), pack_number(first_chunk), data))
         log.seq += 1

@@ -13,8 +13,8 @@ import zmq
 import zmq.asyncio
 
 from midge import Broker, MidgeError
+from midge.features.messaging.application import Delivery
 from midge.local import Publication
-from midge.messaging.application import Delivery
 from midge_host.errors import CommandError
 from midge_host.settings.messaging import ZeroMQ
 

@@ -31,7 +31,7 @@ _NO_ASSERTIONS, _LEAN = 1, 3  # mpy-cross's levels of optimisation
 # What an application may call, perhaps with keywords. See shortener.py.
 _PUBLIC = (
     *("midge.broker", "midge.local", "midge.launch", "midge.board"),
-    *("midge.messaging.messaging", "midge.messaging.application"),
+    *("midge.features.messaging.messaging", "midge.features.messaging.application"),
 )
 
 

@@ -18,17 +18,24 @@ from graphlib import TopologicalSorter
 # Modules that are always loaded together and never released.
 BUNDLES = {
     "midge.errors": ["midge.errors"],  # apart, so that `import midge` stays cheap
-    "midge.core": [
-        *("midge.broker", "midge.node", "midge.mqtt.server", "midge.io.loop"),
+    "midge.base": [
+        *("midge.broker", "midge.core.node", "midge.mqtt.server", "midge.io.loop"),
         *("midge.clock", "midge.limits"),
     ],
     "midge.cbor": ["midge.cbor"],  # apart, as queues need it without the mesh
     "midge.mesh.core": ["midge.mesh.uplink", "midge.link.link"],
     "midge.io.serial": ["midge.io.serial"],
     "midge.link.crypto": ["midge.link.crypto"],  # apart, as UDP needs it without users
-    "midge.access.core": ["midge.access.gate", "midge.access.password", "midge.access.user"],
+    "midge.features.access.core": [
+        "midge.features.access.gate",
+        "midge.features.access.password",
+        "midge.features.access.user",
+    ],
     "midge.store.copying": ["midge.store.copying"],  # apart, as the mesh needs it without queues
-    "midge.messaging.core": ["midge.messaging.clients", "midge.messaging.messaging"],
+    "midge.features.messaging.core": [
+        "midge.features.messaging.clients",
+        "midge.features.messaging.messaging",
+    ],
 }
 
 _KNOWN = {"TYPE_CHECKING": False, "ON_MICROPYTHON": True}

@@ -110,7 +110,7 @@ def check(folder: Path, as_json: bool) -> None:
 @click.option("--retained", is_flag=True, help="The retained messages.")
 def export(folder: Path, out: Path, names: tuple[str, ...], retained: bool) -> None:
     """Write the messages to a file, oldest first: all of them, unless some are chosen."""
-    from midge.mesh import stamp
+    from midge.forward import stamp
     from midge_host.pull.table import Table
     from midge_host.store_folder import open_folder
 

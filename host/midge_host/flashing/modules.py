@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from midge.startup import _FEATURES
+from midge.assemble import _FEATURES
 
 _ENTRY_POINTS = ("midge.launch", "midge.broker", "midge.local")
 _OFF: tuple[object, ...] = (None, False, [])

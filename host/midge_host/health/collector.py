@@ -7,11 +7,11 @@ from typing import Any, cast
 
 from midge.broker import Broker
 from midge.cbor import dumps, loads
-from midge.health.report import pages
-from midge.health.reporter import Reporter
+from midge.core.destination import NOW, Destination
+from midge.core.router import Router
+from midge.features.health.report import pages
+from midge.features.health.reporter import Reporter
 from midge.message import Message
-from midge.routing.destination import NOW, Destination
-from midge.routing.router import Router
 from midge.topics.filters import MQTT, compile_filter
 from midge_host.health.ledger import REPORT, Ledger
 from midge_host.health.report import MORE, Link, Report, add_page, rates
@@ -103,7 +103,7 @@ class Collector:
     def _hear(self, message: Message) -> None:
         name, slash, level = message.topic.removeprefix(REPORTS).decode().partition("/")
         try:
-            if message.upload:
+            if message.first_chunk:
                 raise ValueError("longer than limits.buffer_bytes")
             page, report = loads(bytes(message.payload)), self._unfinished.pop(name, None)
             if not slash:

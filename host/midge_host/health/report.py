@@ -1,4 +1,4 @@
-"""The shape of the report that midge.health.report makes, and how to ask a node for it."""
+"""The shape of the report that midge.features.health.report makes, and how to ask a node for it."""
 
 from typing import TYPE_CHECKING, Any, NotRequired, cast
 

@@ -6,12 +6,12 @@ stays where it was first heard until it is forgotten, and each branch gets only 
 
 from copy import copy
 
+from midge.core.node import Node
+from midge.core.router import FORBIDDEN
+from midge.forward.forwarder import Forwarder
+from midge.forward.stamp import PARENT, hops
 from midge.mesh.downlinks import PRESENCE
-from midge.mesh.forwarder import Forwarder
-from midge.mesh.stamp import PARENT, hops
 from midge.message import Message
-from midge.node import Node
-from midge.routing.router import FORBIDDEN
 from midge.store.records import read_message, topic_of
 
 REPORTS = b"$SYS/node/"
@@ -67,7 +67,7 @@ class Roster:
             return is_own
         if self._claim(name, place):
             return True
-        if self._place_of(name) and not presence.upload:
+        if self._place_of(name) and not presence.first_chunk:
             self._rivals[name] = copy(presence).own()
         return False
 

@@ -1,10 +1,10 @@
 """Drains the bridge's waiting spool into a table. A message is released only once it is synced."""
 
-from midge.mesh import stamp
+from midge.core.agenda import Worker
+from midge.core.destination import Destination
+from midge.forward import stamp
 from midge.mesh.peer import Peer
 from midge.message import Message
-from midge.routing.agenda import Worker
-from midge.routing.destination import Destination
 from midge_host.bridge.app import Bridge, log
 from midge_host.pull.table import Table
 from midge_host.upstream.spools import in_full

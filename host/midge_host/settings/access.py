@@ -5,7 +5,7 @@ from typing import Annotated, Self
 
 from pydantic import Field, SecretStr, field_validator, model_validator
 
-from midge.access.password import Password
+from midge.features.access.password import Password
 from midge_host.settings.fields import Filter, Name, Secret, Section, Size
 from midge_host.settings.listeners import Listener
 

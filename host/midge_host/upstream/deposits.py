@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from paho.mqtt.client import MQTTMessage
 
-from midge.mesh import stamp
+from midge.forward import stamp
 from midge_host.upstream.client import Allowance
 from midge_host.upstream.spools import in_full
 from midge_host.upstream.subscriptions import ASKED_AT_ONCE, Subscriptions

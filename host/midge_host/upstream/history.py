@@ -6,10 +6,10 @@ That value is owed, on disk, until the broker has it.
 """
 
 from midge.compat import ticks_diff
-from midge.mesh import stamp
-from midge.mesh.forwarder import GAP
+from midge.core.node import Node
+from midge.forward import stamp
+from midge.forward.forwarder import GAP
 from midge.message import Message
-from midge.node import Node
 from midge.store.backlog import Backlog
 from midge.store.log import Cursor
 from midge.store.records import read_message

@@ -9,12 +9,12 @@ from collections import deque
 from paho.mqtt.client import MQTTMessage
 
 from midge.compat import ticks_diff
-from midge.mesh import stamp
-from midge.mesh.forwarder import Forwarder
+from midge.core.node import Node
+from midge.core.router import FULL
+from midge.forward import stamp
+from midge.forward.forwarder import Forwarder
 from midge.message import Message
 from midge.mqtt.connection import check_topic
-from midge.node import Node
-from midge.routing.router import FULL
 from midge_host.upstream.client import Client
 from midge_host.upstream.deposits import Deposits
 from midge_host.upstream.memory import Memory

@@ -13,7 +13,7 @@ from paho.mqtt.reasoncodes import ReasonCode
 
 from midge.broker import Broker
 from midge.compat import ticks_diff
-from midge.mesh.forwarder import Forwarder
+from midge.forward.forwarder import Forwarder
 from midge.message import Message
 from midge_host.upstream.client import Client
 from midge_host.upstream.spools import bury

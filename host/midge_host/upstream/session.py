@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 from paho.mqtt.client import MQTTMessage
 from paho.mqtt.reasoncodes import ReasonCode
 
-from midge.mesh import stamp
+from midge.core.agenda import Worker
+from midge.core.destination import Destination
+from midge.forward import stamp
 from midge.message import Message
-from midge.routing.agenda import Worker
-from midge.routing.destination import Destination
 from midge.store.records import read_message
 from midge_host.upstream.client import Client
 from midge_host.upstream.deposits import Deposits

@@ -6,13 +6,13 @@ from copy import copy
 from itertools import islice
 
 from midge.broker import Broker
+from midge.core.destination import KEEP, Destination
+from midge.core.node import Node
 from midge.errors import StoreError
-from midge.mesh import stamp
-from midge.mesh.forwarder import GAP, LASTING, Forwarder
+from midge.forward import stamp
+from midge.forward.forwarder import GAP, LASTING, Forwarder
 from midge.message import Message
 from midge.mqtt.inbox import inbox_of
-from midge.node import Node
-from midge.routing.destination import KEEP, Destination
 from midge.store.chunks import pieces
 from midge.store.records import read_message
 from midge.topics.filters import matches
@@ -112,9 +112,9 @@ class Spool(Forwarder):
 def in_full(node: Node, message: Message) -> Message:
     """Return a copy that holds its whole payload, and stays valid whatever the store does."""
     whole = copy(message).own()
-    if message.upload:
+    if message.first_chunk:
         whole.payload = b"".join([bytes(piece) for piece in pieces(node.store.log, message)])
-        whole.upload = 0
+        whole.first_chunk = 0
     return whole
 
 

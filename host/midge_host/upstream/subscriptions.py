@@ -8,7 +8,7 @@ from itertools import count
 from paho.mqtt.client import MQTTMessage
 from paho.mqtt.reasoncodes import ReasonCode
 
-from midge.mesh.interest import DURABLE, is_anchored
+from midge.forward.interest import DURABLE, is_anchored
 from midge.topics.covers import covers
 from midge.topics.filters import is_exact, is_exception, matches
 from midge.topics.trie import Trie

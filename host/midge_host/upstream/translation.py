@@ -8,12 +8,12 @@ from paho.mqtt.client import MQTTMessage
 from paho.mqtt.packettypes import PacketTypes
 from paho.mqtt.properties import Properties, VariableByteIntegers
 
-from midge.mesh import stamp
-from midge.mesh.forwarder import GAP
+from midge.core.node import Node
+from midge.features.messaging.consumer import user_property
+from midge.forward import stamp
+from midge.forward.forwarder import GAP
 from midge.message import Message
-from midge.messaging.consumer import user_property
 from midge.mqtt.wire import EXPIRY, varint
-from midge.node import Node
 from midge.topics.filters import EITHER, compile_filter
 from midge.topics.trie import Trie
 from midge_host.settings.upstreams import Upstream

@@ -4,9 +4,9 @@ import asyncio
 from collections import deque
 from typing import Any
 
+from midge.core.destination import NOW, Destination
+from midge.core.node import Node
 from midge.message import Message
-from midge.node import Node
-from midge.routing.destination import NOW, Destination
 from midge.store.records import read_message
 from midge_host.client.display import render
 from midge_host.errors import printable
@@ -18,7 +18,7 @@ _TAIL_MESSAGES = 100  # for each batch; the page is told how many more there wer
 
 
 def preview(message: Message) -> dict[str, Any]:
-    if message.upload or message.size > _PREVIEW_BYTES:
+    if message.first_chunk or message.size > _PREVIEW_BYTES:
         payload = f"({message.size} bytes)"
     else:
         payload = render(bytes(message.payload))
@@ -57,7 +57,7 @@ class Tail(Destination):
 
     def deliver(self, message: Message, options: int) -> None:
         copy = Message(message.topic, bytes(message.payload[:_PREVIEW_BYTES]))
-        copy.size, copy.upload = message.size, message.upload
+        copy.size, copy.first_chunk = message.size, message.first_chunk
         copy.qos, copy.retain = message.qos, message.retain
         self._newest.append(copy)
         self._seen += 1

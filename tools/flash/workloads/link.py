@@ -9,8 +9,8 @@ from struct import pack
 from midge.cbor import dumps, loads
 from midge.clock import Clock
 from midge.compat import TYPE_CHECKING
+from midge.forward.stamp import Coder
 from midge.mesh.peer import CHANNEL, VERSION
-from midge.mesh.stamp import Coder
 from midge.mesh.uplink import Uplink
 from midge.message import Message
 from midge.mqtt.wire import STAMP, sized

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from midge.core import unclaimed
 from midge.errors import MidgeError
-from midge.routing import unclaimed
 from midge_host.bridge.options import broker_settings
 from midge_host.client import Exit
 from midge_host.errors import CommandError

@@ -7,10 +7,10 @@ further replies to the first request, and an error ends them.
 from os.path import realpath
 from typing import TYPE_CHECKING
 
-from midge.admin import Request
 from midge.errors import MidgeError
+from midge.features.admin import Request
+from midge.forward.forwarder import Forwarder
 from midge.link.link import Link
-from midge.mesh.forwarder import Forwarder
 from midge.mesh.peer import Peer
 from midge.mqtt.client import Client
 

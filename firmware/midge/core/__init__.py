@@ -1,0 +1,1 @@
+"""The turn, routing, and the points at which features attach."""

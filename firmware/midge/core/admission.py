@@ -1,0 +1,142 @@
+"""Decides which backlogs have room for a message, and what follows when one has none.
+
+A full backlog takes nothing new and stops nothing else. Its gap is recorded, unless the
+publisher can be left with the message at no cost to anybody else: see docs/guarantees.md.
+"""
+
+from midge.compat import TYPE_CHECKING, const
+from midge.core.destination import Destination, name_of
+from midge.core.losses import RETAINED
+from midge.store.backlog import DROP_OLDEST, REFUSE, SHORT_BYTES
+from midge.store.records import MESSAGE_BYTES
+
+if TYPE_CHECKING:
+    from midge.core.router import Router
+    from midge.message import Message
+    from midge.store.backlog import Backlog
+
+_DELETION_BYTES = const(128)  # for each retained topic, beyond a spool's quota
+_STALLED_SECONDS = const(60)  # that a link waits for a consumer that takes nothing
+_VPN_SECONDS = const(2)  # that it waits for any consumer, as other VPNs are waiting behind it
+
+
+class Admission:
+    has_vpns = False
+
+    def __init__(self, router: "Router") -> None:
+        self._router = router
+        # Who has no room for the message being routed, None being the retained table.
+        # Each has the QoS at which it wanted the message, and the cause.
+        self.missed: dict[Backlog | None, tuple[int, str]] = {}
+
+    def admits(
+        self, destination: Destination, message: "Message", qos: int, origin: object = None
+    ) -> bool:
+        """Tell whether a backlog's quota has room for a message."""
+        backlog, router = destination.backlog, self._router
+        if backlog.when_full == DROP_OLDEST:
+            return True
+        held = backlog.size - backlog.direct_size  # Direct messages give way.
+        size = held + MESSAGE_BYTES + message.size + len(message.topic) + len(message.properties)
+        # The absent sessions that have filled a VPN's quota must not stop its connected ones.
+        is_keeping_up = destination.online and size < SHORT_BYTES
+        if size > backlog.quota or not (is_keeping_up or router.allows(message, backlog)):
+            if destination in router.neighbours and message.retain and not message.size:
+                # A value that was skipped can be compared later, but a deletion leaves no trace.
+                is_spare = size < backlog.quota + router.limits.retained * _DELETION_BYTES
+                if is_spare and router.retainer.get(message.topic):
+                    return True
+            # What is too large even for an empty backlog was acknowledged by a neighbour already.
+            return qos > 0 and not held and origin in router.neighbours
+        if destination.is_filling:
+            if size * 2 < backlog.quota:
+                destination.is_filling, destination.waited_for = False, None
+        elif size * 5 > backlog.quota * 4:
+            destination.is_filling = True
+            text = "backlog %r is 80%% full" % backlog.name.decode()
+            router.monitor.event("backlog/filling", text, True)
+        return True
+
+    def may_have_room(self, message: "Message", topic: bytes) -> bool:
+        """Tell whether to store a large payload. A refused one comes back, and wears the flash."""
+        router, needs_store = self._router, False
+        count = 0 if message.retain or message.topic.startswith(b"$") else router.match(topic)
+        for place in range(count):
+            destination = router.destinations.get(router.trie.hits[place] >> 8)
+            if destination is None or destination.backlog.when_full == DROP_OLDEST:
+                return True
+            held = destination.backlog.size - destination.backlog.direct_size
+            if not held or held + message.size <= destination.backlog.quota:
+                if destination.online or held <= SHORT_BYTES:
+                    return True
+                needs_store = True
+        store = router.store
+        return count <= 0 or (needs_store and store.has_room_for(message, store.headroom))
+
+    def miss(self, backlog: "Backlog | None", qos: int, cause: str) -> None:
+        """Note that the message being routed will not reach a destination that wants it."""
+        if backlog not in self.missed or qos > self.missed[backlog][0]:
+            self.missed[backlog] = qos, cause
+
+    def fit(self, message: "Message", stored: "dict[Backlog, int]") -> None:
+        """Take out the backlogs for which the store has no room, the long ones first."""
+        store, destinations = self._router.store, self._router.destinations
+        if not store.has_room_for(message, store.headroom):
+            for backlog in list(stored):
+                size, is_online = backlog.size + message.size, destinations[backlog.id].online
+                # A connected consumer may fall behind in a burst, but it may also have stalled.
+                burst_bytes = is_online * store.headroom * store.log.segment_bytes // 4
+                spared = 0 if is_online and size <= SHORT_BYTES else store.headroom // 2
+                if size > max(SHORT_BYTES, burst_bytes) or not store.has_room_for(message, spared):
+                    self.miss(backlog, stored.pop(backlog) & 3, "store_full")
+
+    def refusal(self, message: "Message", origin: object, is_taken: bool) -> str:
+        """Return why the publisher has to keep a message that some have missed, or nothing."""
+        router = self._router
+        is_link = origin in router.neighbours
+        retries = not is_taken and isinstance(origin, Destination) and origin.retries()
+        for backlog, (qos, cause) in self.missed.items():
+            if backlog is None:
+                refuses = retries
+            elif is_link:
+                refuses = self._is_worth_waiting_for(router.destinations[backlog.id], message)
+            else:
+                refuses = retries or backlog.when_full == REFUSE
+            if qos and refuses and not message.is_last_try:
+                router.monitor.blame("refused/" + cause, name_of(origin), message.topic)
+                if backlog is None:
+                    return "there is no room for another retained topic"
+                full = "is full" if cause == "backlog_full" else "has no room in the store"
+                return "backlog %r %s" % (backlog.name.decode(), full)
+        return ""
+
+    def record(self, message: "Message", origin: object) -> bool:
+        """Record the gaps, and tell whether any was promised the message."""
+        router, was_promised = self._router, False
+        for backlog, (qos, cause) in self.missed.items():
+            router.monitor.blame("dropped/" + cause, name_of(origin), message.topic)
+            if backlog is None:
+                router.losses.note(RETAINED, b"", 1, qos > 0)
+            elif not backlog.expendable:
+                router.losses.note(backlog.kind, backlog.name, 1, qos > 0)
+            was_promised |= qos > 0
+        return was_promised
+
+    def _is_worth_waiting_for(self, destination: Destination, message: "Message") -> bool:
+        """A link that waits holds up everything behind the message, whoever that is for."""
+        router, backlog = self._router, destination.backlog
+        if destination.leads_up and not any(
+            other.leads_up and other.online and other is not destination
+            for other in router.neighbours
+        ):
+            return True
+        is_in_vpn = self.has_vpns or message.topic.startswith(b"$vpn/")
+        is_in_vpn = is_in_vpn and destination not in router.neighbours
+        if backlog.when_full == REFUSE and not is_in_vpn:
+            return True
+        if not destination.online:
+            return False
+        waited, uptime = destination.waited_for, router.clock.uptime
+        if not waited or (waited[1] != backlog.position and not is_in_vpn):
+            waited = destination.waited_for = uptime, backlog.position
+        return uptime - waited[0] < (_VPN_SECONDS if is_in_vpn else _STALLED_SECONDS)

@@ -1,0 +1,163 @@
+"""One broker with no I/O: the store, the router, and the turn that drives them.
+
+Adapters feed connections whatever has arrived, then call end_turn(), which
+commits once and writes once to each peer.
+"""
+
+from midge.compat import TYPE_CHECKING, const
+from midge.core import losses
+from midge.core.router import Router
+from midge.errors import SHORTAGES, StoreError, mend_imports
+from midge.message import Message
+from midge.monitor import Monitor
+from midge.store.store import Store
+from midge.topics.trie import Trie
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Protocol
+
+    from midge.clock import Clock
+    from midge.limits import Limits
+    from midge.store.backlog import Backlog
+    from midge.store.medium import Medium
+
+    class Service(Protocol):
+        def tick(self, now: int) -> int:
+            """Do what is due, and return the milliseconds until the next call is needed."""
+
+
+_IDLE_MS = const(500)  # short enough for the chores to run in every second
+_RETRY_MS = const(100)
+
+
+class Node:
+    def __init__(self, name: str, medium: "Medium", clock: "Clock", limits: "Limits") -> None:
+        self.name = name
+        self.clock = clock
+        self.limits = limits
+        self.monitor = Monitor(clock)
+        self.store = Store(medium, Trie(), clock, limits, self.monitor)
+        self.router = Router(name, self.store, clock, limits, self.monitor)
+        self.memory = self.router.memory
+        self.agenda = self.router.agenda
+        self.inbox = memoryview(bytearray(limits.buffer_bytes))  # every connection reads into it
+        self.services: list[Service] = []  # ticked after every commit
+        self.chores: list[Callable[[], object]] = []  # run once a second, before the commit
+        self.chores.append(self.router.losses.each_second)
+        self._kinds = losses.KIND  # of backlogs that need no destination
+        self.log: Callable[[str], object] = print
+        self._chores_at = self._flushed_at = self._wait_ms = 0
+
+    def backlogs(self, kind: bytes) -> "list[Backlog]":
+        """Return the durable backlogs of one kind, for their owner to claim at start-up."""
+        return [backlog for backlog in self.store.catalog.backlogs.values() if backlog.kind == kind]
+
+    def claim(self, kind: bytes) -> None:
+        """Answer for all backlogs of a kind, though they have no destination."""
+        self._kinds += kind
+
+    def unclaimed(self) -> "list[Backlog]":
+        return [
+            backlog
+            for backlog in self.store.catalog.backlogs.values()
+            if backlog.kind not in self._kinds and backlog.id not in self.router.destinations
+        ]
+
+    def end_turn(self) -> int:
+        """Finish a turn. Return the milliseconds that may pass, with no input, until the next.
+
+        A MemoryError ends only the step that it is in, and the next turn takes that up again.
+        """
+        agenda, log = self.agenda, self.store.log
+        is_lazy_due = self.clock.uptime != self._chores_at and self._do_chores()
+        if self.monitor.events:
+            self._attempt(Node._publish_events)
+        if agenda.actions:
+            agenda.run_actions()
+        is_sound = True
+        if log.urgent or is_lazy_due:
+            is_sound = self._attempt(Node.flush if is_lazy_due else Node._commit)
+        agenda.run_workers()
+        self._tick_services()
+        if is_sound and (log.garbage >= log.segment_bytes or self.store.is_busy):
+            is_sound = self._attempt(Node._tidy)
+        if self.memory.is_short and self.memory.spare() >= 0:
+            self.memory.is_short = not self._attempt(Node._wake_all)
+        if self.monitor.is_heap_short:
+            self._attempt(Node._report_shortage)
+        elif is_sound:
+            is_due = agenda.workers is not None or agenda.actions or log.urgent
+            return 0 if is_due else self._wait_ms
+        return min(self._wait_ms, _RETRY_MS) or 1  # Each connection sees to its own promises.
+
+    def flush(self) -> None:
+        """Commit everything, also what nobody is waiting for."""
+        self._flushed_at = self.clock.uptime
+        self.router.retainer.flush()
+        self.store.commit()
+
+    def _attempt(self, step: "Callable[[Node], object]") -> bool:
+        """Take a step that may fail for want of heap or flash. The store reports its own faults."""
+        try:
+            step(self)
+        except SHORTAGES:
+            self.monitor.is_heap_short = True
+        except StoreError:
+            pass
+        else:
+            return True
+        return False
+
+    def _do_chores(self) -> bool:
+        """Return whether it is time to store what nobody is waiting for."""
+        self._chores_at = self.clock.uptime
+        for chore in self.chores:
+            try:
+                chore()
+            except SHORTAGES:
+                self.monitor.is_heap_short = True
+        return self.clock.uptime - self._flushed_at >= self.limits.lazy_seconds
+
+    def _commit(self) -> None:
+        self.store.commit()
+
+    def _tick_services(self) -> None:
+        self._wait_ms = _IDLE_MS
+        for service in self.services:
+            wait_ms = self._tick(service)
+            if wait_ms < self._wait_ms:
+                self._wait_ms = wait_ms
+
+    def _tick(self, service: "Service") -> int:
+        try:
+            return service.tick(self.clock.now)
+        except SHORTAGES:
+            self.monitor.is_heap_short = True
+        return _RETRY_MS
+
+    def _tidy(self) -> None:
+        if self.store.tidy():
+            self._wait_ms = 0
+
+    def _wake_all(self) -> None:
+        for destination in self.router.destinations.values():
+            destination.wake()
+
+    def _report_shortage(self) -> None:
+        mend_imports()
+        monitor = self.monitor
+        self._wake_all()  # Any may have missed its call.
+        monitor.count("heap/short")
+        if monitor.starved:
+            monitor.count("refused/memory", monitor.starved)
+        monitor.is_heap_short, monitor.starved = False, 0
+
+    def _publish_events(self) -> None:
+        monitor = self.monitor
+        events, monitor.events = monitor.events, []
+        for name, text, serious in events:
+            if serious:
+                self.log("midge: " + text)
+                monitor.recent = monitor.recent[-3:] + [(self.clock.uptime, name, text[:160])]
+            self.router.route(Message(b"$SYS/event/" + name.encode(), text.encode()))

@@ -1,0 +1,79 @@
+"""Finds the retained messages for new subscriptions, a few at a time."""
+
+from binascii import crc32
+
+from midge.compat import TYPE_CHECKING, const
+from midge.store.records import read_message, topic_of
+from midge.topics.filters import is_exact, matches_at
+
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+    from midge.core.router import Router
+    from midge.message import Message
+
+# So many wildcard filters are tried one by one. The router's trie finds the others, which need only
+# be recognised, by a checksum: after a power cut every client has a scan under way at once.
+_FEW = const(8)
+_FOUND = const(0x100)  # beside a filter's options, which may be 0
+
+
+class Scan:
+    """One pass over the retained index serves all the filters added before it starts."""
+
+    def __init__(self, router: "Router") -> None:
+        self._router = router
+        self._exact: dict[bytes, int] = {}
+        self._few = b""  # for each filter: its options, itself, and FF
+        self._few_count = 0
+        self._many: dict[int, int] = {}  # options, by checksum
+        self._sieve = router.store.retained.sieve()
+        self.seq = 0  # its place in the stream; anything newer reaches the subscriber live
+        self.results: Iterator[tuple[Message | None, int]] | None = None
+
+    def add(self, compiled: bytes, options: int) -> None:
+        retainer = self._router.retainer
+        if compiled in retainer.waiting or not is_exact(compiled):
+            retainer.flush()  # if written later, a value would pass for one that comes live
+        if is_exact(compiled):
+            self._exact[compiled] = options
+        else:
+            self._add_wildcard(compiled, options)
+        self.seq = self._router.store.log.seq
+
+    def _add_wildcard(self, compiled: bytes, options: int) -> None:
+        if self._sieve:
+            self._sieve.add(compiled)
+        has_room = len(self._few) + len(compiled) < self._router.limits.send_bytes // 4
+        if not self._few or (has_room and self._few_count < _FEW):
+            self._few += bytes((options,)) + compiled + b"\xff"
+            self._few_count += 1
+        else:
+            self._many[crc32(compiled) >> 2] = _FOUND | options
+
+    def size(self) -> int:
+        """Return how many filters wait, counting those that have been unsubscribed since."""
+        return len(self._exact) + self._few_count + len(self._many)
+
+    def run(self) -> "Iterator[tuple[Message | None, int]]":
+        """Yield (message, options) for each record read; the message is None if it is no match."""
+        router = self._router
+        while self._exact:
+            topic = next(iter(self._exact))
+            yield router.retainer.get(topic), self._exact[topic]
+            del self._exact[topic]  # only now, in case sending it failed for want of heap
+        if self._few:
+            for record in router.store.retained.scan(self._sieve):
+                options = self._match(topic_of(record))
+                yield read_message(record, router.clock) if options else None, options & 0xFF
+
+    def _match(self, topic: bytes) -> int:
+        """Return 0, or _FOUND with the options of the wildcard filters that match."""
+        few, found, at = self._few, 0, 0
+        for compiled in self._router.trie.tree.matching(topic) if self._many else ():
+            found |= self._many.get(crc32(compiled) >> 2, 0)
+        while at < len(few):
+            if matches_at(few, at + 1, topic):
+                found |= _FOUND | few[at]
+            at = few.find(b"\xff", at + 1) + 1
+        return found

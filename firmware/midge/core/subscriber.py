@@ -1,0 +1,192 @@
+"""A destination with somebody at the other end, who is sent messages in order.
+
+Messages go out at once while nothing is waiting. Otherwise they queue in the
+backlog, behind the retained messages of a new subscription too, so that an old
+value never follows a newer one.
+"""
+
+from midge.compat import TYPE_CHECKING, const
+from midge.core.destination import AS_PUBLISHED, DROP, KEEP, NOW, Destination
+from midge.core.scan import Scan
+from midge.message import Message
+from midge.store.chunks import is_intact
+from midge.store.records import read_message
+from midge.topics.filters import is_exact, is_exception
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from typing import Any
+
+    from midge.core.router import Router
+    from midge.store.backlog import Backlog
+
+# Direct messages that may wait on flash behind a scan or a large message; later ones are dropped.
+_SPILLED_MAX = const(256)
+_ROOMY_BYTES = const(48 << 10)
+_SMALL_BYTES = const(256)  # Every connection has room for a message of this size.
+
+
+class Subscriber(Destination):
+    online = True
+    _spilled = 0
+
+    def __init__(self, router: "Router", backlog: "Backlog | None" = None) -> None:
+        self.streaming = False  # taken up with what it was sent, such as a large message; not slow
+        self.scans: Sequence[Scan] = ()  # one under way, and one gathering filters
+        super().__init__(router, backlog)  # From here on, the router may call work().
+
+    def has_room(self, qos: int) -> bool:
+        raise NotImplementedError
+
+    def may_queue(self, size: int) -> bool:
+        """Tell whether RAM is to spare for a Direct message that has_room() is against."""
+        return False
+
+    def send(self, message: Message, options: int, held: bool = False) -> bool:
+        """Pass a message on; release it once acknowledged if it is held in the backlog.
+
+        Return False to be offered a held message again later.
+        """
+        raise NotImplementedError
+
+    def send_retained(self, message: Message, options: int) -> None:
+        """Pass on what a scan has found, with the options that Scan.add() was given."""
+        self.send(message, options)
+
+    def takes_now(self, qos: int) -> bool:
+        """Tell whether a message could go out at once, neither stored nor overtaking another."""
+        backlog = self.backlog
+        waits = (backlog.kind or backlog.unread()) if qos else backlog.direct_size
+        return not (waits or self.scans or self.streaming) and self.has_room(qos)
+
+    def plan(self, message: Message, qos: int) -> int:
+        is_large = message.first_chunk or (
+            message.size > _SMALL_BYTES and not self._may_copy(message)
+        )
+        if not is_large and self.takes_now(qos):
+            return NOW
+        if qos:
+            return KEEP
+        if not self.online:
+            return DROP
+        if not self.backlog.direct_size:
+            self._spilled = 0
+        behind = self.scans or self.streaming or is_large or self.backlog.direct_size
+        if behind and self._spilled < _SPILLED_MAX:
+            self._spilled += 1
+            return KEEP
+        if not behind and self.may_queue(message.size + len(message.topic + message.properties)):
+            return NOW
+        self.router.monitor.count("dropped/slow_subscriber")
+        self.router.losses.note_dropped(self.backlog.name)
+        return DROP
+
+    def _may_copy(self, message: Message) -> bool:
+        """Tell whether RAM could hold a message for one more reader that does not take it."""
+        router = self.router
+        router.copied += message.size
+        # The application's payloads come whole, however large.
+        most = 2 * router.limits.buffer_bytes
+        return message.size <= most and router.copied <= max(most, router.memory.spare())
+
+    def deliver(self, message: Message, options: int) -> None:
+        self.send(message, options)
+
+    def want_retained(self, compiled: bytes, options: int) -> None:
+        """Have the retained messages that match a filter sent."""
+        self.ask_neighbours(compiled)
+        self.scan_for(compiled, options)
+
+    def ask_neighbours(self, compiled: bytes) -> None:
+        """Have them send the values that this node has no copy of."""
+        neighbours: list[Any] = self.router.neighbours
+        for neighbour in neighbours:
+            neighbour.ask_for_retained(self, compiled)
+
+    def scan_for(self, compiled: bytes, options: int) -> None:
+        """Have those sent that are on this node."""
+        router = self.router
+        if is_exact(compiled):
+            found = bool(router.retainer.get(compiled))
+        else:
+            found = bool(router.store.retained.count or router.retainer.waiting)
+        if found and not is_exception(compiled):
+            if not self.scans or self.scans[-1].results:
+                self.scans = list(self.scans) + [Scan(router)]
+            self.scans[-1].add(compiled, options)
+            self.wake()
+
+    def work(self) -> bool:
+        backlog = self.backlog
+        for _ in range(self.router.limits.turn_records):
+            scan = self.scans[0] if self.scans else None
+            if backlog.unread() and (scan is None or backlog.cursor.seq < scan.seq):
+                if not (self.has_room(1) and self._send_queued(0 if scan is None else scan.seq)):
+                    return False
+            elif scan is None or not self.has_room(1):
+                return False
+            elif scan.results or self._may_start_scan():
+                self._advance(scan)
+            else:
+                break
+        return True
+
+    def _may_start_scan(self) -> bool:
+        """After a power cut every client wants one, and a small heap cannot hold them all.
+
+        So there it waits for the one under way, unless that is waiting for its reader.
+        """
+        router = self.router
+        other = router.destinations.get(router.scanning)
+        is_busy = isinstance(other, Subscriber) and other.scans and other.has_room(1)
+        if is_busy and other is not self and router.memory.spare() < _ROOMY_BYTES:
+            return False
+        router.scanning = self.id
+        return True
+
+    def _send_queued(self, last: int) -> bool:
+        """Read one record of the backlog. Return False if an acknowledgement must come first."""
+        router, backlog = self.router, self.backlog
+        if backlog.window_is_full(router.store.window):
+            return False
+        record = backlog.next(1, last)
+        if record:
+            message = read_message(record, router.clock)
+            held = backlog.kind != b"" and (backlog.options & 3) > 0
+            if not self._is_deliverable(message):
+                held = False
+            elif not self.send(message, backlog.options, held):
+                backlog.cursor.jump(message.seq - 1)
+                return False
+            if not held:
+                backlog.release(message.seq)
+        return True
+
+    def _advance(self, scan: Scan) -> None:
+        # A generator does not outlive an exception, so after one the scan starts again.
+        results, scan.results = scan.results or scan.run(), None
+        for message, options in results:
+            if message and message.expired():
+                self.router.retainer.drop(message.topic)
+            elif message and self._is_wanted(message, scan) and self._is_deliverable(message):
+                qos = min(message.qos, options & 3)
+                self.send_retained(message, options & ~3 | AS_PUBLISHED | qos)
+            scan.results = results
+            return
+        self.scans = self.scans[1:]
+
+    def _is_wanted(self, message: Message, scan: Scan) -> bool:
+        """Tell whether a retained message passes the exceptions and access rules, and is old."""
+        hits, count = self.router.trie.hits, self.router.match(message.topic)
+        return message.seq <= scan.seq and any(hits[n] >> 8 == self.id for n in range(count))
+
+    def _is_deliverable(self, message: Message) -> bool:
+        router = self.router
+        if message.expired():
+            router.monitor.count("dropped/expired")
+        elif message.first_chunk and not is_intact(router.store.log, message):
+            text = "part of a large message on %r is lost" % message.topic
+            router.monitor.event("store/damaged", text, True)
+        else:
+            return True
+        return False

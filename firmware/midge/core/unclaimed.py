@@ -1,0 +1,49 @@
+"""Durable backlogs whose link, upstream broker or feature has left the settings.
+
+An empty one goes. Any other keeps its messages, as they were acknowledged, until its claimant is
+back or an administrator drops it. It takes nothing new, and what it misses is recorded.
+"""
+
+from midge.compat import TYPE_CHECKING
+from midge.core.destination import Destination
+from midge.errors import MidgeError, StoreError
+
+if TYPE_CHECKING:
+    from midge.core.router import Router
+    from midge.message import Message
+    from midge.store.backlog import Backlog
+
+_KEPT = "%d messages wait for %r, which is not in the settings; restore it, or use `midge forget`"
+
+
+class Unclaimed(Destination):
+    spreads = False
+    is_claimed = False
+
+    def pick(self, message: "Message", options: int, origin: object) -> None:
+        if message.qos and options & 3:
+            self.router.losses.note(self.backlog.kind, self.backlog.name, 1, True)
+
+
+def adopt(router: "Router", backlog: "Backlog") -> None:
+    unclaimed, name = Unclaimed(router, backlog), backlog.name.decode()
+    if backlog.count:
+        router.monitor.event("backlog/unclaimed", _KEPT % (backlog.count, name), True)
+        return
+    try:
+        unclaimed.remove()
+    except StoreError:
+        return  # The store has reported it, and the next start tries again.
+    text = "removed %r, which was empty and is not in the settings" % name
+    router.monitor.event("backlog/removed", text, True)
+
+
+def forget(router: "Router", name: str) -> int:
+    """Drop an unclaimed backlog, and return how many messages it held."""
+    for destination in router.destinations.values():
+        backlog = destination.backlog
+        if not destination.is_claimed and backlog.name.decode() in (name, "$queue/" + name):
+            dropped = backlog.count
+            destination.remove()
+            return dropped
+    raise MidgeError("there is no unclaimed backlog called %r" % name)

@@ -1,0 +1,1 @@
+"""The optional parts of a node. Each takes a node, and none imports another."""

@@ -1,0 +1,174 @@
+"""Decides who a client is, and whether it may have the session that it asks for.
+
+Passwords are checked one at a time, a few milliseconds in each turn. After a
+wrong one, that user's next login waits for a second, however many connections
+ask. The client ids that the user is known by have a pause of their own, so a
+stranger's guesses do not keep those devices out. Nobody else waits.
+"""
+
+from binascii import crc32
+
+from midge.compat import TYPE_CHECKING, const, ticks_diff
+from midge.core.router import FORBIDDEN
+from midge.errors import MidgeError
+from midge.features.access.user import User
+from midge.mqtt.guest import CABLE
+from midge.mqtt.wire import ProtocolError
+
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+    from typing import Any
+
+    from midge.mqtt.client import Client
+    from midge.mqtt.guest import Guest
+    from midge.mqtt.handshake import Connect
+    from midge.mqtt.server import Server
+    from midge.mqtt.session import Session
+
+    Login = tuple[Client, Connect, User, bool]  # the last: the user is known by that client id
+
+_BAD_LOGIN = const(0x86)
+_SLICE_MS = const(10)
+_PAUSE_MS = const(1000)
+_RECENT_IDS = const(8)
+
+
+class Gate:
+    needs_login = False  # on a listener that is not anonymous
+    names_matter = False  # some user is no admin, so an unknown name is likely a mistake
+
+    def __init__(self, server: "Server") -> None:
+        self._server = server
+        self.users: dict[bytes, User] = {}
+        self.guests: dict[str, User] = {}  # for clients without a name, by VPN
+        self.reserved: dict[bytes, User] = {}  # client ids
+        self._stranger = User(b"")  # stands for every unknown name, so those are slowed too
+        self._owners: set[Guest] = {CABLE}  # those without a name who can come back
+        self._waiting: list[Login] = []
+        self._login: Login | None = None  # the one being checked
+        self._verdicts: Iterator[bool | None] = iter(())
+        self._paused: dict[tuple[User, bool], int] = {}  # with the time of the failure
+
+    def expect(self, listener: "dict[str, Any]") -> None:
+        """Take note of a listener, before it opens."""
+        vpn = listener.get("vpn", "")
+        if vpn not in self.guests:
+            raise MidgeError("a listener names VPN %r, which is not in vpns" % vpn)
+        if listener.get("anonymous") or not self.needs_login:
+            self._owners.add(self.guests[vpn])
+
+    def admit(self, client: "Client", request: "Connect") -> "Guest | None":
+        """Return who a client is, or None to welcome it in a later turn. Raises ProtocolError."""
+        listener = client.listener
+        is_open = listener.get("anonymous") or not self.needs_login
+        if listener.get("admin"):
+            return self._check_id(request, CABLE)
+        if request.user in self.users or (request.user and (self.names_matter or not is_open)):
+            client.parked = b""
+            user = self.users.get(request.user or b"", self._stranger)
+            self._waiting.append((client, request, user, self._is_known(user, request.client_id)))
+            return None
+        if is_open:
+            return self._check_id(request, self.guests[listener.get("vpn", "")])
+        raise ProtocolError(FORBIDDEN, "login", request.client_id)
+
+    def owner_of(self, user_name: bytes, name: bytes) -> "Guest | None":
+        """Return the user that stored a session or a will, if its world still holds that name."""
+        if user_name == CABLE.name:
+            return CABLE
+        users = self.users if user_name else self.guests
+        for user in users.values():
+            is_in_world = user.vpn.owns(name) if user.vpn else name[:5] != b"$vpn/"
+            if is_in_world and user.name == user_name:
+                return user
+        return None
+
+    def allows_will(self, user_name: bytes, topic: bytes) -> bool:
+        user = self.owner_of(user_name, topic)
+        return user is not None and (user.writes is None or user.writes.matches(topic))
+
+    def tick(self, now: int) -> int:
+        if not (self._login or self._waiting or self._paused):
+            return _PAUSE_MS
+        self._paused = {u: at for u, at in self._paused.items() if ticks_diff(now, at) < _PAUSE_MS}
+        self._waiting = [login for login in self._waiting if login[0].is_open]
+        ticks = self._server.node.clock.ticks
+        started = ticks()
+        while self._login or self._start_next():
+            assert self._login
+            client = self._login[0]
+            try:
+                verdict = next(self._verdicts)
+                if verdict is not None:
+                    self._finish(verdict, now)
+            except MemoryError:  # which has ended the generator too
+                self._login = None
+                client.starve()
+            if ticks_diff(ticks(), started) >= _SLICE_MS:
+                return 0
+        return _PAUSE_MS // 10
+
+    def _is_known(self, user: User, client_id: bytes) -> bool:
+        name = client_id and user.inward(client_id)
+        session = self._server.sessions.get(name)
+        owner = session.user if session else self.reserved.get(name)
+        return owner is user or crc32(client_id) >> 2 in user.recent_ids
+
+    def _start_next(self) -> bool:
+        for login in self._waiting:
+            _, request, user, is_known = login
+            if (user, is_known) not in self._paused:
+                password = user.password
+                self._verdicts = password.verify(request.password) if password else iter((False,))
+                self._waiting.remove(login)
+                self._login = login
+                return True
+        return False
+
+    def _finish(self, is_right: bool, now: int) -> None:
+        """Runs even if the client has gone, so that hanging up does not avoid the pause."""
+        assert self._login
+        (client, request, user, is_known), self._login = self._login, None
+        monitor, vpn = self._server.node.monitor, client.listener.get("vpn")
+        if not is_right:
+            self._paused[user, is_known] = now
+            monitor.event("login/failed", "a login as %r failed" % (request.user or b"")[:64])
+            client.refuse(_BAD_LOGIN, "login", request.client_id)
+        elif vpn and not (user.vpn and user.vpn.name == vpn):
+            monitor.event("login/failed", "%r is not a user of VPN %s" % (user.name, vpn))
+            client.refuse(FORBIDDEN, "login", request.client_id)
+        elif client.is_open:
+            digest = crc32(request.client_id) >> 2  # a small integer on a board
+            if request.client_id and digest not in user.recent_ids:
+                user.recent_ids = (digest,) + user.recent_ids[: _RECENT_IDS - 1]
+            early, client.parked = client.parked or b"", None
+            try:
+                client.welcome(request, self._check_id(request, user))
+            except ProtocolError as error:
+                client.refuse(*error.args)
+            client.feed(early)
+
+    def _check_id(self, request: "Connect", user: "Guest") -> "Guest":
+        """Return the user, unless the client id that it asks for is another's."""
+        name = request.client_id and user.inward(request.client_id)
+        session = self._server.sessions.get(name)
+        is_theirs = self.reserved.get(name, user) is user
+        if not is_theirs or (session and not self._may_take(session, user, request.clean)):
+            text = "%r asked for client id %r, which is another user's" % (user.name, name)
+            self._server.node.monitor.event("login/failed", text)
+            raise ProtocolError(FORBIDDEN, "client_id", name)
+        return user
+
+    def _may_take(self, session: "Session", user: "Guest", clean: bool) -> bool:
+        """A session whose owner can no longer log in may pass on, if that gives nothing away."""
+        if session.user is user:
+            return True
+        owner = session.user
+        if session.online or owner in self._owners or self.users.get(owner.name) is owner:
+            return False
+        if clean or not isinstance(user, User):
+            return True
+        filters = [compiled for compiled, _, _ in session.router.trie.filters(session.id)]
+        filters = [compiled for compiled in filters if not compiled.startswith(b"$owner/")]
+        filters += [seat.compiled for seat in session.seats.values()]
+        return all(user.may_read(compiled, True) for compiled in filters)

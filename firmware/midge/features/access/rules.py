@@ -1,0 +1,83 @@
+"""Publish and subscribe rules. Each is one more subscriber in the router's trie.
+
+So the match that finds a message's subscribers also finds the rules that it
+passes, and screening costs one more look at each hit.
+"""
+
+from midge.compat import TYPE_CHECKING, const
+from midge.mqtt.guest import GUEST
+from midge.topics.covers import covers
+from midge.topics.filters import is_exception, matches
+
+if TYPE_CHECKING:
+    from midge.core.router import Router
+
+_SMALL_INT = const(0x3FFFFFFF)
+
+
+def overlaps(one: bytes, other: bytes) -> bool:
+    """Tell whether any topic matches both compiled filters, neither being an exception."""
+    if (one[0] >= 0xFC and other[:1] == b"$") or (other[0] >= 0xFC and one[:1] == b"$"):
+        return False
+    ours, theirs = one.split(b"/"), other.split(b"/")
+    for a, b in zip(ours, theirs):
+        if b"\xfd" in (a, b):
+            return True
+        if a != b and not (_level_covers(a, b) or _level_covers(b, a)):
+            return False
+    return ours[len(theirs) :] + theirs[len(ours) :] in ([], [b"\xfd"])
+
+
+def _level_covers(wide: bytes, narrow: bytes) -> bool:
+    return wide.endswith(b"\xfc") and narrow.startswith(wide[:-1])
+
+
+class Rule:
+    """The topics that match one of some filters, and none of their exceptions."""
+
+    passed = -1  # the number of the last match that it was in
+
+    def __init__(self, filters: "tuple[bytes, ...]") -> None:
+        self._allowed = [compiled for compiled in filters if not is_exception(compiled)]
+        self._denied = [compiled[1:] for compiled in filters if is_exception(compiled)]
+
+    def matches(self, topic: bytes) -> bool:
+        """For use outside the router."""
+        return any(matches(compiled, topic) for compiled in self._allowed) and not any(
+            matches(compiled, topic) for compiled in self._denied
+        )
+
+    def permits(self, wanted: bytes, whole: bool) -> bool:
+        """Tell whether the rule passes all that a filter matches; unless whole, some of it."""
+        allows, denies = (covers, overlaps) if whole else (overlaps, covers)
+        return any(allows(compiled, wanted) for compiled in self._allowed) and not any(
+            denies(compiled, wanted) for compiled in self._denied
+        )
+
+
+class Screen:
+    def __init__(self, router: "Router", rules: "dict[int, Rule]") -> None:
+        self._trie = router.trie
+        self._destinations = router.destinations
+        self._rules = rules  # by subscriber id
+        self._match = 0
+
+    def apply(self, count: int, origin: object) -> int:
+        """See Router.screen. Allocates nothing, as the fast path calls it."""
+        self._match = self._match + 1 & _SMALL_INT
+        for place in range(count):
+            rule = self._rules.get(self._trie.hits[place] >> 8)
+            if rule is not None:
+                rule.passed = self._match
+        rule = getattr(origin, "user", GUEST).writes
+        return self._keep_readers(count) if rule is None or rule.passed == self._match else -1
+
+    def _keep_readers(self, count: int) -> int:
+        hits, kept = self._trie.hits, 0
+        for place in range(count):
+            if hits[place] >> 8 not in self._rules:
+                rule = getattr(self._destinations.get(hits[place] >> 8), "user", GUEST).reads
+                if rule is None or rule.passed == self._match:
+                    hits[kept] = hits[place]
+                    kept += 1
+        return kept

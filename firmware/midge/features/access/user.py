@@ -1,0 +1,29 @@
+"""Somebody with rules or a VPN, and usually a password."""
+
+from midge.compat import TYPE_CHECKING
+from midge.errors import LimitError
+from midge.mqtt.guest import Guest
+from midge.mqtt.wire import Forbidden
+from midge.topics.filters import filter_text, is_exception
+
+if TYPE_CHECKING:
+    from midge.features.access.password import Password
+    from midge.mqtt.session import Session
+
+
+class User(Guest):
+    password: "Password | None" = None  # None for those who connect without a name
+    recent_ids: "tuple[int, ...]" = ()  # checksums of the client ids that logged in last
+
+    def may_read(self, compiled: bytes, whole: bool) -> bool:
+        return not self.reads or is_exception(compiled) or self.reads.permits(compiled, whole)
+
+    def check(self, session: "Session", compiled: bytes, whole: bool) -> None:
+        if not self.may_read(compiled, whole):
+            raise Forbidden
+        router, vpn = session.router, self.vpn
+        is_new = not router.trie.get(compiled, session.id)
+        while vpn and is_new and vpn.has_all_subscriptions():
+            if not router.free_filters(session):
+                router.monitor.blame("refused/vpn_quota", session.client_id, filter_text(compiled))
+                raise LimitError("VPN %s has all the subscriptions that it may" % vpn.name)

@@ -1,0 +1,155 @@
+"""Message VPNs: separate worlds, made of hidden topic levels and a quota.
+
+In VPN farm, the topic or name x is $vpn/farm/x to the router, and $x is
+$vpn/farm$/$x, where the client's wildcards do not reach. No client can name $vpn
+itself. A backlog belongs to the VPN if its name does.
+"""
+
+from midge.compat import TYPE_CHECKING, const
+from midge.store.records import MESSAGE_BYTES, read_message, topic_of
+from midge.topics.filters import is_exception
+
+if TYPE_CHECKING:
+    from midge.core.router import Router
+    from midge.message import Message
+    from midge.mqtt.session import Session
+    from midge.store.backlog import Backlog
+
+_RECOUNT_SECONDS = const(60)
+_OWN_STAMP_BYTES = const(18)  # a longer stamp has a route, so it has come over a link
+
+
+def inward(name: str, text: bytes) -> bytes:
+    """Return a topic, name or compiled filter of a VPN as the router knows it."""
+    start = int(is_exception(text))
+    mark, text = text[:start], text[start:]
+    if text == b"\xfd":  # a # that does not match the hidden level itself
+        text = b"\xfc/\xfd"
+    return mark + b"$vpn/" + name.encode() + (b"$/" if text[:1] == b"$" else b"/") + text
+
+
+def name_in(text: bytes) -> str:
+    """Return the name of the VPN that the router's topic or name is in, or nothing."""
+    return text.split(b"/", 2)[1].rstrip(b"$").decode() if text.startswith(b"$vpn/") else ""
+
+
+def _weight(message: "Message") -> int:
+    return MESSAGE_BYTES + len(message.topic) + len(message.properties) + message.size
+
+
+def _retained_weight(message: "Message | None") -> int:
+    """A copy of another node's value is a cache that gives way, so it counts for nothing."""
+    is_own = message is not None and len(message.stamp) <= _OWN_STAMP_BYTES
+    return _weight(message) if message and message.size and is_own else 0
+
+
+class Vpn:
+    _short_at = -2  # uptime at which its size last refused a message
+
+    def __init__(
+        self, router: "Router", name: str, settings: "dict[str, int]", worlds: int
+    ) -> None:
+        self._router = router
+        self.name = name
+        self._settings = settings
+        self._worlds = worlds
+        self._queued_bytes = router.store.size  # at most: it is counted afresh when that matters
+        self._count_retained()
+
+    def quota(self, key: str) -> int:
+        """The default is a share of the node's limit, which is known only once it has started."""
+        if key in self._settings:
+            return self._settings[key]
+        limits = self._router.limits
+        if key == "size":
+            return self._router.store.size // 100 * limits.backlog_percent // self._worlds
+        most: int = getattr(limits, key) + limits.clients * (key == "sessions")
+        return most // self._worlds
+
+    def inward(self, text: bytes) -> bytes:
+        return inward(self.name, text)
+
+    def outward(self, text: bytes) -> bytes:
+        return text.split(b"/", 2)[-1]
+
+    def owns(self, name: bytes) -> bool:
+        return name_in(name) == self.name
+
+    def has_all_sessions(self, sessions: "dict[bytes, Session]", persistent: bool) -> bool:
+        """The quota bounds the persistent sessions, and apart from them the connected ones."""
+        most = self.quota("sessions")
+        return len(sessions) >= most and most <= sum(
+            self.owns(name) and bool(session.backlog.kind if persistent else session.online)
+            for name, session in sessions.items()
+        )
+
+    def is_short(self) -> bool:
+        return self._router.clock.uptime - self._short_at <= 1
+
+    def has_all_subscriptions(self) -> bool:
+        router, most = self._router, self.quota("subscriptions")
+        if router.trie.count < most:
+            return False
+        members = [each for each in router.destinations.values() if self.owns(each.backlog.name)]
+        return sum(router.trie.count_of(member.id) for member in members) >= most
+
+    def allows(self, message: "Message", backlog: "Backlog | None") -> bool:
+        """See Router.allows."""
+        self._settle()
+        if backlog:
+            allowed = not self.owns(backlog.name) or self._fits(_weight(message))
+            self._queued_bytes += _weight(message) * allowed
+        else:
+            allowed = self._may_retain(message)
+            if not allowed and self._router.clock.uptime - self._counted_at >= _RECOUNT_SECONDS:
+                self._count_retained()  # some may have expired
+                allowed = self._may_retain(message)
+        if not allowed:
+            self._router.monitor.blame("refused/vpn_quota", self.name.encode(), message.topic)
+        return allowed
+
+    def _fits(self, size: int) -> bool:
+        room = self.quota("size") - self._retained_bytes - size
+        if self._queued_bytes > room:
+            backlogs = self._router.store.catalog.backlogs.values()
+            self._queued_bytes = sum(b.size - b.direct_size for b in backlogs if self.owns(b.name))
+        if self._queued_bytes > room:
+            self._short_at = self._router.clock.uptime
+        return self._queued_bytes <= room
+
+    def _may_retain(self, message: "Message") -> bool:
+        before = _retained_weight(self._router.retainer.get(message.topic))
+        self._unsettled = message.topic, before
+        growth = _retained_weight(message) - before
+        has_slot = before or self._retained < self.quota("retained")
+        return growth <= 0 or bool(has_slot and self._fits(growth))
+
+    def _settle(self) -> None:
+        """Account for what became of the last retained message, which others may have refused."""
+        topic, before = self._unsettled
+        if topic:
+            after = _retained_weight(self._router.retainer.get(topic))
+            self._retained += bool(after) - bool(before)
+            self._retained_bytes += after - before
+            self._unsettled = b"", 0
+
+    def _count_retained(self) -> None:
+        router = self._router
+        router.retainer.flush()
+        self._retained = self._retained_bytes = 0
+        self._unsettled = b"", 0
+        self._counted_at = router.clock.uptime
+        for record in router.store.retained.scan():
+            router.store.progress()
+            if self.owns(topic_of(record)) and (weight := _retained_weight(read_message(record))):
+                self._retained += 1
+                self._retained_bytes += weight
+
+
+class Quotas:
+    def __init__(self, vpns: "dict[str, Vpn]") -> None:
+        self._vpns = vpns
+
+    def allows(self, message: "Message", backlog: "Backlog | None") -> bool:
+        vpn = self._vpns.get(name_in(message.topic))
+        return not vpn or vpn.allows(message, backlog)

@@ -1,0 +1,283 @@
+"""Everything about the node in CBOR, in pages that each cross a link in a 1 KiB buffer.
+
+The first page has the node's figures and as many rows as fit, losses first. It goes to
+$SYS/node/NAME, which travels up the mesh, and in a list to $SYS/status, which does not. Further
+pages go to the level "more" below each. So the heap holds one page, however much there is to say.
+"""
+
+import sys
+
+from midge import __version__
+from midge.cbor import dumps
+from midge.compat import TYPE_CHECKING, const, ticks_diff
+from midge.core.subscriber import Subscriber
+from midge.message import Message
+from midge.store.backlog import DROP_OLDEST, REFUSE
+from midge.store.log import Cursor
+from midge.store.records import MESSAGE_BYTES, read_message
+
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+    from typing import Any
+
+    from midge.core.destination import Destination
+    from midge.core.node import Node
+    from midge.core.router import Router
+    from midge.features.admin import Request
+    from midge.features.health.reporter import Reporter
+    from midge.store.backlog import Backlog
+    from midge.store.store import Store
+
+_SPOOLS = (b"U", b"B")  # kinds of backlog that an outage fills
+_LIMITS = ("clients", "sessions", "subscriptions", "retained", "packet_bytes")
+_RESET_CAUSES = ("PWRON_RESET", "HARD_RESET", "WDT_RESET", "DEEPSLEEP_RESET", "SOFT_RESET")
+_PAGE_BYTES = const(880)  # which leaves room for the topic and a stamp
+_SMALL_PAGE_BYTES = const(560)  # in a tight heap, which has few long gaps
+_TIGHT_HEAP_BYTES = const(24 << 10)
+_AGE_RECORDS = const(32)  # read in search of a backlog's oldest message
+_NAME_CHARACTERS = const(64)
+_RATE_SECONDS = const(10)  # of uptime before an average means anything
+_PATIENCE_MS = const(3000)  # in all, for slow subscribers to take one round
+_PAUSE_MS = const(10)
+_PAGE_MS = const(120)  # for a link at 115200 baud to carry a page
+
+
+def publish(reporter: "Reporter") -> "Iterator[int]":
+    """Publish one round at its subscribers' pace, yielding the milliseconds to pause.
+
+    A round is several times a board's send buffer, and QoS 0 drops what finds that full.
+    """
+    router, clock = reporter.server.node.router, reporter.server.node.clock
+    started, has_sent = clock.now, False
+    for topic, value, encode in _contents(reporter):
+        if router.match(topic) > 0:
+            if has_sent:  # and not after the last, as the report takes kilobytes of heap until then
+                yield _PAGE_MS if topic.startswith(b"$SYS/node/") else 0
+            while _is_any_busy(router, topic) and ticks_diff(clock.now, started) < _PATIENCE_MS:
+                yield _PAUSE_MS
+            router.route(Message(topic, encode(value)))
+            has_sent = True
+
+
+def _contents(reporter: "Reporter") -> "Iterator[tuple[bytes, Any, Any]]":
+    """Yield each topic, its value, and the function that makes a payload of that."""
+    node = reporter.server.node
+    trie = node.router.trie
+    reporter.listeners = {one: None for one in reporter.listeners if trie.get(one[1], one[0])}
+    if not reporter.listeners:
+        return
+    wants_figures = any(f.split(b"/")[1] not in (b"node", b"status") for _, f in reporter.listeners)
+    level = b""
+    for page in pages(reporter):
+        reports = reporter.survey(page) if reporter.survey else None
+        data = dumps(page)
+        if not (reports or wants_figures):
+            page.clear()  # Sending copies the data, and needs the gaps that this leaves.
+        yield b"$SYS/node/" + node.name.encode() + level, data, bytes
+        if reports:
+            yield b"$SYS/status", reports, dumps
+        else:
+            yield b"$SYS/status" + level, data, bytes if level else _in_list
+        level = b"/more"
+        if wants_figures:
+            from midge.features.health.figures import Figures, as_text
+
+            reporter.figures = reporter.figures or Figures(node.monitor.counters)
+            for name, value in reporter.figures.flatten(page):
+                if value is not None:
+                    yield b"$SYS/" + name.encode(), value, as_text
+
+
+def _in_list(item: bytes) -> bytes:
+    return b"\x81" + item  # CBOR for a list of one
+
+
+def _is_any_busy(router: "Router", topic: bytes) -> bool:
+    """Neighbours do not count: a report goes ahead of their spools."""
+    for index in range(router.match(topic)):
+        one = router.destinations.get(router.trie.hits[index] >> 8)
+        is_local = one not in router.neighbours
+        if is_local and isinstance(one, Subscriber) and one.online and not one.takes_now(0):
+            return True
+    return False
+
+
+def pages(reporter: "Reporter") -> "Iterator[dict[str, Any]]":
+    """Yield the report. Each page has its uptime, and each but the last has "more"."""
+    node = reporter.server.node
+    losses = node.router.losses.unseen()
+    page = _describe_node(reporter, sum(loss["count"] for loss in losses))
+    size, uptime = len(dumps(page)), node.clock.uptime
+    is_tight = reporter.heap and reporter.heap["free"] < _TIGHT_HEAP_BYTES
+    most = _SMALL_PAGE_BYTES if is_tight else _PAGE_BYTES
+    for table, key, row in _rows(node, losses):
+        growth = len(dumps((key, row)))
+        # A bridge's report crosses no link, and a bridge has the RAM.
+        if size + growth + len(table) > most and not reporter.survey:
+            page["more"] = True
+            yield page
+            page, size = {"uptime": uptime}, 0
+        size += growth + (0 if table in page else len(table) + 2)
+        if key:
+            page.setdefault(table, {})[key] = row
+        else:
+            page.setdefault(table, []).append(row)
+    yield page
+
+
+def mark_seen(node: "Node", request: "Request") -> None:
+    """Take a row of a report off the record. What was lost since that report stays."""
+    kind, name = request.get("kind", str), request.get("name", str)
+    count = request.get("count", int)
+    for loss in node.router.losses.unseen():
+        if count > 0 and loss["kind"] == kind and loss["name"][:_NAME_CHARACTERS] == name:
+            return node.router.losses.mark_seen(kind.encode(), loss["name"].encode(), count)
+
+
+def _describe_node(reporter: "Reporter", lost: int) -> "dict[str, Any]":
+    server = reporter.server
+    node = server.node
+    store, monitor, log = node.store, node.monitor, node.store.log
+    used = _bytes_used(store)
+    neighbours: list[Any] = node.router.neighbours
+    spools = [neighbour.backlog for neighbour in neighbours if neighbour.export]
+    kept_free = (store.reserve() + store.headroom) * log.segment_bytes
+    room = min([store.size - kept_free - used] + [b.quota - b.size for b in spools])
+    return {
+        "name": node.name,
+        "version": __version__,
+        "platform": sys.platform,
+        "reset": _reset_cause(),
+        "boot": node.clock.boot,
+        "uptime": node.clock.uptime,
+        "heap": reporter.heap,
+        "delay_ms": reporter.delay_ms,
+        "clients": server.online,
+        "sessions": len(server.sessions),
+        "persistent": len(node.backlogs(b"S")),
+        "subscriptions": node.router.trie.count,
+        "retained": store.retained.count,
+        "limits": {name: getattr(node.limits, name) for name in _LIMITS},
+        "received": monitor.received,
+        "received_bytes": monitor.received_bytes,
+        "sent": monitor.sent,
+        "store": {
+            "size": store.size,
+            "used": used,
+            "wear": log.erases // log.medium.count if log.medium.wears else None,
+            "short": store.is_short,
+        },
+        "outage_hours": _hours_to_fill(node, room) if spools else None,
+        "queued": sum(one.backlog.count for one in node.router.destinations.values()),
+        "lost": lost,  # so that a page that goes missing hides none
+        "backlogs": [],
+        "links": [],
+        "counters": {},
+        "events": [],
+    }
+
+
+def _rows(node: "Node", losses: "list[dict[str, Any]]") -> "Iterator[tuple[str, str, object]]":
+    """Yield each row's table, its key if that is a map, and itself. Turns pass in between."""
+    router, monitor = node.router, node.monitor
+    while losses:
+        loss = losses.pop(0)
+        loss["name"] = loss["name"][:_NAME_CHARACTERS]
+        yield "losses", "", loss
+    for neighbour in list(router.neighbours):
+        if _is_link(neighbour):
+            yield "links", "", _describe_link(neighbour)
+    for name in list(monitor.counters):
+        yield "counters", name, monitor.counters[name]
+    holders = [one for one in router.destinations.values() if one.backlog.kind or one.backlog.count]
+    holders.sort(key=lambda one: (one.backlog.kind not in _SPOOLS, -one.backlog.size))
+    for holder in holders:
+        yield "backlogs", "", _describe_backlog(node, holder)
+    for name in list(monitor.blamed):
+        uptime, who, what = monitor.blamed[name]
+        yield "blamed", name, (uptime, _text(who), _text(what))
+    for event in monitor.recent:
+        yield "events", "", event
+
+
+def _text(name: bytes) -> str:
+    try:
+        return name.decode()[:_NAME_CHARACTERS]
+    except ValueError:  # a refused packet may hold anything
+        return repr(name)[:_NAME_CHARACTERS]
+
+
+def _bytes_used(store: "Store") -> int:
+    """The log's own figure is rough, but it settles how much the holders have in common."""
+    log, catalog = store.log, store.catalog
+    held = [backlog.size for backlog in catalog.backlogs.values()] + [store.retained.size]
+    rough = (len(log.order) - 1) * log.segment_bytes + log.offset - log.garbage - catalog.size
+    return catalog.size + min(sum(held), max(rough, max(held)))
+
+
+def _reset_cause() -> "str | None":
+    try:
+        import machine
+
+        cause = machine.reset_cause()
+    except (ImportError, AttributeError):
+        return None
+    for name in _RESET_CAUSES:
+        if getattr(machine, name, None) == cause:
+            return name
+    return None
+
+
+def _hours_to_fill(node: "Node", room: int) -> "float | None":
+    """Supposes that all traffic goes up, at its average rate since the start."""
+    monitor, seconds = node.monitor, node.clock.uptime
+    if seconds < _RATE_SECONDS or not monitor.received:
+        return None
+    per_second = (monitor.received_bytes + MESSAGE_BYTES * monitor.received) / seconds
+    return max(0, room) / per_second / 3600
+
+
+def _describe_backlog(node: "Node", holder: "Destination") -> "dict[str, Any]":
+    backlog = holder.backlog
+    described = {
+        "name": _text(backlog.name),
+        "kind": backlog.kind.decode(),
+        "count": backlog.count,
+        "size": backlog.size,
+        "direct": backlog.direct_size,
+        "quota": backlog.quota,
+        "drops": backlog.when_full == DROP_OLDEST,
+        "refuses": backlog.when_full == REFUSE,
+        "age": _age(node, backlog) if backlog.count else None,
+    }
+    if not holder.is_claimed:
+        described["unclaimed"] = True
+    return described
+
+
+def _age(node: "Node", backlog: "Backlog") -> "int | None":
+    before = min(backlog.flight) - 1 if backlog.flight else backlog.cursor.seq
+    cursor = Cursor(node.store.log, before)
+    for _ in range(_AGE_RECORDS):
+        record = cursor.read(backlog.newest)
+        if record and backlog.options_in(record, cursor.seq) >= 0:
+            return read_message(record, node.clock).age
+    return None
+
+
+def _is_link(neighbour: "Any") -> bool:
+    """An uplink that exports nothing is only the console, and is not missed while it is down."""
+    kind = neighbour.backlog.kind
+    return bool(kind == b"D" or (kind == b"U" and (neighbour.export or neighbour.online)))
+
+
+def _describe_link(neighbour: "Any") -> "dict[str, Any]":
+    name, kind = neighbour.peer_name or neighbour.backlog.name, neighbour.backlog.kind
+    described = {"name": name.decode(), "kind": kind.decode(), "up": neighbour.online}
+    if neighbour.online:
+        link = neighbour.link
+        described["round_trip_ms"] = link.round_trip_ms
+        described["frames"] = link.frames_sent
+        described["resent"] = link.frames_resent
+        described["damaged"] = link.frames_damaged
+    return described

@@ -1,0 +1,219 @@
+"""A durable backlog that lends each message to one consumer at a time.
+
+A message leaves only when a consumer is done with it, or once its copy in the
+dead message queue is stored. The backlog's marks count the deliveries of the
+messages in flight, so a limit on them holds across power cuts.
+"""
+
+from midge.compat import TYPE_CHECKING, const
+from midge.core.destination import Destination
+from midge.errors import StoreError
+from midge.features.messaging.consumer import DONE, REJECTED, RETRY, UNTRIED
+from midge.store.backlog import DROP_OLDEST, REFUSE
+from midge.store.chunks import is_intact
+from midge.store.log import Cursor
+from midge.store.records import read_message
+
+if TYPE_CHECKING:
+    from typing import Any
+
+    from midge.features.messaging.consumer import Consumer
+    from midge.features.messaging.queues import Queues
+    from midge.message import Message
+    from midge.store.backlog import Backlog
+
+EXPIRED = b"expired"
+
+# A mark is a message's number << 8 | its count of deliveries, or one of the two fates.
+_DELIVERIES_MAX = const(253)
+_DOOMED = const(254)  # rejected, and not yet in the dead message queue
+_BURIED = const(255)  # stored there, in one step with this mark
+_CHECK_SECONDS = const(60)  # longest between looks at the oldest message
+_NEARBY = const(256)  # records that are quicker to read through than to search past
+
+
+class Queue(Destination):
+    """Its backlog is named by its address: the topic that sends straight to it."""
+
+    options: "dict[str, Any]"
+
+    def __init__(self, queues: "Queues", backlog: "Backlog | None" = None) -> None:
+        super().__init__(queues.router, backlog)
+        backlog = self.backlog
+        self.consumers: list[Consumer] = []  # in the order of their turns
+        self.idle_since = self.router.clock.uptime
+        self._queues = queues
+        self._usual_quota = backlog.quota
+        self._deliveries = {mark >> 8: mark & 0xFF for mark in backlog.marks}
+        self._waiting = dict.fromkeys(backlog.flight)  # in flight, but with no consumer
+        self._cursor = Cursor(self.router.store.log, 0)  # for reading those again
+        self._checking = False  # looking for dead messages, even if no consumer has room
+        self._check_at = 0
+        backlog.cursor.jump(backlog.position)
+
+    def configure(self, options: "dict[str, Any]") -> None:
+        self.options, backlog = options, self.backlog
+        backlog.quota = options.get("quota", self._usual_quota)
+        backlog.count_max = int(options.get("last_value", 0))
+        self.set_when_full(DROP_OLDEST if backlog.count_max else options.get("when_full", REFUSE))
+        self.router.trim(backlog)
+        self._check_at = 0
+
+    def attach(self, consumer: "Consumer") -> None:
+        options, most = self.options, self.router.store.window
+        # With a limit, a crash must not use up the deliveries of the messages behind its cause.
+        usual = 1 if "max_redeliveries" in options else most if self.is_exclusive() else most // 4
+        consumer.feed, consumer.window = self, options.get("window", usual or 1)
+        self.online = True
+        self.wake()
+        self.consumers.append(consumer)  # last, so that a MemoryError leaves it out
+
+    def detach(self, consumer: "Consumer") -> None:
+        if consumer in self.consumers:
+            self.consumers.remove(consumer)
+        self.online = bool(self.consumers)
+        self.idle_since = self.router.clock.uptime
+        while consumer.held:
+            self._waiting[consumer.held.pop()[1]] = None
+        self._checking = True
+        self.wake()
+
+    def is_exclusive(self) -> bool:
+        return bool(self.options.get("exclusive", True))
+
+    def settle(self, consumer: "Consumer", number: int, verdict: int) -> None:
+        if verdict == DONE or number not in self.backlog.flight:
+            self._release(number)
+        else:
+            self._waiting[number] = None
+            self._checking = True
+            consumer.resting |= verdict == RETRY
+            if verdict == REJECTED:
+                self._mark(number, _DOOMED, True)
+            elif verdict == UNTRIED:
+                self._mark(number, self._deliveries.get(number, 0) - 1, False)
+        self.wake()
+
+    def tick(self) -> None:
+        """Once a second: end the consumers' rests, and see whether anything has expired."""
+        for consumer in self.consumers:
+            if consumer.resting:
+                consumer.resting = False
+                self.wake()
+        is_due = self.backlog.count and self.router.clock.uptime >= self._check_at
+        # Whatever is in flight and with nobody is dead with nowhere to go, or met a lack of heap.
+        lent = [number for consumer in self.consumers for _, number in consumer.held]
+        for number in self.backlog.flight:
+            if number not in lent and number not in self._waiting:
+                self._waiting[number] = None
+                is_due = True
+        if is_due:
+            self._checking = True
+            self.wake()
+
+    def starve(self) -> bool:
+        return False  # tick() finds the message that was on its way.
+
+    def work(self) -> bool:
+        backlog, router = self.backlog, self.router
+        for _ in range(router.limits.turn_records):
+            consumer = self._whose_turn()
+            if not (backlog.kind and (consumer or self._checking)):
+                return False
+            if self._waiting:
+                record = self._read_again(min(self._waiting))
+            elif backlog.unread() and len(backlog.flight) < router.store.window:
+                record = backlog.next(1)
+            else:
+                self._checking = False
+                return False
+            if record:
+                self._dispose(read_message(record, router.clock).own(), consumer)
+        return True
+
+    def _whose_turn(self) -> "Consumer | None":
+        for consumer in self.consumers:
+            if consumer.has_room():
+                return consumer
+            if self.is_exclusive():
+                break
+        return None
+
+    def _read_again(self, number: int) -> "memoryview | None":
+        del self._waiting[number]
+        cursor = self._cursor
+        if not 0 < number - cursor.seq < _NEARBY:
+            cursor.jump(number - 1)
+        while number in self.backlog.flight and (record := cursor.read(number)):
+            if cursor.seq == number:
+                return record
+        self._release(number)  # it gave way, or its segment is damaged
+        return None
+
+    def _dispose(self, message: "Message", consumer: "Consumer | None") -> None:
+        """Lend a message that is in flight, or bury it, or leave it waiting."""
+        options, router, number = self.options, self.router, message.seq
+        deliveries, life = self._deliveries.get(number, 0), options.get("ttl", message.expiry)
+        if 0 <= message.expiry < life:
+            life = message.expiry
+        message.retain = False
+        if deliveries == _BURIED:
+            self._release(number)
+        elif message.first_chunk and not is_intact(router.store.log, message):
+            router.monitor.event("store/damaged", "part of %r is lost" % message.topic, True)
+            self._release(number)
+        elif deliveries == _DOOMED:
+            self._bury(message, b"rejected")
+        elif 0 <= life < message.age:
+            self._bury(message, EXPIRED)
+        elif deliveries > options.get("max_redeliveries", _DELIVERIES_MAX):
+            self._bury(message, b"redeliveries")
+        elif not consumer:
+            self._waiting[number] = None
+            self._checking = False
+            wait = _CHECK_SECONDS if life < 0 else min(_CHECK_SECONDS, life - message.age + 1)
+            self._check_at = router.clock.uptime + wait
+        else:
+            self._lend(message, consumer, deliveries)
+
+    def _lend(self, message: "Message", consumer: "Consumer", deliveries: int) -> None:
+        is_limited = "max_redeliveries" in self.options
+        self._mark(message.seq, min(deliveries + 1, _DELIVERIES_MAX), is_limited)
+        if not self.is_exclusive():
+            self.consumers.append(consumer)  # first, as it may need heap
+            self.consumers.remove(consumer)
+        try:
+            if is_limited:  # first, in case this is the message that crashes the board
+                self.router.store.commit()
+            consumer.send(message, message.seq, deliveries)
+        except StoreError:
+            self._mark(message.seq, deliveries, False)
+            self._waiting[message.seq] = None
+            consumer.resting = True
+
+    def _bury(self, message: "Message", cause: bytes) -> None:
+        backlog, number = self.backlog, message.seq
+        name = self.options.get("dead", "dead").encode()
+        marks = [mark for mark in backlog.marks if mark >> 8 != number] + [number << 8 | _BURIED]
+        if not name or backlog.name.endswith(b"$queue/" + name):
+            self.router.monitor.count("dropped/" + cause.decode())
+        elif not self._queues.bury(message, backlog, name, cause, marks):
+            return  # tick() tries again.
+        self._release(number)
+
+    def _release(self, number: int) -> None:
+        self.backlog.release(number)
+        self._mark(number, 0, False)
+        self._check_at = 0
+
+    def _mark(self, number: int, deliveries: int, urgent: bool) -> None:
+        counts = self._deliveries
+        if deliveries > 0:
+            counts[number] = deliveries
+            if len(counts) > self.router.store.window:  # some are of messages that gave way
+                for gone in [other for other in counts if not self.backlog.holds(other, 1)]:
+                    del counts[gone]
+        else:
+            counts.pop(number, 0)
+        self.backlog.touch(urgent)
+        self.backlog.marks = [other << 8 | counts[other] for other in counts]

@@ -1,0 +1,203 @@
+"""The queues of a node: declaring them, binding consumers, dead messages and deletion."""
+
+from midge import cbor
+from midge.compat import TYPE_CHECKING, const
+from midge.errors import LimitError, MidgeError, StoreError
+from midge.features.messaging.consumer import PREFIX, address_of, user_property
+from midge.features.messaging.queue import EXPIRED, Queue
+from midge.store.copying import with_own_chunks
+from midge.topics.filters import is_exception
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+    from typing import Any
+
+    from midge.core.destination import Destination
+    from midge.core.node import Node
+    from midge.features.messaging.consumer import Consumer
+    from midge.message import Message
+    from midge.store.backlog import Backlog
+
+_KIND = b"Q"
+_LINGER_SECONDS = const(60)
+_CAUSE = b"midge-dead-cause"
+
+
+def check_options(options: "dict[str, Any]") -> None:
+    for key, value in options.items():
+        if key in ("exclusive", "last_value", "temporary"):
+            is_valid = type(value) is bool
+        elif key in ("window", "ttl", "quota"):
+            is_valid = type(value) is int and value > 0
+        elif key == "max_redeliveries":
+            is_valid = type(value) is int and 0 <= value <= 250
+        elif key == "dead":
+            is_valid = type(value) is str and bool(not value or address_of(value.encode()))
+        else:
+            is_valid = key == "when_full" and value in ("skip", "refuse", "drop_oldest")
+        if not is_valid:
+            raise ValueError("a queue cannot have %s = %r" % (key, value))
+
+
+def set_filters(destination: "Destination", filters: "Sequence[bytes]", options: int) -> None:
+    """Have exactly these filters. Past the limit on subscriptions, change nothing."""
+    router = destination.router
+    held = [entry[0] for entry in router.trie.filters(destination.id)]
+    needed = router.trie.count - len(held) + len(set(filters))
+    if needed > max(router.trie.count, router.limits.subscriptions):
+        router.monitor.count("refused/subscriptions")
+        raise LimitError("that makes %d subscriptions; raise limits.subscriptions" % needed)
+    # In this order, a power cut never leaves a filter without its exceptions.
+    for compiled in sorted(held, key=is_exception):
+        if compiled not in filters:
+            destination.unsubscribe(compiled)
+    for compiled in sorted(filters, key=is_exception, reverse=True):
+        destination.subscribe(compiled, options)
+
+
+class Queues:
+    def __init__(self, node: "Node") -> None:
+        self.router = node.router
+        self.by_address: dict[bytes, Queue] = {}
+        # Told of a queue that is about to come or go; it may raise to prevent the first.
+        self.on_change: Callable[[bytes, bool], object] = lambda *_: None
+        for backlog in node.backlogs(_KIND):
+            queue = self.by_address[backlog.name] = Queue(self, backlog)
+            queue.configure(cbor.loads(backlog.settings))
+            self.router.trie.add(backlog.name, queue.id, 1)  # in case a cut lost that record
+        node.chores.append(self._tick)
+
+    def find(self, address: bytes) -> Queue:
+        if address not in self.by_address:
+            raise MidgeError("there is no queue at %r" % address.decode())
+        return self.by_address[address]
+
+    def may_exist(self, address: bytes, origin: object) -> bool:
+        """Tell whether a queue is here, or may be beyond a link. Other subscribers do not count."""
+        if address in self.by_address:
+            return True
+        router = self.router
+        count, links = router.match(address, origin), router.neighbours
+        for hit in router.trie.hits[: max(count, 0)]:
+            taker = router.destinations.get(hit >> 8)
+            if taker is not origin and (taker in links or origin in links):
+                return True
+        return count < 0  # one who may not publish there is told that, and no more
+
+    def declare(
+        self, address: bytes, filters: "Sequence[bytes]", options: "dict[str, Any]"
+    ) -> Queue:
+        """Create a queue, or replace its filters and options. It keeps its messages."""
+        router, old = self.router, self.by_address.get(address)
+        # There is always room for one more to take dead messages.
+        if not old and len(self.by_address) >= router.limits.queues + ("for_dead" in options):
+            router.monitor.count("refused/queues")
+            raise LimitError("there are %d queues; raise limits.queues" % len(self.by_address))
+        queue = old or self._create(address, options)
+        try:
+            set_filters(queue, [address] + list(filters), 1)
+            self.on_change(address, True)
+            if old and options != old.options:
+                router.store.define(queue.backlog, _KIND, address, cbor.dumps(options))
+        except MidgeError:
+            if not old:
+                queue.remove()
+                del self.by_address[address]
+            raise
+        queue.configure(options)
+        return queue
+
+    def _create(self, address: bytes, options: "dict[str, Any]") -> Queue:
+        number = self.router.next_id()
+        try:
+            queue = self.by_address[address] = Queue(self)
+            queue.configure(options)
+            self.router.store.define(queue.backlog, _KIND, address, cbor.dumps(options))
+        except Exception:
+            self.by_address.pop(address, None)
+            self.router.abandon(number)
+            raise
+        return queue
+
+    def delete(self, queue: Queue) -> None:
+        address = queue.backlog.name
+        if queue.consumers:
+            raise MidgeError("%r has consumers; stop them first" % address.decode())
+        queue.remove()
+        del self.by_address[address]
+        self.on_change(address, False)
+
+    def bind(self, consumer: "Consumer", name: bytes) -> bool:
+        """Have a consumer take from a queue. Return False if this node has none of that name."""
+        address = consumer.address(name)
+        queue = self.by_address.get(address)
+        # A lack of heap may have left one without its filter.
+        if name.startswith(b"~") and not (queue and self.router.trie.count_of(queue.id)):
+            queue = self.declare(address, (), {"temporary": True, "owner": consumer.owner})
+        if not queue:
+            return False
+        if queue.options.get("owner", consumer.owner) != consumer.owner:
+            raise MidgeError("%r belongs to another client" % name.decode())
+        queue.attach(consumer)
+        return True
+
+    def bind_endpoint(self, consumer: "Consumer", text: bytes) -> None:
+        """Bind NAME/FILTER. As in JMS, a different filter empties the endpoint."""
+        name, _, wanted = text.partition(b"/")
+        address, compiled = consumer.address(name), consumer.compile(wanted)
+        queue = self.by_address.get(address)
+        is_changing = queue and queue.options.get("endpoint") != compiled
+        if queue and is_changing and (queue.consumers or "endpoint" not in queue.options):
+            raise MidgeError("%r is in use with other filters" % name.decode())
+        queue = self.declare(address, (compiled,), {"endpoint": compiled, "dead": ""})
+        if is_changing:
+            queue.backlog.clear()
+        queue.attach(consumer)
+
+    def bury(
+        self,
+        message: "Message",
+        source: "Backlog",
+        name: bytes,
+        cause: bytes,
+        marks: "list[int] | None" = None,
+    ) -> bool:
+        """Copy a message to a dead message queue, in one step with the source's new marks.
+
+        Returns False if there is no room. The source then has to keep the message. One that
+        has expired is wanted no more, so it is kept only as a Direct message would be.
+        """
+        router, message = self.router, message.own()
+        root, found, source_name = source.name.partition(PREFIX)
+        address = (root if found else b"") + PREFIX + name
+        if _CAUSE not in message.properties:
+            message.properties += user_property(_CAUSE, cause)
+            message.properties += user_property(b"midge-dead-from", source_name or source.name)
+        message.expiry, receipt = -1, (source, marks) if marks else None
+        qos = message.qos = int(cause != EXPIRED)
+        try:
+            usual = {"for_dead": True, "quota": router.store.size // 8}
+            dead = self.by_address.get(address) or self.declare(address, (), usual)
+            if dead.backlog.count and not router.admission.admits(dead, message, qos):
+                return not qos
+            targets, store = {dead.backlog: qos}, router.store
+            with_own_chunks(store, message, lambda copy: store.add(copy, targets, False, receipt))
+        except MidgeError:
+            router.monitor.count("refused/dead_message" if qos else "dropped/expired")
+            return not qos
+        router.trim(dead.backlog)
+        dead.wake()
+        router.monitor.count("dead/" + cause.decode())
+        return True
+
+    def _tick(self) -> None:
+        for queue in list(self.by_address.values()):
+            idle = self.router.clock.uptime - queue.idle_since
+            if queue.options.get("temporary") and not queue.consumers and idle > _LINGER_SECONDS:
+                try:
+                    self.router.monitor.count("dropped/temporary_queue", queue.backlog.count)
+                    self.delete(queue)
+                except StoreError:
+                    pass  # the store has reported it; try again in a second
+            else:
+                queue.tick()

@@ -1,0 +1,154 @@
+"""The feed that reads the replay log without consuming it.
+
+It keeps reading as the log grows, so there is no seam between old and live.
+"""
+
+from midge.clock import EPOCH
+from midge.compat import TYPE_CHECKING, const
+from midge.core.agenda import Worker
+from midge.errors import MidgeError
+from midge.features.messaging.consumer import user_property
+from midge.store.chunks import is_intact
+from midge.store.log import Cursor
+from midge.store.records import read_message, topic_of
+from midge.topics.filters import matches
+
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+    from midge.features.messaging.consumer import Consumer
+    from midge.features.messaging.replay_log import ReplayLog
+
+_NO_TOPIC = b"\xff"  # sorts after every topic
+_TOPIC_WORDS = const(16)  # of RAM for a topic, where a message's number takes one
+
+
+class Replay(Worker):
+    def __init__(self, log: "ReplayLog", consumer: "Consumer", text: bytes) -> None:
+        """Bind START/FILTER, where START is all, after:ID, since:UNIX_TIME or last:COUNT."""
+        start, _, wanted = text.partition(b"/")
+        how, _, digits = start.partition(b":")
+        if start != b"all" and not (how in (b"after", b"since", b"last") and digits.isdigit()):
+            raise ValueError("a replay starts at all, after:ID, since:UNIX_TIME or last:COUNT")
+        router, backlog, number = log.router, log.backlog, int(digits or b"0")
+        self._compiled = consumer.compile(wanted)
+        if not any(True for _ in router.trie.filters(log.id)):
+            raise MidgeError("the replay log records no topics")
+        if how == b"after" and not backlog.position <= number <= router.store.log.seq:
+            raise MidgeError("the replay log does not reach message %d" % number)
+        if how == b"last" and number > router.limits.retained:
+            raise MidgeError("last:%d is more than limits.retained" % number)
+        if how == b"since" and not router.clock.date():
+            raise MidgeError("this node does not know the time")
+        self._log, self._consumer = log, consumer
+        self._since = number - EPOCH if how == b"since" else 0
+        self._sent = 0
+        # What is left to do. _run() keeps these current, so that it can start again.
+        self._after = number if how == b"after" else backlog.position
+        self._end = backlog.newest  # of what was stored; -1 once the consumer has been told
+        self._last_count = number if how == b"last" else -1
+        self._messages: Iterator[bool] | None = None
+        consumer.feed, consumer.window = self, router.store.window
+        router.store.log.urgent = True  # A reader is shown only what is on flash.
+        log.wake()
+        log.readers.append(self)  # last, so that a MemoryError leaves it out
+
+    def wake(self) -> None:
+        self._log.router.agenda.wake(self)
+
+    def settle(self, consumer: "Consumer", number: int, verdict: int) -> None:
+        self.wake()
+
+    def detach(self, consumer: "Consumer") -> None:
+        if self in self._log.readers:
+            self._log.readers.remove(self)
+
+    def starve(self) -> bool:
+        self._messages = None  # A generator does not outlive an exception.
+        return False
+
+    def work(self) -> bool:
+        for _ in range(self._log.router.limits.turn_records):
+            if not (self in self._log.readers and self._consumer.has_room()):
+                return False
+            self._messages = self._messages or self._run()
+            if not next(self._messages):
+                return False
+        return True
+
+    def _run(self) -> "Iterator[bool]":
+        """Read one record a step. Yield False when there is nothing more for now."""
+        router, backlog = self._log.router, self._log.backlog
+        store = router.store
+        while store.log.synced_seq < self._end and backlog.count:
+            yield True
+        if self._last_count >= 0:
+            yield from self._send_last(self._last_count, self._end)
+            self._after, self._last_count = self._end, -1
+        cursor, has_gap = Cursor(store.log, self._after), False
+        while True:
+            if 0 <= self._end <= cursor.seq:
+                self._consumer.caught_up(self._sent, False)
+                self._end = -1
+            if cursor.seq < backlog.position:
+                router.monitor.count("dropped/replay_overtaken")
+                has_gap = True
+                cursor.jump(backlog.position)
+            record = self._read(cursor, min(backlog.newest, store.log.synced_seq))
+            if record and self._send(record, has_gap):
+                has_gap = False
+            if not has_gap:
+                self._after = cursor.seq
+            yield self._end >= 0 or cursor.seq < backlog.newest
+
+    def _send_last(self, count: int, end: int) -> "Iterator[bool]":
+        """Find each topic's last few messages, then send them; as many topics at a time as fit."""
+        router, backlog = self._log.router, self._log.backlog
+        done_to = b""
+        while count and done_to != _NO_TOPIC:
+            last: dict[bytes, list[int]] = {}  # numbers, not totals: the log's start may move
+            room, beyond = router.limits.retained, _NO_TOPIC  # from beyond on, topics must wait
+            cursor = Cursor(router.store.log, backlog.position)
+            while cursor.seq < end:
+                record = self._read(cursor, end)
+                topic = topic_of(record) if record else b""
+                if record and done_to <= topic < beyond:
+                    numbers = last.setdefault(topic, [])
+                    room -= (len(numbers) < count) + _TOPIC_WORDS * (not numbers)
+                    numbers.append(cursor.seq)
+                    del numbers[:-count]
+                    while room < 0 and len(last) > 1:
+                        beyond = max(last)
+                        room += _TOPIC_WORDS + len(last.pop(beyond))
+                yield True
+            cursor.jump(backlog.position)
+            while last and cursor.seq < end:
+                record = self._read(cursor, end)
+                topic = topic_of(record) if record else b""
+                if record and topic in last and cursor.seq >= last[topic][0]:
+                    self._send(record, False)
+                yield True
+            done_to = beyond
+
+    def _read(self, cursor: Cursor, last: int) -> "memoryview | None":
+        record = cursor.read(last)
+        if record and self._log.backlog.options_in(record, cursor.seq) >= 0:
+            return record if matches(self._compiled, topic_of(record)) else None
+        return None
+
+    def _send(self, record: memoryview, has_gap: bool) -> bool:
+        router = self._log.router
+        log, message = router.store.log, read_message(record, router.clock).own()
+        if self._since > 0 and message.date < self._since:
+            return False
+        self._since = 0  # whatever follows is later, even if its date is unknown
+        if message.expired() or (message.first_chunk and not is_intact(log, message)):
+            return False
+        if has_gap:  # with the id, so that a reader can tell it from one that was published
+            message.properties += user_property(b"midge-gap", b"%d" % message.seq)
+        if message.date:
+            message.properties += user_property(b"midge-logged", b"%d" % (EPOCH + message.date))
+        message.retain = False
+        self._sent += 1
+        self._consumer.send(message, message.seq)
+        return True

@@ -1,0 +1,1 @@
+"""What every kind of neighbour shares: spool, interest, window and stamp."""

@@ -1,0 +1,315 @@
+"""One neighbour's spool and filters: a child's, the parent's or an upstream broker's.
+
+A message leaves the spool only when the neighbour has acknowledged it, and
+never goes back to the neighbour that it came from. The port moves the packets.
+
+What a durable subscriber wants waits through any outage, and so do Direct
+messages on their way up. Everything else is forgotten with the connection.
+"""
+
+from struct import unpack
+
+from midge.compat import TYPE_CHECKING, const
+from midge.core.destination import DROP, KEEP, NOW
+from midge.core.subscriber import Subscriber
+from midge.errors import MidgeError, StoreError
+from midge.forward.interest import DIRECT, DURABLE, Interest, may_cross
+from midge.forward.stamp import PARENT, came_from, is_handed_back
+from midge.mqtt.connection import check_topic
+from midge.store.backlog import SKIP
+from midge.store.records import read_message
+from midge.topics.filters import EITHER, compile_filter, is_exception, matches
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from typing import Any, Protocol
+
+    from midge.core.destination import Destination
+    from midge.core.node import Node
+    from midge.core.router import Router
+    from midge.forward.state import StateTopics
+    from midge.link.link import Link
+    from midge.message import Message
+
+    class Port(Protocol):
+        merges: bool  # a wide filter is advertised in place of the narrower ones that it covers
+
+        def wake(self) -> None:
+            """Have the forwarder's work() called after the commit."""
+
+        def has_room(self, qos: int) -> bool:
+            """Tell whether it takes a held message (1), or anything else (0)."""
+
+        def forward(self, message: Message, held: bool) -> None:
+            """Send a message. Once a held one is acknowledged, release its number."""
+
+        def wants(self, compiled: bytes) -> bool:
+            """Tell whether this filter may be advertised at all."""
+
+        def advertise(self, compiled: bytes, level: int) -> None: ...
+
+        def sweep(self, done: bool) -> None:
+            """Bracket a pass over all filters. One that it leaves out is withdrawn."""
+
+        def ask_again(self, asker: Destination, compiled: bytes) -> None:
+            """Have the retained values that are not kept here sent again; all, with no filter."""
+
+
+LASTING = const(0x20)  # an option bit: the message outlives the connection
+GAP = b"$SYS/mesh/gap/"  # and the name of the node whose spool has missed messages
+_RELEASES_MAX = const(256)  # that a power cut may undo; a peer's marks make that harmless
+_HEAD_BYTES = const(61)  # of a PUBLISH with a long stamp, beyond its topic, route and properties
+
+
+def _follow_interest(router: "Router") -> None:
+    earlier = router.on_interest
+
+    def tell_neighbours(destination: "Destination", compiled: bytes) -> None:
+        earlier(destination, compiled)
+        for other in router.neighbours:
+            if isinstance(other, Forwarder) and other.interest and other is not destination:
+                other.interest.changed(compiled)
+
+    router.on_interest = tell_neighbours
+
+
+class Forwarder(Subscriber):
+    online = False
+    port: "Port | None" = None
+    interest: "Interest | None" = None
+    link: "Link | None" = None  # under the port, if that is a peer
+    peer_name = b""
+    direct_mark: "Sequence[int]" = ()  # like the backlog's marks, but for Direct messages
+    # Filters for what the neighbour sends whether or not it is asked; None if it has not said.
+    unasked: "Sequence[bytes] | None" = None
+    overran = False  # the spool has missed messages, and so perhaps retained values
+    gap_options = LASTING | 1
+    _state: "StateTopics | None" = None
+    connected_at = _delivered_to = 0  # sequence numbers
+    _releases = 0
+    _saves_direct = False  # for the message being routed
+
+    def __init__(
+        self, node: "Node", kind: bytes, name: bytes, settings: "dict[str, Any] | None"
+    ) -> None:
+        """Claim or create a spool. It leads down if there are no settings, and otherwise up."""
+        router = node.router
+        found = [backlog for backlog in node.backlogs(kind) if backlog.name == name]
+        super().__init__(router, found[0] if found else None)
+        if not found:
+            try:
+                node.store.define(self.backlog, kind, name, b"")
+            except MidgeError:
+                super().remove()
+                raise
+        if not router.neighbours:
+            _follow_interest(router)
+        self.leads_up = settings is not None
+        self._node_name = node.name
+        self.hop = PARENT if self.leads_up else name  # in the route of what comes from it
+        self.deleted_at = self.backlog.newest  # for all that is known of what the spool holds
+        settings = settings or {}
+        self.backlog.quota = settings.get("quota", self.backlog.quota)
+        self.set_when_full(settings.get("when_full", SKIP))
+        texts = settings.get("export", ["#"] * self.leads_up)
+        self.export = [compile_filter(text.encode(), EITHER) for text in texts]
+        if settings.get("state"):
+            from midge.forward.state import StateTopics
+
+            self._state = StateTopics(self, settings["state"])
+        self.disconnect()
+        for compiled in self.export:
+            if not self.want(compiled, self.level(compiled)):
+                router.monitor.event("link/filter_refused", "no room to export %r" % compiled, True)
+        router.neighbours.append(self)
+
+    def connect(self, port: "Port", delivered_to: int = 0) -> None:
+        """Start sending, after the messages that the neighbour is known to have."""
+        self.disconnect()
+        self.port, self.online = port, True
+        self.interest = Interest(self, port)
+        self.connected_at, self._delivered_to = self.router.store.log.seq, delivered_to
+        self.rewind()
+
+    def disconnect(self) -> None:
+        self.interest = self.link = None
+        self.online = False
+        for compiled, _, level in list(self.router.trie.filters(self.id)):
+            if level != DURABLE:
+                self.want(compiled, 0)
+        self.port = None  # last, as a peer repeats all this until it has been done
+
+    def remove(self) -> None:
+        super().remove()
+        self.router.neighbours.remove(self)
+
+    def level(self, compiled: bytes) -> int:
+        return (self.router.trie.get(compiled, self.id) or (0, 0))[1]
+
+    def want(self, compiled: bytes, level: int) -> bool:
+        """Note how much the neighbour wants a filter, if there is room. An exported one stays."""
+        try:
+            if level == DURABLE or compiled in self.export:
+                self.subscribe(compiled, LASTING | 1, level)
+            elif level:
+                self.subscribe(compiled, int(level > DIRECT), level)
+            else:
+                self.unsubscribe(compiled)
+        except MidgeError:
+            return False
+        return True
+
+    def carries(self, message: "Message") -> bool:
+        """Tell whether a message is within the limits that a peer stated when they last met."""
+        packet_bytes, buffer_bytes, topic_bytes, levels = unpack("<4I", self.backlog.settings)
+        head = _HEAD_BYTES + len(message.topic) + len(message.stamp) + len(message.properties)
+        fits = message.size <= packet_bytes and head <= buffer_bytes
+        return fits and check_topic(message.topic, topic_bytes, levels)
+
+    def release(self, seq: int) -> None:
+        """Let go of a message. A long drain does not wait for a commit after every window."""
+        log = self.router.store.log
+        was_urgent = log.urgent
+        self.backlog.release(seq)
+        self._releases = (self._releases + 1) % _RELEASES_MAX
+        if self._releases and self.backlog.unread():
+            log.urgent = was_urgent
+        self.wake()
+
+    def has_delivered(self, seq: int) -> bool:
+        """Tell whether the spool holds nothing up to this number."""
+        backlog = self.backlog
+        is_sent = backlog.cursor.seq >= min(seq, backlog.newest)
+        return is_sent and not (backlog.flight and min(backlog.flight) <= seq)
+
+    def rewind(self) -> None:
+        self.backlog.rewind()
+        self.wake()
+
+    def wake(self) -> None:
+        if self.port:
+            self.port.wake()
+
+    def starve(self) -> bool:
+        return True  # Only Direct messages go out unstored, and the peer sees to its own stream.
+
+    def pick(self, message: "Message", options: int, origin: object) -> "Destination | None":
+        self._saves_direct = self.leads_up and options & LASTING > 0
+        is_wanted = origin is not self and (self.online or options & LASTING)
+        if not (is_wanted and may_cross(message.topic)):
+            return None
+        is_peer = message.is_repair and self.backlog.settings
+        if is_peer and (self.leads_up or came_from(message, self.hop)):
+            peer: Any = self.port
+            if peer:  # It is offered instead, as the neighbour may have a newer value.
+                peer.reconciler.offer(message.topic)
+                peer.wake()
+            return None
+        return self
+
+    def plan(self, message: "Message", qos: int) -> int:
+        backlog = self.backlog
+        if qos or (message.retain and not message.size):
+            return KEEP
+        is_large = message.first_chunk or message.size > 2 * self.router.limits.buffer_bytes
+        if self.link and message.topic.startswith(b"$SYS/node/") and not is_large:
+            return NOW  # ahead of the spool, or a node that is catching up would seem silent
+        if not (self._saves_direct or message.retain):
+            return super().plan(message, 0)
+        # A refusal could put what is in flight behind a retained value, and so undo it.
+        waits = backlog.unread() or is_large or (message.retain and backlog.flight)
+        if self.has_room(0) and not (waits or (self.link and self.link.is_stalled())):
+            return NOW
+        return KEEP if self.online or self._saves_direct else DROP
+
+    def tombstone(self, message: "Message") -> int:
+        self.deleted_at = self.router.store.log.seq + 1
+        # Peers set the backlog's settings when they first meet; a stranger has nothing to forget.
+        return LASTING | 1 if self.backlog.settings and not self.hides(message.topic) else 0
+
+    def gap_topic(self) -> bytes:
+        return GAP + self._node_name.encode()
+
+    def lose(self, cause: str, topic: bytes, is_guaranteed: bool) -> None:
+        """Record a message that was wanted beyond the link, and will not get there."""
+        backlog = self.backlog
+        self.router.monitor.blame(cause, backlog.name, topic)
+        self.router.losses.note(backlog.kind, backlog.name, 1, is_guaranteed)
+        self.router.losses.save()
+
+    def ask_for_retained(self, asker: "Destination", compiled: bytes) -> None:
+        if self.port and asker is not self and may_cross(compiled) and compiled[:1] != b"\xfe":
+            self.port.ask_again(asker, compiled)
+
+    def take_retained(self, message: "Message") -> None:
+        """Decide whether a value from the neighbour gets a copy here."""
+        retainer, interest = self.router.retainer, self.interest
+        if interest and message.size and not retainer.get(message.topic):
+            is_fresh = interest.keeps_fresh(message)
+            try:
+                message.is_passing = not (is_fresh and retainer.has_room(message))
+            except StoreError:
+                return  # The flash is failing, which the router deals with.
+            if message.is_passing:
+                self.router.store.retained.lacks_copies |= is_fresh or bool(
+                    interest.matching(message.topic)
+                )
+
+    def drop_copy(self, topic: bytes) -> None:
+        self.router.retainer.drop(topic)
+
+    def has_replaced(self, topic: bytes) -> bool:
+        """Tell whether the neighbour is known to hold a value whose copy is no longer here."""
+        return False
+
+    def hides(self, topic: bytes) -> bool:
+        """Tell whether not even the name of a topic may reach the neighbour."""
+        is_excepted = any(is_exception(f) and matches(f[1:], topic) for f in self.export)
+        return is_excepted or not may_cross(topic)
+
+    def has_room(self, qos: int) -> bool:
+        return self.port is not None and self.port.has_room(qos)
+
+    def deliver(self, message: "Message", options: int) -> None:
+        assert self.port
+        self.port.forward(message, False)
+
+    def work(self) -> bool:
+        router, backlog = self.router, self.backlog
+        for _ in range(router.limits.turn_records):
+            port = self.port
+            if self.interest and self.has_room(0) and self.interest.step():
+                continue
+            is_pruning = self.interest and self.interest.prune()
+            has_room = port and port.has_room(1) and not backlog.window_is_full(router.store.window)
+            if not (port and has_room and backlog.unread()):
+                if is_pruning:
+                    continue
+                return False
+            if self._state and self._state.look_ahead():
+                continue
+            record = backlog.next(1)
+            if record:
+                message = read_message(record, router.clock)
+                if self._is_due(message, backlog.options):
+                    port.forward(message, True)
+                else:
+                    backlog.release(message.seq)
+        return True
+
+    def _is_due(self, message: "Message", options: int) -> bool:
+        lasts = options & LASTING and (options & 3 or self.leads_up)
+        if message.seq <= self._delivered_to:
+            return False
+        if message.seq <= self.connected_at and not lasts:
+            self.lose("dropped/link_down", message.topic, options & 3 > 0)
+            return False
+        if message.topic.startswith(GAP) and not message.stamp:
+            self.overran = True
+        is_weak = message.retain and is_handed_back(message)
+        if is_weak and not self.router.retainer.get(message.own().topic):
+            return False  # deleted while it waited
+        if self._state and self._state.is_superseded(message):
+            self.router.monitor.count("dropped/superseded")
+            return False
+        return self._is_deliverable(message)

@@ -1,0 +1,192 @@
+"""Tells one neighbour which filters are wanted on this side of it.
+
+What it was told is not remembered, as the trie already holds the
+answer: a changed filter is looked up again and its verdict sent. Where the port merges,
+a filter that a wider one covers is withdrawn, but only once the wider one has been sent.
+
+A copy of one of the neighbour's retained values goes with the last filter that kept it fresh.
+"""
+
+from midge.compat import TYPE_CHECKING, const
+from midge.forward.stamp import came_from, is_from_upstream
+from midge.kernels import EXCEPTION, HIT, NEXT, PARENT, VALUE
+from midge.store.records import read_message
+from midge.topics.covers import covers
+from midge.topics.filters import is_exact, is_exception, matches
+
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+    from midge.forward.forwarder import Forwarder, Port
+    from midge.message import Message
+
+# How much a filter is wanted. 0 is not at all.
+DIRECT = const(1)
+CONNECTED = const(2)  # Guaranteed, while the link is up
+DURABLE = const(3)
+
+_CHANGES_MAX = const(32)  # beyond these, a full pass is as quick
+
+
+def may_cross(topic: bytes) -> bool:
+    """Tell whether a topic or filter means anything beyond its own node."""
+    if topic[:5] == b"$SYS/":
+        return topic[5:10] in (b"node/", b"mesh/")
+    return topic[:7] != b"$admin/"
+
+
+def is_anchored(compiled: bytes) -> bool:
+    """Tell whether a filter is one that a bridge passes on to its upstream brokers."""
+    first = compiled.split(b"/", 1)[0]
+    return first[:1] != b"$" and first[-1:] < b"\xfc"
+
+
+class Interest:
+    """Lives as long as one connection, and starts with a full pass."""
+
+    _must_prune = False
+    _pruning: "Iterator[memoryview] | None" = None
+
+    def __init__(self, forwarder: "Forwarder", port: "Port") -> None:
+        self._forwarder = forwarder
+        self._router = forwarder.router
+        self._port = port
+        self._changes: list[bytes] | None = None  # None: everything
+        self._steps: Iterator[None] | None = None
+        self._last = (b"", 0)
+        self._hiding: dict[bytes, None] = {}  # filters that were sent in place of narrower ones
+        self._has_hurried = False
+
+    def changed(self, compiled: bytes) -> None:
+        """Have a filter looked up again, or all of them if it is empty."""
+        changes, self._changes = self._changes, None  # which is right, too, if the heap runs out
+        if changes is not None and compiled:
+            if self._concerns(compiled) and compiled not in changes:
+                changes.append(compiled)
+            if len(changes) <= _CHANGES_MAX:
+                self._changes = changes
+        self._has_hurried = False
+        if self._changes != []:
+            self._port.wake()
+
+    def hurry(self) -> None:
+        """Send new filters at once, and leave the withdrawals to step()."""
+        if self._changes and not self._has_hurried:
+            self._has_hurried = True
+            for compiled in self._changes:
+                if self._port.has_room(0):
+                    self._settle(compiled, False)
+
+    def is_idle(self) -> bool:
+        return not self._steps and self._changes == []
+
+    def step(self) -> bool:
+        """Deal with one filter. Return False if there was nothing left to do."""
+        if self.is_idle():
+            return False
+        self._steps = self._steps or self._run()
+        for _ in self._steps:
+            return True
+        self._steps = None
+        return True
+
+    def keeps_fresh(self, message: "Message") -> bool:
+        """Tell whether the neighbour will say when a retained value of its own side changes."""
+        topic, unasked = message.topic, self._forwarder.unasked
+        if unasked is None or any(matches(compiled, topic) for compiled in unasked):
+            return True
+        filters = self.matching(topic)
+        return any(map(is_anchored, filters)) if is_from_upstream(message) else bool(filters)
+
+    def prune(self) -> bool:
+        """Look at one retained value. Return False if there was nothing left to do."""
+        if self._must_prune and not self._pruning:
+            self._router.retainer.flush()
+            self._pruning, self._must_prune = self._router.store.retained.scan(), False
+        for record in self._pruning or ():
+            message = read_message(record)
+            if message.stamp:
+                self._drop_if_stale(message.topic)
+            return True
+        self._pruning = None
+        return self._must_prune
+
+    def _drop_if_stale(self, topic: bytes) -> None:
+        retainer = self._router.retainer
+        message = retainer.get(topic)
+        if message and came_from(message, self._forwarder.hop) and not self.keeps_fresh(message):
+            self._router.store.retained.lacks_copies |= bool(self.matching(topic))
+            self._forwarder.drop_copy(topic)
+
+    def _concerns(self, compiled: bytes) -> bool:
+        return not is_exception(compiled) and may_cross(compiled) and self._port.wants(compiled)
+
+    def _run(self) -> "Iterator[None]":
+        wide = self._changes.pop(0) if self._changes else b""
+        if wide:
+            self._settle(wide, False)
+        else:
+            self._changes, self._hiding, self._last = [], {}, (b"", 0)
+            self._port.sweep(False)
+        if not wide or wide in self._hiding or (self._port.merges and self._may_cover_others(wide)):
+            self._hiding.pop(wide, None)
+            for number in list(self._router.destinations):
+                # A list of them would be strewn over the whole heap, and leave no gap for a frame.
+                for narrow in self._router.trie.newest_first(number):
+                    if not wide or (narrow != wide and covers(wide, narrow)):
+                        self._settle(narrow, bool(wide))
+                    yield
+        if wide:
+            self._settle(wide, True)
+        else:
+            self._port.sweep(True)
+        if wide and is_exact(wide):
+            self._drop_if_stale(wide)
+        elif self._forwarder.unasked is not None and not (wide and wide in self.matching(wide)):
+            self._must_prune = True
+
+    def _may_cover_others(self, wide: bytes) -> bool:
+        """Tell whether the trie branches after a filter's leading text, and so a pass is due."""
+        tree = self._router.trie.tree
+        node = 0 if is_exact(wide) else tree.find(wide + b"/")
+        stem = wide[: wide.replace(b"\xfd", b"\xfc").find(b"\xfc") + 1].rfind(b"/") + 1
+        return node > 0 and len(tree.path(tree.nodes.words[node + PARENT])) >= stem
+
+    def _settle(self, compiled: bytes, may_be_known: bool) -> None:
+        if self._concerns(compiled):
+            wanted = self.matching(compiled)
+            widest, level = compiled, wanted.get(compiled, 0)
+            for other, other_level in wanted.items() if self._port.merges else ():
+                if 0 < level <= other_level and covers(other, widest):
+                    widest, level = other, other_level
+            if (widest, level) != self._last and (level or may_be_known):
+                self._last = widest, level
+                self._port.advertise(widest, level)
+            if widest != compiled:
+                self._hiding[widest] = None
+                if may_be_known:
+                    self._port.advertise(compiled, 0)
+
+    def matching(self, compiled: bytes) -> "dict[bytes, int]":
+        """Return the levels of the filters that match this one's text, as all that cover it do."""
+        trie, wanted = self._router.trie, {}
+        tree, cells = trie.tree, trie.cells.words
+        for step in range(0, tree.walk(compiled, 0, len(compiled)), 2):
+            node, level = tree.trail[step], 0
+            cell = 0 if tree.trail[step + 1] else tree.nodes.words[node + VALUE]
+            text = tree.path(node)[:-1] if cell else b""
+            while cell and level < DURABLE:
+                if cells[cell + HIT] < EXCEPTION:
+                    level = max(level, self._level(text, cells[cell + HIT]))
+                cell = cells[cell + NEXT]
+            if level and self._concerns(text):
+                wanted[text] = level
+        return wanted
+
+    def _level(self, compiled: bytes, hit: int) -> int:
+        destination = self._router.destinations.get(hit >> 8)
+        if not destination or destination is self._forwarder or not destination.spreads:
+            return 0
+        if destination in self._router.neighbours:  # its tag is the level that it asked for
+            return (self._router.trie.get(compiled, destination.id) or (0, 0))[1]
+        return DIRECT if not hit & 3 else DURABLE if destination.backlog.kind else CONNECTED

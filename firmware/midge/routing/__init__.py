@@ -1,1 +1,0 @@
-"""Who gets a message, and whether at once or from the store."""
