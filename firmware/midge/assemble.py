@@ -75,7 +75,7 @@ def start(
         """Return the bytes of heap that the tables take."""
         assert medium and clock
         node = broker.node = Node(settings.get("name", "midge"), medium, clock, limits)
-        node.services += services
+        node.hooks.services += services
         node.store.progress = progress
         free = sizing.free_bytes() if ON_MICROPYTHON else 0
         _scan(recover, node, room)
@@ -92,7 +92,6 @@ def start(
 
     try:
         medium = medium or _scan(_open_medium, settings.get("store", {}), progress)
-        broker.on_close.append(medium.close)
         release(["midge.store.mount"])  # so that recovery's code can have its room
         if "packet_bytes" not in settings.get("limits", {}):  # what one backlog can hold
             quota = (medium.count * limits.backlog_percent // 100 - 1) * medium.segment_bytes
@@ -101,6 +100,13 @@ def start(
             _build_to_fit(broker, build)
         else:
             build(None)
+        broker.node.hooks.on_close.insert(0, medium.close)
+    except BaseException:
+        if hasattr(broker, "node"):
+            broker.node.hooks.close()
+        if medium:
+            medium.close()
+        raise
     finally:
         if broker.watchdog:
             broker.watchdog.release()
@@ -109,7 +115,7 @@ def start(
 
 def _build_to_fit(broker: "Broker", build: "Callable[[Any], int]") -> None:
     """Load all that the store holds, or else as much as leaves room to run."""
-    opened, room = len(broker.on_close), None
+    room = None
     for tenths in _RETRIES:
         try:
             held = build(room)
@@ -117,7 +123,7 @@ def _build_to_fit(broker: "Broker", build: "Callable[[Any], int]") -> None:
                 break
         except MemoryError:
             pass
-        _dismantle(broker, opened)
+        _dismantle(broker)
         room = sizing.shares(sizing.free_bytes() * tenths // 10)
     else:
         held = build(room)
@@ -136,7 +142,7 @@ def _count_sockets(most: int) -> int:
     return max(1, free_sockets(most + 1) - 1)
 
 
-def _dismantle(broker: "Broker", opened: int) -> None:
+def _dismantle(broker: "Broker") -> None:
     """Give up a node that has served nobody. To the store, that is a power cut."""
     if hasattr(broker, "node"):
         # Emptied, as a stale pointer on the C stack can keep any one object alive.
@@ -145,8 +151,7 @@ def _dismantle(broker: "Broker", opened: int) -> None:
         for table in tables:
             table.clear()
         trie.__init__()  # type: ignore[misc]
-    while len(broker.on_close) > opened:
-        broker.on_close.pop()()
+        broker.node.hooks.close()
     for name in ("node", "server", "loop", "listeners", "messaging"):
         if hasattr(broker, name):
             delattr(broker, name)
@@ -240,7 +245,7 @@ def _assemble(broker: "Broker", node: Node, settings: "dict[str, Any]") -> None:
 
         broker.server.burst = Burst(node)
     broker.listeners = []
-    broker.on_close.append(broker.server.drop_connections)
+    broker.node.hooks.on_close.append(broker.server.drop_connections)
     for feature in _FEATURES:
         if any(settings.get(key) not in (None, False, []) for key in feature[1:]):
             __import__(feature[0], None, None, ["install"]).install(broker, settings)
@@ -275,5 +280,5 @@ def _listen(broker: "Broker", settings: "dict[str, Any]", has_users: bool) -> No
         )
     listener = Listener(broker.loop, broker.server, settings)
     broker.listeners.append(listener)
-    broker.on_close.append(listener.close)
+    broker.node.hooks.on_close.append(listener.close)
     listener.open()

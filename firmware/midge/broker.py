@@ -1,15 +1,8 @@
-"""The broker as an application sees it."""
-
-import json
+"""The broker as an application sees it: its calls, and the loop that takes the turns."""
 
 from midge.compat import TYPE_CHECKING
-from midge.core.destination import ECHO
-from midge.core.router import FULL, NO_SUCH_QUEUE, SKIPPED
-from midge.errors import SHORTAGES, MidgeError, StoreError, StoreFull
-from midge.local import Subscription, Timer
-from midge.message import Message
-from midge.mqtt.connection import check_topic
-from midge.topics.filters import EITHER, compile_filter
+from midge.core.router import SKIPPED
+from midge.errors import SHORTAGES, MidgeError, StoreError
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
@@ -17,9 +10,9 @@ if TYPE_CHECKING:
 
     from midge.board.watchdog import Watchdog
     from midge.clock import Clock
+    from midge.core.callbacks import Timer
     from midge.core.node import Node
     from midge.features.messaging.messaging import Messaging
-    from midge.io.aio import Alarm
     from midge.io.loop import Loop
     from midge.io.tcp import Listener
     from midge.local import Publication
@@ -31,12 +24,6 @@ if TYPE_CHECKING:
 
 
 _MESSAGING_PREFIXES = "$queue $endpoint $get $new $latest $replay"
-
-
-def encode_payload(payload: object) -> bytes:
-    if isinstance(payload, (bytes, bytearray, memoryview)):
-        return bytes(payload)
-    return (payload if isinstance(payload, str) else json.dumps(payload)).encode()
 
 
 class Broker:
@@ -56,17 +43,20 @@ class Broker:
         """Open the store and the listeners. The other arguments are for simulations."""
         from midge.assemble import start
 
-        self.on_close: list[Callable[[], object]] = []  # called last first
-        self.on_error: Callable[[Exception], object] = self._report
-        self.is_open = True
-        self._in_turn = self._joins_commit = False
-        self._wait_ms = 0
-        self._alarm: Alarm | None = None
-        try:
-            start(self, settings or {}, medium, clock)
-        except BaseException:
-            self._shut()
-            raise
+        start(self, settings or {}, medium, clock)
+
+    @property
+    def is_open(self) -> bool:
+        return self.node.application.is_open
+
+    @property
+    def on_error(self) -> "Callable[[Exception], object]":
+        """Is called with whatever a callback raises."""
+        return self.node.application.on_error
+
+    @on_error.setter
+    def on_error(self, handler: "Callable[[Exception], object]") -> None:
+        self.node.application.on_error = handler
 
     def publish(
         self,
@@ -81,57 +71,14 @@ class Broker:
         Unless qos is 0, this returns once the message is stored. It returns False if a
         full backlog has missed it, and raises StoreFull if one is set to refuse its publishers.
         """
-        message = self.compose(topic, payload, qos, retain)
+        application = self.node.application
+        message = application.compose(topic, payload, qos, retain)
         if expiry is not None:
             message.expiry = min(max(0, int(expiry)), 0x3FFFFFFF)
-        return self.route(message) != SKIPPED
-
-    def compose(self, topic: str, payload: object, qos: int, retain: bool) -> Message:
-        limits = self.node.limits
-        message = Message(topic.encode(), encode_payload(payload), qos, bool(retain))
-        if not check_topic(message.topic, limits.topic_bytes, limits.topic_levels):
-            raise ValueError(
-                "cannot publish to %r: a topic has 1 to %d bytes, up to %d levels, and no + or #"
-                % (topic, limits.topic_bytes, limits.topic_levels)
-            )
-        if qos not in (0, 1, 2):
-            raise ValueError("qos is %r, but must be 0, 1 or 2" % qos)
-        if message.size > limits.packet_bytes:
-            raise ValueError(
-                "the payload is %d bytes, limit is %d; send less or raise limits.packet_bytes"
-                % (message.size, limits.packet_bytes)
-            )
-        return message
-
-    def route(self, message: Message, origin: object = None) -> int:
-        """Publish a message that has been checked, and return its MQTT 5 reason code."""
-        node = self.node
-        if not self.is_open:
-            raise MidgeError("the broker is closed")
-        in_turn, self._in_turn = self._in_turn, True
-        if not in_turn:
-            node.clock.update()
-            self.wake()
-        try:
-            if not in_turn:  # such as what the start has left for the first turn
-                node.agenda.run_actions()
-            reason = node.router.route(message, origin, message.qos == 2)
-            refusal = node.router.refusal
-            if not self._joins_commit:
-                node.agenda.run_actions()
-                if message.qos and node.store.log.urgent:
-                    node.store.commit()
-        except Exception:  # not Ctrl-C, which may land anywhere: see _stop()
-            self._in_turn = in_turn
-            raise
-        self._in_turn = in_turn
-        if not self.is_open:  # by a callback
+        reason = application.route(message)
+        if not application.is_open:  # A callback has closed the broker.
             self.close()
-        if reason == FULL:
-            raise StoreFull(refusal)
-        if reason == NO_SUCH_QUEUE:
-            raise MidgeError("there is no queue at %r" % message.topic.decode())
-        return reason
+        return reason != SKIPPED
 
     def subscribe(
         self,
@@ -147,23 +94,11 @@ class Broker:
                     raise MidgeError("%s must stand alone, and needs messaging = true" % text)
                 consumer: Cancellable = self.messaging.subscribe(text, callback)
                 return consumer
-        all_compiled = [compile_filter(text.encode(), EITHER) for text in texts]
-        subscription = Subscription(self, callback)
-        try:
-            for compiled in all_compiled:
-                subscription.subscribe(compiled, ECHO | 1)
-                if retained:
-                    subscription.want_retained(compiled, 1)
-        except MidgeError:
-            subscription.cancel()
-            raise
-        self.wake()
-        return subscription
+        return self.node.application.subscribe(texts, callback, retained)
 
-    def every(self, seconds: float, callback: "Callable[[], object]") -> Timer:
+    def every(self, seconds: float, callback: "Callable[[], object]") -> "Timer":
         """Have callback() called after each period."""
-        self.wake()
-        return Timer(self, seconds, callback)
+        return self.node.application.every(seconds, callback)
 
     def set_time(self, unix_seconds: int) -> None:
         """Tell the broker the time, so that it can date messages: also those stored since boot."""
@@ -172,10 +107,7 @@ class Broker:
 
     def poll(self, timeout_ms: int = 0) -> int:
         """Take one turn, waiting at most so long for input. Return the time until one is due."""
-        if self._in_turn or not self.is_open:
-            raise MidgeError("cannot poll from a callback, or once closed")
-        self._wait(timeout_ms if timeout_ms < self._wait_ms else self._wait_ms)
-        self._in_turn = True
+        self._begin_turn(timeout_ms)
         try:
             self.loop.dispatch()
         except SHORTAGES:  # The streams that were not reached are still ready in the next turn.
@@ -184,29 +116,31 @@ class Broker:
             self._shut()
             raise
         try:
-            self._wait_ms = self.node.end_turn()
+            self.node.agenda.wait_ms = self.node.end_turn()
         except BaseException:
-            self._shut()  # RAM is in doubt, so it ends as a power cut would
+            self._shut()  # RAM is in doubt, so the broker ends as it would in a power cut.
             raise
-        self._in_turn = False
-        if not self.is_open:  # by a callback
+        self.node.application.is_in_turn = False
+        if not self.node.application.is_open:  # A callback has closed the broker.
             self.close()
-        return self._wait_ms
+        return self.node.agenda.wait_ms
 
     def run(self) -> None:
         """Serve until close() or Ctrl-C."""
+        application, agenda = self.node.application, self.node.agenda
         try:
             self._start()
-            while self.is_open:
-                self.poll(self._wait_ms)
+            while application.is_open:
+                self.poll(agenda.wait_ms)
         finally:
             self._stop()
 
     async def serve(self) -> None:
         """Serve beside other asyncio tasks, until close() or cancellation."""
-        from midge.io.aio import Alarm
+        from midge.io.aio import Alarm  # asyncio is large, and most boards never need it.
 
-        self._alarm = alarm = Alarm(self.loop)
+        alarm = Alarm(self.loop)
+        self.node.agenda.ring = alarm.ring
         try:
             self._start()
             while self.is_open:
@@ -217,55 +151,36 @@ class Broker:
 
     def wake(self) -> None:
         """Have a turn taken soon, because something was done outside one."""
-        self._wait_ms = 0
-        if self._alarm is not None:
-            self._alarm.ring()
+        self.node.agenda.request_turn()
 
     def close(self) -> None:
         """Commit, say goodbye to every client, and release the ports and the store."""
-        self.is_open = False
-        if self.on_close and not self._in_turn:
-            self._in_turn = True
+        node = self.node
+        node.application.is_open = False
+        if node.hooks.on_close and not node.application.is_in_turn:
+            node.application.is_in_turn = True
             try:
-                self.node.end_turn()
+                node.end_turn()
                 self.server.close()
-                self.node.end_turn()
-                self.node.flush()
+                node.end_turn()
+                node.flush()
             except StoreError:
-                pass  # the store has reported it, and nothing that was acknowledged is waiting
+                pass  # The store has reported it, and nothing that was acknowledged is waiting.
             finally:
                 self._shut()
 
-    def call(self, callback: "Callable[[Any], object]", argument: object) -> None:
-        """Run a subscriber's callback, whose publications join the turn's commit."""
-        before, self._joins_commit = self._joins_commit, True
-        try:  # as shield(), whose frame a Pico's stack cannot spare
-            callback(argument)  # A star would need heap, and a failure would pass for its own.
-        except Exception as error:
-            self._complain(error)
-        self._joins_commit = before
-
-    def shield(self, callback: "Callable[..., object]", *arguments: object) -> None:
-        """Run the application's code, and report what it raises."""
-        try:
-            callback(*arguments)
-        except Exception as error:
-            self._complain(error)
+    def _begin_turn(self, timeout_ms: int) -> None:
+        application, due_ms = self.node.application, self.node.agenda.wait_ms
+        if application.is_in_turn or not application.is_open:
+            raise MidgeError("cannot poll from a callback, or once closed")
+        self._wait(timeout_ms if timeout_ms < due_ms else due_ms)
+        application.is_in_turn = True
 
     def _wait(self, timeout_ms: int) -> None:
         try:
             self.loop.wait(timeout_ms)
         except MemoryError:
             self.node.monitor.is_heap_short = True
-
-    def _complain(self, error: Exception) -> None:
-        try:
-            self.on_error(error)
-        except MemoryError:  # Or the callback would be run a second time.
-            self.node.monitor.is_heap_short = True
-
-    def _report(self, error: Exception) -> None:
-        self.node.monitor.event("application/error", "a callback raised %r" % error, True)
 
     def _start(self) -> None:
         if self.watchdog:
@@ -274,12 +189,11 @@ class Broker:
     def _stop(self) -> None:
         if self.watchdog:
             self.watchdog.release()
-        if self._in_turn:  # cut short: see poll()
+        if self.node.application.is_in_turn:  # Ctrl-C has cut a turn short, so RAM is in doubt.
             self._shut()
         self.close()
 
     def _shut(self) -> None:
-        self.is_open = False
+        self.node.application.is_open = False
         self.wake()
-        while self.on_close:
-            self.on_close.pop()()
+        self.node.hooks.close()

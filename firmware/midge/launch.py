@@ -84,7 +84,7 @@ def open_broker(settings: "dict[str, Any]") -> "Broker":
     broker = Broker(settings)
     broker.node.agenda.run_actions()  # The application may publish before the first turn.
     gc.collect()
-    broker.node.services.append(_Collector(broker))
+    broker.node.hooks.services.append(_Collector(broker))
     return broker
 
 

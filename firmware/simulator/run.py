@@ -37,7 +37,7 @@ def main(descriptor: int) -> None:
         del settings
 
         def stop(events: int) -> None:
-            broker.on_close.insert(0, sys.exit)  # out of the application's own loop too
+            broker.node.hooks.on_close.insert(0, sys.exit)  # out of the application's own loop too
             broker.close()
 
         broker.loop.watch(signals, stop)

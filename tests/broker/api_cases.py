@@ -260,7 +260,7 @@ def case_a_turn_that_is_interrupted_releases_the_ports_and_the_store():
         raise KeyboardInterrupt
 
     board, closed = Board(), []
-    board.broker.on_close.append(lambda: closed.append(True))
+    board.broker.node.hooks.on_close.append(lambda: closed.append(True))
     board.broker.every(1, interrupt)
     board.now = 1000
     try:

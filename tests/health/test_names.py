@@ -17,7 +17,7 @@ def setup(broker):
         _, _, route, topic = request.topic.encode().split(b"/", 3)
         message = Message(b"$SYS/" + topic, request.payload, 1, b"presence" in topic)
         message.stamp = stamp.make(1, 1, 0, 0, route) if route else b""
-        broker.route(message)
+        broker.node.application.route(message)
 
     broker.subscribe("$say/%s/#" % broker.node.name, say)
 """

@@ -286,7 +286,7 @@ def test_a_node_reports_only_as_itself(tmp_path):
     for name, route in [("coop", b"coop"), ("barn", b"barn"), ("root", b"root"), ("pen", b"")]:
         message = Message(b"$SYS/node/" + name.encode(), cbor2.dumps({**false, "name": name}))
         message.stamp = stamp.make(1, 1, 0, 0, route)
-        shed.broker.route(message)
+        shed.broker.node.application.route(message)
         mesh.run(300)
     own, *others = collector.reports()
     assert [(r["name"], r["clients"]) for r in others] == [("barn", 0), ("coop", 0), ("shed", 0)]

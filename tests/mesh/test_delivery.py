@@ -232,7 +232,7 @@ def test_properties_cross_and_expiry_keeps_counting(mesh, chain):
     for expiry in 5, 100:
         message = Message(b"a", b"%d" % expiry, 1)
         message.expiry, message.properties = expiry, b"\x03\0\4text"
-        pico.attempt(lambda message=message: pico.broker.route(message))
+        pico.attempt(lambda message=message: pico.broker.node.application.route(message))
     mesh.run(20000)
     plug_in(mesh)
     (message,) = inbox.received
@@ -263,7 +263,7 @@ def test_each_hop_adds_its_sender_to_the_origin(mesh, chain):
     inbox = root.listen("a")
     forged = Message(b"a", b"", 1)
     forged.stamp = stamp.make(1, 2, 0, 3, b"barn")
-    esp.attempt(lambda: esp.broker.route(forged))
+    esp.attempt(lambda: esp.broker.node.application.route(forged))
     pico.publish("a", b"")
     mesh.settle()
     origins = [dict(stamp.describe(m, root.broker.node))["origin"] for m in inbox.received]

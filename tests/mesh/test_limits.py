@@ -87,7 +87,7 @@ def test_what_the_parent_cannot_take_stops_nothing_here(mesh, chain):
     wordy = Message(b"a", b"", 1)
     wordy.properties = b"\x03\x03\x20" + b"x" * 800
     for message in wordy, Message(b"a", bytes(4001), 1), Message(b"a", b"next", 1):
-        esp.attempt(lambda message=message: esp.broker.route(message))
+        esp.attempt(lambda message=message: esp.broker.node.application.route(message))
     mesh.settle()
     assert (local.payloads, above.payloads) == ([b"", bytes(4001), b"next"], [b"next"])
     assert dead_messages(esp) == [("a", b""), ("a", bytes(4001))]

@@ -154,7 +154,7 @@ def get(site, text, within_ms):
 @pytest.mark.parametrize(("weather", "within_ms"), [({}, 900), ({"baud": 9600}, 29_000)])
 def test_get_waits_as_long_as_the_links_need(weather, within_ms):
     top, bottom = chain(**weather)
-    services = [len(site.broker.node.services) for site in top.mesh.sites]
+    services = [len(site.broker.node.hooks.services) for site in top.mesh.sites]
     for fill in b"ab":  # the second time, there are stale copies below
         values = {f"s/{n}": bytes([fill]) * 100 for n in range(40)}
         for topic, value in values.items():
@@ -162,7 +162,7 @@ def test_get_waits_as_long_as_the_links_need(weather, within_ms):
         assert get(bottom, "s/+", within_ms) == values
         top.mesh.settle()
     assert get(bottom, "none", within_ms) == {}
-    assert [len(site.broker.node.services) for site in top.mesh.sites] == services
+    assert [len(site.broker.node.hooks.services) for site in top.mesh.sites] == services
 
 
 def test_get_says_so_when_it_stops_waiting():

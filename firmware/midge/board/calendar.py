@@ -22,7 +22,7 @@ def use_clock(broker: "Broker", read: "Callable[[], Sequence[int]]") -> None:
         if date[0] >= 2025:
             broker.set_time(_unix_seconds(*date))
 
-    broker.shield(refresh)
+    broker.node.application.shield(refresh)
     broker.every(_REFRESH_SECONDS, refresh)
 
 

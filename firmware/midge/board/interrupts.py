@@ -34,7 +34,7 @@ class InterruptPublisher:
         self._ring = array("i", [0] * (capacity + 1))
         self._head = self._tail = 0
         self._lost = self._counted = 0
-        broker.node.services.append(self)
+        broker.node.hooks.services.append(self)
 
     def put(self, value: int) -> bool:
         """Safe in a hard interrupt. Return False, and count the loss, if the ring is full."""
@@ -52,7 +52,9 @@ class InterruptPublisher:
             self._broker.node.monitor.count("dropped/interrupt", lost - self._counted)
             self._counted = lost
         if self._tail != self._head:
-            self._broker.node.agenda.later(self._broker.call, self._drain, None)  # in one commit
+            self._broker.node.agenda.later(
+                self._broker.node.application.call, self._drain, None
+            )  # in one commit
         return _LOOK_MS
 
     def _drain(self, _: object) -> None:

@@ -19,7 +19,7 @@ _UNSYNCHRONISED = const(3)
 
 
 def install(broker: "Broker", settings: "dict[str, Any]") -> None:
-    broker.node.chores.append(Ntp(broker, settings["ntp"]).check)
+    broker.node.hooks.chores.append(Ntp(broker, settings["ntp"]).check)
 
 
 class Ntp:
@@ -32,7 +32,7 @@ class Ntp:
         self._socket: Any = None  # only while a question is out, as a board has few
         self._seconds_left = 0
         self._retry_seconds = _RETRY_SECONDS
-        broker.on_close.append(self._close)
+        broker.node.hooks.on_close.append(self._close)
 
     def check(self) -> None:
         """Call once a second."""

@@ -43,6 +43,14 @@ class Agenda:
         self.actions: list[tuple[Callable[..., object], tuple[Any, ...]]] = []
         self.workers: Worker | None = None
         self._is_running = False
+        self.wait_ms = 0  # that the loop may sleep before the next turn
+        self.ring: Callable[[], object] | None = None  # wakes a loop that runs under asyncio
+
+    def request_turn(self) -> None:
+        """Have a turn taken soon, because something was done outside one."""
+        self.wait_ms = 0
+        if self.ring is not None:
+            self.ring()
 
     def later(self, action: "Callable[..., object]", *arguments: "Any") -> None:
         """Have an action run. It is run again if it raises MemoryError."""

@@ -88,7 +88,7 @@ class Destination(Worker):
         router = self.router
         before = router.trie.get(compiled, self.id)
         while not (before or self._make_room_for(compiled)):
-            if not router.free_filters(self):
+            if not router.reclaim_filters(self):
                 router.monitor.blame(
                     "refused/subscriptions", self.backlog.name, filter_text(compiled)
                 )
@@ -97,7 +97,9 @@ class Destination(Worker):
             router.trie.add(compiled, self.id, options, tag)
         elif before != (options, tag):
             self._store_filter(compiled, options, tag)
-        router.on_interest(self, compiled)  # even if it is not new, as the last try may have failed
+        router.announce_interest(
+            self, compiled
+        )  # even if it is not new, as the last try may have failed
         return not before
 
     def _store_filter(self, compiled: bytes, options: int, tag: int) -> None:
@@ -106,7 +108,7 @@ class Destination(Worker):
             try:
                 return router.store.subscribe(self.backlog, compiled, options, tag)
             except StoreFull:
-                if not router.free_filters(self):
+                if not router.reclaim_filters(self):
                     text = filter_text(compiled)
                     router.monitor.blame("refused/store_full", self.backlog.name, text)
                     raise
@@ -128,7 +130,7 @@ class Destination(Worker):
             router.store.unsubscribe(self.backlog, compiled)
         else:
             router.trie.remove(compiled, self.id)
-        router.on_interest(self, compiled)
+        router.announce_interest(self, compiled)
         return True
 
     def remove(self) -> None:
@@ -137,7 +139,7 @@ class Destination(Worker):
         if router.destinations.get(self.id) is not self:  # A MemoryError came after it had gone.
             return
         for compiled, _, _ in router.trie.filters(self.id):
-            router.on_interest(self, compiled)
+            router.announce_interest(self, compiled)
         router.store.delete(self.backlog)
         router.trie.remove_all(self.id)
         del router.destinations[self.id]

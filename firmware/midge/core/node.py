@@ -6,6 +6,7 @@ commits once and writes once to each peer.
 
 from midge.compat import TYPE_CHECKING, const
 from midge.core import losses
+from midge.core.application import Application
 from midge.core.router import Router
 from midge.errors import SHORTAGES, StoreError, mend_imports
 from midge.message import Message
@@ -15,16 +16,12 @@ from midge.topics.trie import Trie
 
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from typing import Protocol
 
     from midge.clock import Clock
+    from midge.core.hooks import Service
     from midge.limits import Limits
     from midge.store.backlog import Backlog
     from midge.store.medium import Medium
-
-    class Service(Protocol):
-        def tick(self, now: int) -> int:
-            """Do what is due, and return the milliseconds until the next call is needed."""
 
 
 _IDLE_MS = const(500)  # short enough for the chores to run in every second
@@ -42,9 +39,9 @@ class Node:
         self.memory = self.router.memory
         self.agenda = self.router.agenda
         self.inbox = memoryview(bytearray(limits.buffer_bytes))  # every connection reads into it
-        self.services: list[Service] = []  # ticked after every commit
-        self.chores: list[Callable[[], object]] = []  # run once a second, before the commit
-        self.chores.append(self.router.losses.each_second)
+        self.hooks = self.router.hooks
+        self.hooks.chores.append(self.router.losses.each_second)
+        self.application = Application(self.router)
         self._kinds = losses.KIND  # of backlogs that need no destination
         self.log: Callable[[str], object] = print
         self._chores_at = self._flushed_at = self._wait_ms = 0
@@ -112,7 +109,7 @@ class Node:
     def _do_chores(self) -> bool:
         """Return whether it is time to store what nobody is waiting for."""
         self._chores_at = self.clock.uptime
-        for chore in self.chores:
+        for chore in self.hooks.chores:
             try:
                 chore()
             except SHORTAGES:
@@ -124,7 +121,7 @@ class Node:
 
     def _tick_services(self) -> None:
         self._wait_ms = _IDLE_MS
-        for service in self.services:
+        for service in self.hooks.services:
             wait_ms = self._tick(service)
             if wait_ms < self._wait_ms:
                 self._wait_ms = wait_ms

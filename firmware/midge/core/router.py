@@ -8,6 +8,7 @@ from midge.compat import TYPE_CHECKING, const
 from midge.core.admission import Admission
 from midge.core.agenda import Agenda
 from midge.core.destination import KEEP, NOW, name_of
+from midge.core.hooks import Hooks
 from midge.core.losses import Losses
 from midge.core.retainer import Retainer
 from midge.errors import SHORTAGES, StoreError
@@ -48,6 +49,7 @@ class Router:
         self.clock = clock
         self.limits = limits
         self.monitor = monitor
+        self.hooks = Hooks()
         self.agenda = Agenda(monitor)
         self.memory = Memory()
         self.copied = 0  # bytes of the message being routed that outboxes may have to hold
@@ -61,18 +63,8 @@ class Router:
         self.spare_ids: list[int] = []
         self._next_id = 0
         self.refusal = ""  # why the last FULL was returned
-        # Access rules: given the count of trie.hits and the publisher, if any, takes out the
-        # subscribers that may not see the topic. Returns the new count, or -1 to forbid it.
-        self.screen: Callable[[int, object], int] | None = None
-        # Told that a destination's filter has changed, or is about to go.
-        self.on_interest: Callable[[Destination, bytes], object] = _ignore
-        # A VPN's quota: whether a message may join a backlog, or be retained if that is None.
-        self.allows: Callable[[Message, Backlog | None], bool] = lambda message, backlog: True
         # Sees each message on a $ topic first. Returns its reason code, or None to have it routed.
         self.intercept: Callable[[Message, object], int | None] = _ignore
-        # Asked when a destination finds no room for a filter. Returns whether it has made some.
-        self.free_filters: Callable[[Destination], object] = _ignore
-        self.on_retain: Callable[[Message, object], object] = _ignore
 
     def new_id(self) -> int:
         if self.spare_ids:
@@ -101,7 +93,28 @@ class Router:
     def match(self, topic: bytes, origin: object = None) -> int:
         """Fill trie.hits with those who may see a topic. Return their number, or -1."""
         count = self.trie.match(topic, 0, len(topic))
-        return count if self.screen is None else self.screen(count, origin)
+        return self.screen(count, origin) if self.hooks.screens else count
+
+    def screen(self, count: int, origin: object) -> int:
+        """Take those who may not see the topic out of trie.hits. Return what is left, or -1."""
+        for screen in self.hooks.screens:
+            if count >= 0:
+                count = screen(count, origin)
+        return count
+
+    def allows(self, message: "Message", backlog: "Backlog | None") -> bool:
+        """Tell whether every quota lets a message join a backlog, or be retained if it is None."""
+        for quota in self.hooks.quotas:  # noqa: SIM110 - A generator would allocate.
+            if not quota(message, backlog):
+                return False
+        return True
+
+    def reclaim_filters(self, asker: "Destination") -> bool:
+        return any(reclaim(asker) for reclaim in self.hooks.filter_reclaimers)
+
+    def announce_interest(self, destination: "Destination", compiled: bytes) -> None:
+        for listener in self.hooks.on_interest:
+            listener(destination, compiled)
 
     def route(
         self,
@@ -154,8 +167,8 @@ class Router:
         for backlog in stored:  # Only now, as after a receipt nobody sends the message again.
             self.destinations[backlog.id].wake()
             self.trim(backlog)
-        if retain:
-            self.on_retain(message, origin)
+        for listener in self.hooks.on_retain if retain else ():
+            listener(message, origin)
         return FULL if self.refusal else reason
 
     def trim(self, backlog: "Backlog") -> None:

@@ -15,10 +15,9 @@ from midge.core.subscriber import Subscriber
 from midge.errors import MidgeError, StoreError
 from midge.forward.interest import DIRECT, DURABLE, Interest, may_cross
 from midge.forward.stamp import PARENT, came_from, is_handed_back
-from midge.mqtt.connection import check_topic
 from midge.store.backlog import SKIP
 from midge.store.records import read_message
-from midge.topics.filters import EITHER, compile_filter, is_exception, matches
+from midge.topics.filters import EITHER, check_topic, compile_filter, is_exception, matches
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -26,7 +25,6 @@ if TYPE_CHECKING:
 
     from midge.core.destination import Destination
     from midge.core.node import Node
-    from midge.core.router import Router
     from midge.forward.state import StateTopics
     from midge.link.link import Link
     from midge.message import Message
@@ -61,16 +59,10 @@ _RELEASES_MAX = const(256)  # that a power cut may undo; a peer's marks make tha
 _HEAD_BYTES = const(61)  # of a PUBLISH with a long stamp, beyond its topic, route and properties
 
 
-def _follow_interest(router: "Router") -> None:
-    earlier = router.on_interest
-
-    def tell_neighbours(destination: "Destination", compiled: bytes) -> None:
-        earlier(destination, compiled)
-        for other in router.neighbours:
-            if isinstance(other, Forwarder) and other.interest and other is not destination:
-                other.interest.changed(compiled)
-
-    router.on_interest = tell_neighbours
+def _tell_neighbours(destination: "Destination", compiled: bytes) -> None:
+    for other in destination.router.neighbours:
+        if isinstance(other, Forwarder) and other.interest and other is not destination:
+            other.interest.changed(compiled)
 
 
 class Forwarder(Subscriber):
@@ -102,8 +94,8 @@ class Forwarder(Subscriber):
             except MidgeError:
                 super().remove()
                 raise
-        if not router.neighbours:
-            _follow_interest(router)
+        if _tell_neighbours not in node.hooks.on_interest:
+            node.hooks.on_interest.append(_tell_neighbours)
         self.leads_up = settings is not None
         self._node_name = node.name
         self.hop = PARENT if self.leads_up else name  # in the route of what comes from it

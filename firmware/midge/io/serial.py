@@ -32,7 +32,7 @@ class SerialPort:
         self.link = SerialLink(self._write, baud, None, ring, frame_bytes)
         self.link.delivers_at_once = False
         self._watch()
-        broker.node.chores.append(self._watch)
+        broker.node.hooks.chores.append(self._watch)
 
     def _watch(self) -> None:
         if self._source not in self._loop.watched:

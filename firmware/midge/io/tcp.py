@@ -105,7 +105,7 @@ class Listener:
             raise MidgeError("a listener names a VPN, but there are no vpns")
         self.loop = loop
         self.server = server
-        server.node.chores.append(self._drain)
+        server.node.hooks.chores.append(self._drain)
         # Only a cable is trusted without a login.
         self.settings: dict[str, Any] = dict(settings, admin=False)
         self._socket: Any = None

@@ -27,7 +27,7 @@ class Terminal(SerialPort):
         self._path, self._is_new = path, True
         device = _open_raw(path)
         super().__init__(broker, device, device, baud, ring)
-        broker.on_close.append(self._close)
+        broker.node.hooks.on_close.append(self._close)
 
     def _watch(self) -> None:
         if not (self._is_new or self._source in self._loop.watched):  # it has hung up

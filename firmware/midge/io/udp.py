@@ -32,7 +32,7 @@ class _Socket:
         self._node = broker.node
         self._links: list[Link] = []
         self._socket: Any = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
-        broker.on_close.append(self._socket.close)
+        broker.node.hooks.on_close.append(self._socket.close)
         self._socket.setblocking(False)
         if address:
             self._socket.bind(address)
@@ -94,7 +94,7 @@ def call(broker: "Broker", settings: "dict[str, Any]", attach: "Callable[[Link],
             next_look_up = node.clock.uptime + min(node.clock.uptime + 1, _LOOK_UP_SECONDS)
 
     find_parent()
-    node.chores.append(find_parent)
+    node.hooks.chores.append(find_parent)
     attach(sock.carry(link))
 
 

@@ -35,8 +35,8 @@ class Downlinks:
         self._complaints: dict[Link, str] = {}
         self._path: list[int] = []  # the boot ids of this node's ancestors
         self._told: object = None
-        node.services.append(self)
-        node.chores.append(self._each_second)
+        node.hooks.services.append(self)
+        node.hooks.chores.append(self._each_second)
         for name in names:  # later, so that the spools which lead up have been claimed
             node.agenda.later(self._announce, name)
 

@@ -22,12 +22,12 @@ class Task:
 
     def __init__(self, node: "Node", steps: "Iterator[None]") -> None:
         self._node, self._steps = node, steps
-        node.services.append(self)
+        node.hooks.services.append(self)
 
     def tick(self, now: int) -> int:
         for _ in self._steps:
             return _IDLE_MS
-        self._node.services = [service for service in self._node.services if service is not self]
+        self._node.hooks.stop_service(self)
         return 0
 
 

@@ -19,10 +19,11 @@ from midge.forward.interest import DURABLE, may_cross
 from midge.forward.stamp import Coder
 from midge.kernels import check_text
 from midge.mesh.reconciler import Reconciler
-from midge.mqtt.connection import Connection, check_topic
+from midge.mqtt.connection import Connection
 from midge.mqtt.wire import MALFORMED, STAMP, ProtocolError, packet
 from midge.store.log import Cursor
 from midge.store.records import MESSAGE, read_message
+from midge.topics.filters import check_topic
 
 if TYPE_CHECKING:
     from typing import Any, Protocol

@@ -17,10 +17,9 @@ from binascii import crc32
 from midge.compat import TYPE_CHECKING, const
 from midge.forward.stamp import PARENT, came_from, cut_detour, hops, is_handed_back
 from midge.message import Message
-from midge.mqtt.connection import check_topic
 from midge.store.chunks import is_intact, pieces
 from midge.store.records import topic_of
-from midge.topics.filters import is_exact
+from midge.topics.filters import check_topic, is_exact
 
 if TYPE_CHECKING:
     from collections.abc import Iterator, Sequence

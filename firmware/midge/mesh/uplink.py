@@ -27,8 +27,8 @@ class Uplink:
         self.forwarder = Forwarder(node, b"U", b"uplink", settings)
         self.links: list[Link] = []  # the preferred one first
         self._waiting: list[Peer] = []  # each has had the parent's hello
-        node.services.append(self)
-        node.chores.append(self._each_second)
+        node.hooks.services.append(self)
+        node.hooks.chores.append(self._each_second)
 
     def attach(self, link: "Link") -> None:
         link.on_channel = self._on_channel

@@ -118,8 +118,9 @@ class Burst:
 
     def _choose(self, origin: "Session | None") -> bool:
         """Cut trie.hits down to the run's receivers, and tell whether they all take it now."""
-        screen = self._router.screen
-        count = self.hit_count if screen is None else screen(self.hit_count, origin)
+        count = self.hit_count
+        if self._router.hooks.screens:
+            count = self._router.screen(count, origin)
         self.most, self.hit_count = RUN_MAX, 0
         for place in range(count):
             if not self._enlist(self.trie.hits[place], origin):

@@ -6,13 +6,14 @@ from midge.clock import random_id
 from midge.compat import TYPE_CHECKING, const, ticks_diff
 from midge.core.router import ACCEPTED, FORBIDDEN, FULL, SKIPPED
 from midge.errors import MidgeError, StoreError
-from midge.mqtt.connection import Connection, check_topic
+from midge.mqtt.connection import Connection
 from midge.mqtt.guest import GUEST
 from midge.mqtt.handshake import Connect, connack, read_version
 from midge.mqtt.receipts import find_mark, with_id, without_id
 from midge.mqtt.session import GAP
 from midge.mqtt.subscribing import Subscribing
 from midge.mqtt.wire import MALFORMED, PROTOCOL_ERROR, ProtocolError, Reader, sized
+from midge.topics.filters import check_topic
 
 if TYPE_CHECKING:
     from typing import Any

@@ -29,6 +29,7 @@ from midge.mqtt.wire import (
     sized,
     varint,
 )
+from midge.topics.filters import check_topic
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -46,12 +47,6 @@ _TOO_LARGE = const(0x95)
 _QUOTA_EXCEEDED = const(0x97)
 _SMALL_BYTES = const(320)  # of a partial packet, which is always held; a PUBLISH's topic fits
 _ALIAS_BYTES = const(48)  # of heap, beyond the topic
-
-
-def check_topic(topic: bytes, bytes_max: int, levels_max: int) -> bool:
-    """Tell whether a topic may be published to."""
-    shape = check_text(topic, 0, len(topic))
-    return 0 < len(topic) <= bytes_max and 0 <= shape < levels_max << 1 and not shape & 1
 
 
 class Connection(Worker):

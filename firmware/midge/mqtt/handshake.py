@@ -4,8 +4,8 @@ from struct import pack
 
 from midge.compat import TYPE_CHECKING, const
 from midge.message import Message
-from midge.mqtt.connection import check_topic
 from midge.mqtt.wire import MALFORMED, PROTOCOL_ERROR, ProtocolError, packet, varint
+from midge.topics.filters import check_topic
 
 if TYPE_CHECKING:
     from typing import Any

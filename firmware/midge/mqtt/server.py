@@ -62,8 +62,8 @@ class Server:
         self.online = 0  # sessions
         self._absences = Absences(node, self.sessions)
         self.wills = Wills(node, self.sessions)
-        node.chores.append(self._check_times)
-        node.router.free_filters = self._free_filters
+        node.hooks.chores.append(self._check_times)
+        node.hooks.filter_reclaimers.append(self._free_filters)
         for session in self.sessions.values():
             self._charge(session)  # it stays even if there is too little
             self._seat(session)

@@ -53,7 +53,7 @@ class Seat(Destination):
         router.trie.add(self.compiled, self.id, options | SHARED, tag)
         if self not in seats:
             seats.insert(0, self)
-        router.on_interest(self, self.compiled)
+        router.announce_interest(self, self.compiled)
 
     def readiness(self, qos: int) -> int:
         return self.session.online + self.session.has_room(min(qos, self.options & 3))
@@ -63,7 +63,7 @@ class Seat(Destination):
         return self.session if group and group.seats and group.choose(message) is self else None
 
     def remove(self) -> None:
-        self.router.on_interest(self, self.compiled)  # first, as it needs heap
+        self.router.announce_interest(self, self.compiled)  # first, as it needs heap
         del self.session.seats[self._key]
         group = self._groups.get(self._key)
         if group is not None:

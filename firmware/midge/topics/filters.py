@@ -16,6 +16,12 @@ SMF = const(2)  # *, abc*, > and !
 EITHER = const(3)
 
 
+def check_topic(topic: bytes, bytes_max: int, levels_max: int) -> bool:
+    """Tell whether a topic may be published to."""
+    shape = check_text(topic, 0, len(topic))
+    return 0 < len(topic) <= bytes_max and 0 <= shape < levels_max << 1 and not shape & 1
+
+
 def compile_filter(text: bytes, dialect: int) -> bytes:
     """Return a filter's compiled form, or raise ValueError with the reason."""
     if check_text(text, 0, len(text)) < 0:

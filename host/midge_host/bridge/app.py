@@ -93,7 +93,7 @@ class Bridge:
         self.node = node = broker.node
         node.log = lambda text: log.warning("%s", text.removeprefix("midge: "))
         # A computer sleeps, and learns the time late after a boot.
-        node.chores.append(self._follow_the_clock)
+        node.hooks.chores.append(self._follow_the_clock)
 
         self.spools = open_spools(broker, settings.upstreams)
         self.downlinks = Downlinks(broker)

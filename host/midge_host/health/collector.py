@@ -70,7 +70,7 @@ class Collector:
         """complete_links adds to the bridge's own links what the core does not know."""
         self._node = node = broker.node
         self._complete_links = complete_links
-        self._reporter = next(s for s in node.services if isinstance(s, Reporter))
+        self._reporter = next(s for s in node.hooks.services if isinstance(s, Reporter))
         self._reporter.survey = self._survey
         self.nodes: dict[str, Heard] = {}
         self.ledger = ledger

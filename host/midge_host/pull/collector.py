@@ -29,7 +29,7 @@ class Collector(Worker):
         self._batch: list[tuple[Message, bool]] = []
         self._started_at = self._node.store.log.seq
         self._drained_at: dict[bytes, int] = {}  # the number of a board's last message, or later
-        self._node.services.append(self)
+        self._node.hooks.services.append(self)
         self._spool.connect(self)
 
     def wake(self) -> None:

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, Field, model_validator
 
 from midge.features.messaging.consumer import address_of
-from midge.mqtt.connection import check_topic
+from midge.topics.filters import check_topic
 from midge_host.settings.fields import Filter, Name, Section, Size
 
 

@@ -53,8 +53,8 @@ class Connector:
         self._takes_full_will = True
         self._have_accepted: set[Address] = set()  # the protocol that is tried first
         self._reported: dict[Address, str] = {}
-        broker.node.services.append(self)
-        broker.on_close.append(self.memory.close)
+        broker.node.hooks.services.append(self)
+        broker.node.hooks.on_close.append(self.memory.close)
         presence.on_change.append(self._announce)
 
     @property

@@ -14,7 +14,7 @@ from midge.core.router import FULL
 from midge.forward import stamp
 from midge.forward.forwarder import Forwarder
 from midge.message import Message
-from midge.mqtt.connection import check_topic
+from midge.topics.filters import check_topic
 from midge_host.upstream.client import Client
 from midge_host.upstream.deposits import Deposits
 from midge_host.upstream.memory import Memory

@@ -8,7 +8,9 @@ name, store, port, key, count = sys.argv[1:]
 parent = {"type": "udp", "host": "127.0.0.1", "port": int(port), "key": key}
 broker = Broker({"name": name, "store": {"path": store}, "uplink": {"via": [parent]}})
 for number in range(int(count)):
-    broker.call(lambda text: broker.publish(f"site/{name}/tank/level", text), f"{number:64}")
+    broker.node.application.call(
+        lambda text: broker.publish(f"site/{name}/tank/level", text), f"{number:64}"
+    )
 broker.poll()
 print("ready")
 broker.run()

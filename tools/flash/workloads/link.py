@@ -54,7 +54,7 @@ class PeerWire(Wire):
     number = CHANNEL
 
     def accept(self, rig: "Rig") -> "Any":
-        uplink = next(service for service in rig.node.services if isinstance(service, Uplink))
+        uplink = next(service for service in rig.node.hooks.services if isinstance(service, Uplink))
         link: Any = uplink.links[0]
         self.link = link
         self.encoder, self.decoder = Coder(), Coder()

@@ -24,7 +24,7 @@ _KEYS = ("name", "password", "admin", "vpn", "publish", "subscribe", "client_ids
 def install(broker: "Broker", settings: "dict[str, Any]") -> None:
     node, server = broker.node, broker.server
     server.gate = gate = Gate(server)
-    node.services.append(gate)
+    node.hooks.services.append(gate)
     maker = _Maker(node, _make_vpns(node, settings.get("vpns") or ()))
     anonymous: dict[str, Any] = {}
     for entry in settings.get("users") or ():
@@ -75,7 +75,7 @@ def _make_vpns(node: "Node", entries: "Any") -> "dict[str, Vpn]":
             if any(key != "name" and key not in _QUOTAS for key in entry):
                 raise MidgeError("VPN %r may only have name, %s" % (name, ", ".join(_QUOTAS)))
             vpns[name] = Vpn(node.router, name, entry, len(entries) + 1)
-        node.router.allows = Quotas(vpns).allows
+        node.hooks.quotas.append(Quotas(vpns).allows)
     return vpns
 
 
@@ -113,7 +113,7 @@ class _Maker:
                 router.limits.subscriptions += len(filters)
                 for compiled in filters:
                     router.trie.add(compiled, subscriber, 0)
-            router.screen = Screen(router, by_id).apply
+            router.hooks.screens.append(Screen(router, by_id).apply)
 
     def _rule(self, user: User, texts: "list[str]", more: "list[str]") -> "Rule":
         from midge.features.access.rules import Rule

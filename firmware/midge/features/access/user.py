@@ -24,6 +24,6 @@ class User(Guest):
         router, vpn = session.router, self.vpn
         is_new = not router.trie.get(compiled, session.id)
         while vpn and is_new and vpn.has_all_subscriptions():
-            if not router.free_filters(session):
+            if not router.reclaim_filters(session):
                 router.monitor.blame("refused/vpn_quota", session.client_id, filter_text(compiled))
                 raise LimitError("VPN %s has all the subscriptions that it may" % vpn.name)

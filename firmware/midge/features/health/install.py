@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 def install(broker: "Broker", settings: "dict[str, Any]") -> None:
     reporter, router = Reporter(broker.server), broker.node.router
-    broker.node.services.append(reporter)
+    broker.node.hooks.services.append(reporter)
     for destination in router.destinations.values():  # sessions that outlived a restart
         for compiled, _, _ in router.trie.filters(destination.id):
             reporter.notice(destination, compiled)

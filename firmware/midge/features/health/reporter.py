@@ -38,8 +38,7 @@ class Reporter:
         self._reported_at, self._period_ms = self._clock.now, _PERIOD_MS
         self._round: Iterator[int] | None = None  # of publishing, if one is under way
         self.delay_ms = 0  # the longest turn so far
-        router = server.node.router
-        self._pass_on, router.on_interest = router.on_interest, self._on_interest
+        server.node.hooks.on_interest.append(self.notice)
         server.on_presence.append(self._on_presence)
         server.commands["loss/seen"] = self._mark_seen
 
@@ -82,10 +81,6 @@ class Reporter:
 
         mark_seen(self.server.node, request)
         self._period_ms = _SOONEST_MS  # so that a bridge hears of it
-
-    def _on_interest(self, destination: "Destination", compiled: bytes) -> None:
-        self._pass_on(destination, compiled)
-        self.notice(destination, compiled)
 
     def _on_presence(self, session: "Session", reason: int) -> None:
         if self._tells_presence:

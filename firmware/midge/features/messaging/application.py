@@ -3,11 +3,12 @@
 from struct import pack
 
 from midge.compat import TYPE_CHECKING, const
+from midge.core.callbacks import payload_of
 from midge.core.destination import AS_PUBLISHED
 from midge.core.router import NOBODY
 from midge.errors import LimitError, MidgeError
 from midge.features.messaging.consumer import DONE, REJECTED, RETRY, UNTRIED, Consumer
-from midge.local import Publication, payload_of
+from midge.local import Publication
 from midge.mqtt.wire import read_passed, sized
 
 if TYPE_CHECKING:
@@ -27,7 +28,7 @@ def reply_to(broker: "Broker", request: Publication, payload: object) -> "Messag
     # The requester chose the topic, and must not borrow the application's privileges.
     if topic[:1] in ("", "$") and topic[:7] != "$inbox/" and topic[:8] != "$queue/~":
         raise MidgeError("the message on %r has no usable response topic" % request.topic)
-    message = broker.compose(topic, payload, request.qos, False)
+    message = broker.node.application.compose(topic, payload, request.qos, False)
     if _CORRELATION in properties:
         message.properties = b"\x09" + sized(properties[_CORRELATION])
     return message
@@ -87,7 +88,7 @@ class Binding(Consumer):
             delivery.reject()
         else:
             try:
-                node.agenda.later(self._broker.call, self._call, delivery)
+                node.agenda.later(self._broker.node.application.call, self._call, delivery)
             except MemoryError:
                 self.held.pop()
                 raise
@@ -99,7 +100,7 @@ class Binding(Consumer):
     def caught_up(self, count: int, is_last: bool) -> None:
         agenda = self._broker.node.agenda
         if self._on_end:
-            agenda.later(self._broker.call, self._on_end, count)
+            agenda.later(self._broker.node.application.call, self._on_end, count)
         if is_last:
             self.feed.detach(self)
             agenda.later(self.cancel)
@@ -160,7 +161,7 @@ class Requester:
             nonlocal resends
             resends -= 1
             if resends >= 0:
-                broker.route(message)
+                broker.node.application.route(message)
             elif correlation in waiting:
                 finish()
                 callback(None)
@@ -168,7 +169,7 @@ class Requester:
         timer = broker.every(seconds, on_timeout)
         waiting[correlation] = on_reply
         try:
-            if broker.route(message) == NOBODY and not is_survey:
+            if broker.node.application.route(message) == NOBODY and not is_survey:
                 raise MidgeError("nobody serves %r" % message.topic.decode())
         except MidgeError:
             finish()

@@ -37,7 +37,7 @@ class Borrower(Tap):
         self._beat_at = 0
         self._chore = self._tick
         self._tick()
-        node.chores.append(self._chore)
+        node.hooks.chores.append(self._chore)
 
     def _tick(self) -> None:
         consumer, uptime = self.consumer, self.router.clock.uptime
@@ -73,7 +73,7 @@ class Borrower(Tap):
         self.wake()
 
     def detach(self, consumer: Consumer) -> None:
-        self._node.chores = [chore for chore in self._node.chores if chore is not self._chore]
+        self._node.hooks.stop_chore(self._chore)
         self._say(LEAVING, [])
         super().detach(consumer)
 

@@ -5,9 +5,8 @@ Any consumer (an MQTT client, a callback, another node) can be bound to any feed
 """
 
 from midge.compat import TYPE_CHECKING, const
-from midge.mqtt.connection import check_topic
 from midge.mqtt.wire import sized
-from midge.topics.filters import EITHER, compile_filter
+from midge.topics.filters import EITHER, check_topic, compile_filter
 
 if TYPE_CHECKING:
     from typing import Protocol

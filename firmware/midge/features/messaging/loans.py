@@ -49,7 +49,7 @@ class Loans:
         # Added to message numbers, as queues of one name on two nodes may lend to one consumer.
         self.offset = crc32(node.name.encode()) >> 3
         self._loans: dict[bytes, Loan] = {}
-        node.chores.append(self._tick)
+        node.hooks.chores.append(self._tick)
 
     def hear(self, topic: bytes, payload: bytes) -> None:
         address = topic.replace(b"$lend/from/", PREFIX, 1)

@@ -52,7 +52,7 @@ class Messaging:
         self.queues = Queues(broker.node)
         self._bindings = 0
         self._retainers: dict[int, int] = {}  # hash of a topic -> hash of its last publisher
-        router.on_retain = self._on_retain
+        router.hooks.on_retain.append(self._on_retain)
 
     def queue(
         self, name: str, filters: "str | Sequence[str]" = (), vpn: str = "", **options: "Any"
@@ -101,7 +101,7 @@ class Messaging:
         resends: int = 0,
     ) -> None:
         """Have callback called once: with the first reply, or with None after the last timeout."""
-        message = self._broker.compose(topic, payload, 1, False)
+        message = self._broker.node.application.compose(topic, payload, 1, False)
         self._get_requester().ask(message, callback, timeout, resends, False)
 
     def survey(
@@ -112,7 +112,7 @@ class Messaging:
         seconds: float = 1,
     ) -> None:
         """Have callback called with each reply, and with None at the deadline."""
-        message = self._broker.compose(topic, payload, 1, False)
+        message = self._broker.node.application.compose(topic, payload, 1, False)
         self._get_requester().ask(message, callback, seconds, 0, True)
 
     def reply(self, request: "Publication", payload: object = b"") -> None:
@@ -122,7 +122,7 @@ class Messaging:
         message = reply_to(self._broker, request, payload)
         if request.topic.startswith("$vpn/"):
             message.topic = in_vpn(request.topic.split("/")[1].rstrip("$"), message.topic)
-        self._broker.route(message)
+        self._broker.node.application.route(message)
 
     def declare(
         self, name: str, filters: "str | Sequence[str]", vpn: str, options: "dict[str, Any]"

@@ -65,7 +65,7 @@ class Queues:
             queue = self.by_address[backlog.name] = Queue(self, backlog)
             queue.configure(cbor.loads(backlog.settings))
             self.router.trie.add(backlog.name, queue.id, 1)  # in case a cut lost that record
-        node.chores.append(self._tick)
+        node.hooks.chores.append(self._tick)
 
     def find(self, address: bytes) -> Queue:
         if address not in self.by_address:

@@ -86,4 +86,4 @@ async def install(bridge: "Bridge") -> None:
             tunnels.pop(client).channel.close()
 
     bridge.broker.server.commands.update({"tunnel/open": open_tunnel, "tunnel/send": send})
-    bridge.node.chores.append(close_abandoned)
+    bridge.node.hooks.chores.append(close_abandoned)
