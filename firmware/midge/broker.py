@@ -1,5 +1,6 @@
 """The broker as an application sees it: its calls, and the loop that takes the turns."""
 
+from midge.assemble import Assembly
 from midge.compat import TYPE_CHECKING
 from midge.core.router import SKIPPED
 from midge.errors import SHORTAGES, MidgeError, StoreError
@@ -8,15 +9,9 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
     from typing import Any, Protocol
 
-    from midge.board.watchdog import Watchdog
     from midge.clock import Clock
     from midge.core.callbacks import Timer
-    from midge.core.node import Node
-    from midge.features.messaging.messaging import Messaging
-    from midge.io.loop import Loop
-    from midge.io.tcp import Listener
     from midge.local import Publication
-    from midge.mqtt.server import Server
     from midge.store.medium import Medium
 
     class Cancellable(Protocol):
@@ -26,14 +21,7 @@ if TYPE_CHECKING:
 _MESSAGING_PREFIXES = "$queue $endpoint $get $new $latest $replay"
 
 
-class Broker:
-    node: "Node"
-    server: "Server"
-    loop: "Loop"
-    listeners: "list[Listener]"
-    messaging: "Messaging"  # if the settings ask for it
-    watchdog: "Watchdog | None" = None
-
+class Broker(Assembly):
     def __init__(
         self,
         settings: "dict[str, Any] | None" = None,
@@ -41,9 +29,7 @@ class Broker:
         clock: "Clock | None" = None,
     ) -> None:
         """Open the store and the listeners. The other arguments are for simulations."""
-        from midge.assemble import start
-
-        start(self, settings or {}, medium, clock)
+        super().__init__(settings or {}, medium, clock)
 
     @property
     def is_open(self) -> bool:

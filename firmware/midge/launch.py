@@ -5,6 +5,7 @@ import sys
 
 from midge.board import heap
 from midge.compat import TYPE_CHECKING, const
+from midge.sizing import share_out
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -112,10 +113,8 @@ def _fit_around_application(broker: "Broker", free_before: int) -> None:
     limits = broker.node.limits
     excess = heap.as_on_a_board(free_before - heap.free()) - limits.application_bytes * 3 // 4
     if excess > 0:
-        from midge.sizing import fit_tables
-
         sockets = limits.clients * bool(broker.listeners)
-        fit_tables(broker.server, sockets, broker.node.memory.room - excess)
+        share_out(broker.server, sockets, broker.node.memory.room - excess)
 
 
 def _announce(broker: "Broker") -> None:

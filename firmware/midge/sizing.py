@@ -10,6 +10,9 @@ from midge.compat import TYPE_CHECKING, const
 from midge.store.retained import TOPIC_BYTES
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
     from midge.limits import Limits
     from midge.mqtt.server import Server
 
@@ -23,6 +26,8 @@ _FEW_CLIENTS = const(4)  # without which a site is no use
 _USUAL_CLIENTS = const(24)  # These come first in a small heap,
 _USUAL_RETAINED = const(1024)  # and then these topics.
 _ROOMY_FILTERS = const(2048)  # A heap that holds more has gaps enough to grow the trie later.
+# The tenths of the free heap that recovery may fill, in each further try at too large a store.
+_RETRY_TENTHS = (4, 2, 0)
 
 
 def free_bytes() -> int:
@@ -40,6 +45,41 @@ def fit_buffers(limits: "Limits") -> None:
     limits.retained = min(limits.retained, max(_USUAL_RETAINED, free // 8 // TOPIC_BYTES))
 
 
+def collecting_seldom(step: "Callable[..., object]", arguments: "tuple[object, ...]") -> object:
+    """Run a step that reads the whole store. Frequent collections would double its time."""
+    collector: Any = gc  # CPython's gc has no threshold().
+    threshold = collector.threshold()
+    # With no collection at all, what the step keeps would be strewn over the whole heap.
+    collector.threshold(heap.free() // 2)
+    try:
+        return step(*arguments)
+    finally:
+        gc.collect()
+        collector.threshold(threshold)
+
+
+def build_to_fit(
+    limits: "Limits", build: "Callable[[Any], int]", dismantle: "Callable[[], None]"
+) -> int:
+    """Load all that the store holds, or else as much as leaves room to serve a few clients.
+
+    build() is given the shares that it may load, or None for all. It returns its tables' bytes.
+    """
+    room = None
+    for tenths in _RETRY_TENTHS:
+        try:
+            table_bytes = build(room)
+            clients = min(limits.clients, _FEW_CLIENTS)
+            needed = _turn_bytes(limits) + clients * _client_bytes(limits)
+            if not free_bytes() < needed < table_bytes:
+                return table_bytes
+        except MemoryError:
+            pass
+        dismantle()
+        room = shares(free_bytes() * tenths // 10)
+    return build(room)
+
+
 def shares(room: int) -> "tuple[int, int, int]":
     """Return the sessions, bytes of filters and retained topics that fit in so much heap."""
     retained = max((room - (16 << 10)) // 7, min(room // 4, _USUAL_RETAINED * TOPIC_BYTES))
@@ -47,18 +87,14 @@ def shares(room: int) -> "tuple[int, int, int]":
     return (room - retained - filters) // _SESSION_BYTES, filters, retained // TOPIC_BYTES
 
 
-def is_cramped(limits: "Limits", held: int) -> bool:
-    """Tell whether the bytes that the store's tables hold leave too few to serve some clients."""
-    needed = _turn_bytes(limits) + min(limits.clients, _FEW_CLIENTS) * _client_bytes(limits)
-    return free_bytes() < needed < held
+def fit_tables(server: "Server", sockets: int, table_bytes: int) -> None:
+    """What the store's tables hold counts as free, so that the limits do not depend on it."""
+    limits = server.node.limits
+    room = free_bytes() + table_bytes - _turn_bytes(limits) - limits.application_bytes
+    share_out(server, sockets, max(0, room))
 
 
-def room_for_tables(limits: "Limits", held: int) -> int:
-    """What the store holds counts as free, so that the limits do not depend on it."""
-    return max(0, free_bytes() + held - _turn_bytes(limits) - limits.application_bytes)
-
-
-def fit_tables(server: "Server", sockets: int, room: int) -> None:
+def share_out(server: "Server", sockets: int, room: int) -> None:
     """Share out so many bytes. With no sockets, clients come by cable only.
 
     Clients take their share only once the store is open, so that there is always room to recover

@@ -14,6 +14,7 @@ import midge.assemble
 import midge.broker  # first, as on a board: the other way round, imports nest too deeply
 import midge.store.recovery
 from midge.compat import TYPE_CHECKING
+from midge.core.node import Node
 from tools.flash import workloads
 from tools.flash.nor import Noise
 from tools.flash.rig import Rig, Wire
@@ -83,13 +84,13 @@ class Run:
         return self._boot(image)
 
     def _boot(self, image: bytes) -> Rig:
-        workload, recover = self._workload, midge.assemble.recover
+        workload, recover = self._workload, Node.recover
         share = workload.room(self._noise)  # An audit loads everything.
-        midge.assemble.recover = lambda node, room=None: recover(node, share)
+        Node.recover = lambda self, room=None: recover(self, share)  # type: ignore[method-assign]
         try:
             return Rig(self.storage, workload.segments, workload.settings(), image, self._cut)
         finally:
-            midge.assemble.recover = recover
+            Node.recover = recover  # type: ignore[method-assign]
 
     def _cut(self, tear: "Tear") -> None:
         self._cuts.append((tear(self._noise.below(1 << 30)), _copy(self._workload, {})))

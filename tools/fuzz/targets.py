@@ -7,7 +7,6 @@ from binascii import crc32
 from struct import pack, unpack_from
 
 from midge import cbor
-from midge.assemble import recover
 from midge.clock import Clock
 from midge.compat import TYPE_CHECKING
 from midge.core.node import Node
@@ -310,7 +309,7 @@ def forgery(data: bytes) -> bool:
             seal(block, at, at + size - 4)
             at += size
     try:
-        recover(
+        Node.recover(
             Node("fuzz", nor_medium(NorFlash(_SEGMENTS, image=bytes(image))), Clock(), Limits())
         )
     except StoreError:

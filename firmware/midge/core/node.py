@@ -4,6 +4,8 @@ Adapters feed connections whatever has arrived, then call end_turn(), which
 commits once and writes once to each peer.
 """
 
+import struct
+
 from midge.compat import TYPE_CHECKING, const
 from midge.core import losses
 from midge.core.application import Application
@@ -11,6 +13,7 @@ from midge.core.router import Router
 from midge.errors import SHORTAGES, StoreError, mend_imports
 from midge.message import Message
 from midge.monitor import Monitor
+from midge.store.recovery import Recovery
 from midge.store.store import Store
 from midge.topics.trie import Trie
 
@@ -45,6 +48,27 @@ class Node:
         self._kinds = losses.KIND  # of backlogs that need no destination
         self.log: Callable[[str], object] = print
         self._chores_at = self._flushed_at = self._wait_ms = 0
+
+    def recover(self, room: "tuple[int, int, int] | None" = None) -> None:
+        """Load the store. Room bounds the sessions, bytes of filters and retained topics."""
+        recovery = Recovery(self.store, self.monitor, room)
+        try:
+            recovery.read()
+            self.router.losses.recover(self.backlogs(losses.KIND))
+            recovery.repair()
+        except OSError as error:
+            raise StoreError("cannot open the store: %s" % error) from None
+        except (LookupError, ValueError, getattr(struct, "error", ValueError)) as error:
+            text = "cannot open the store: a record has a right checksum but makes no sense (%r)"
+            raise StoreError(text % error) from None
+
+    def empty_tables(self) -> None:
+        """Free the heap of a node that is given up. A stale C pointer may keep any one object."""
+        catalog = self.store.catalog
+        catalog.backlogs.clear()
+        catalog.single.clear()
+        self.router.destinations.clear()
+        self.router.trie.__init__()  # type: ignore[misc]
 
     def backlogs(self, kind: bytes) -> "list[Backlog]":
         """Return the durable backlogs of one kind, for their owner to claim at start-up."""

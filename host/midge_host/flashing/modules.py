@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from midge.assemble import _FEATURES
+from midge.assemble import FEATURES
 
 _ENTRY_POINTS = ("midge.launch", "midge.broker", "midge.local")
 _OFF: tuple[object, ...] = (None, False, [])
@@ -35,7 +35,10 @@ def _switched_off(settings: dict[str, Any]) -> set[str]:
     carriers = settings["uplink"]["via"] + settings.get("downlinks", [])
     settings = {"health": True} | settings
     in_use = {
-        **{name: any(settings.get(key) not in _OFF for key in keys) for name, *keys in _FEATURES},
+        **{
+            name: any(settings.get(key) not in _OFF for key in keys.split())
+            for name, keys in FEATURES
+        },
         "midge.board.wifi": settings.get("wifi"),
         "midge.io.tcp": settings.get("listeners"),
         "midge.io.udp": any(carrier["type"] == "udp" for carrier in carriers),
