@@ -125,9 +125,8 @@ def _announce(broker: "Broker") -> None:
 
         text = "restarted after a crash: %r" % crash.take_last_line()
         broker.node.monitor.event("board/crashed", text, True)
-    medium = broker.node.store.log.medium
     ports = "".join(" on %(host)s:%(port)d" % each.settings for each in broker.listeners)
-    kibibytes = medium.count * (medium.segment_bytes >> 10)
+    kibibytes = broker.node.store.size >> 10
     print("midge: ready%s, with a store of %d KiB" % (ports, kibibytes))
 
 

@@ -11,7 +11,6 @@ from midge.core.node import Node
 from midge.limits import Limits
 from midge.message import Message
 from midge.store.backlog import Backlog
-from midge.store.chunks import is_intact, pieces
 from midge.store.files import FileMedium
 from midge.store.log import Cursor
 from midge.store.mount import survey, try_lock
@@ -66,11 +65,11 @@ class StoreFolder:
     def messages(self, backlogs: list[Backlog], retained: bool) -> Iterator[Message]:
         """Yield, oldest first and once each, what backlogs hold and perhaps what is retained."""
         for message, _ in self._live(backlogs, retained):
-            if message.first_chunk and not is_intact(self._log, message):
+            if not self._store.is_intact(message):
                 self._note("damaged", f"part of a large message on {message.topic!r} is lost")
                 continue
             if message.first_chunk:
-                message.payload = b"".join(map(bytes, pieces(self._log, message)))
+                message.payload = self._store.payload(message)
             yield message
 
     def describe(self) -> dict[str, Any]:

@@ -26,7 +26,7 @@ def test_micropython_imports_a_module_from_the_package():
 def test_buffers_are_sized_by_the_free_heap_however_much_garbage_there_is(spare, buffer_bytes):
     script = """
         import sys
-        import midge.assemble, midge.store.recovery, midge.store.sieve
+        import midge.assemble, midge.store.recovery
         from midge import Broker
         from tests.mqtt.rig import fill_the_heap
         from tools.flash.nor import NorFlash, nor_medium

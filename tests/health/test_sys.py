@@ -249,7 +249,7 @@ def test_every_figure_reaches_a_subscriber_at_115200_baud(
     heard = []
     broker.subscribe("$SYS/#", heard.append)
     slow = Trickle(broker, b"$SYS/#", 0 if has_stuck_neighbour else 11)
-    seq = broker.node.store.log.seq
+    seq = broker.node.store.last_seq()
     for now in range(0, 5000, 10):  # noqa: B007
         slow.pass_time(10)
         broker.poll()
@@ -257,7 +257,7 @@ def test_every_figure_reaches_a_subscriber_at_115200_baud(
     assert {"$SYS/status", "$SYS/broker/uptime", "$SYS/midge/count/cause/29"} <= set(topics)
     missed = [topic for topic in topics if topic.encode() not in slow.taken]
     assert bool(missed) == has_stuck_neighbour
-    assert has_stuck_neighbour or broker.node.store.log.seq == seq, "figures wore the flash"
+    assert has_stuck_neighbour or broker.node.store.last_seq() == seq, "figures wore the flash"
     broker.close()
 
 

@@ -8,7 +8,6 @@ from midge.errors import MidgeError, StoreFull
 from midge.forward.interest import is_anchored
 from midge.mesh.peer import Peer
 from midge.message import Message
-from midge.store.chunks import pieces
 from midge.store.records import read_message
 from midge.topics.filters import matches
 from tests.mesh.test_delivery import plug_in, unplug
@@ -25,7 +24,7 @@ def dead_messages(site, address=b"$queue/dead"):
     backlog, found = site.broker.messaging.queues.by_address[address].backlog, []
     while record := backlog.next(10_000):
         message = read_message(record).own()
-        parts = pieces(site.broker.node.store.log, message) if message.first_chunk else ()
+        parts = site.broker.node.store.chunks(message)
         found.append((message.topic.decode(), message.payload + b"".join(map(bytes, parts))))
     return found
 

@@ -138,13 +138,13 @@ def case_a_burst_of_direct_messages_reaches_a_callback_whole_and_writes_no_flash
     for per_write in (600, CROWDED):
         rig, heard = Rig(), []
         rig.broker.subscribe("a", heard.append)
-        writer, seq = rig.connect(), rig.node.store.log.seq
+        writer, seq = rig.connect(), rig.node.store.last_seq()
         burst = [publish(5, b"a", b"%d" % number) for number in range(600)]
         for start in range(0, 600, per_write):
             writer.connection.feed(b"".join(burst[start : start + per_write]))
         rig.settle()
         assert [int(message.payload) for message in heard] == list(range(600))
-        assert rig.node.store.log.seq == seq
+        assert rig.node.store.last_seq() == seq
 
 
 def case_a_subscriber_is_not_sent_more_than_its_maximum_packet_size():

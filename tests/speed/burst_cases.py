@@ -146,7 +146,7 @@ def history(seed, burst_bytes):
             [member.read() for member in members],
             heard[:],
             dict(monitor.counters),
-            broker.node.store.log.seq,
+            broker.node.store.last_seq(),
             monitor.received,
             monitor.sent,
         )

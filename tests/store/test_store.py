@@ -1,7 +1,6 @@
 """Damage, failing disks, a full store and changes of size, as MQTT clients see them."""
 
 import random
-import re
 import shutil
 from binascii import crc32
 from contextlib import contextmanager, suppress
@@ -380,7 +379,7 @@ def test_a_pubrel_outlives_failed_writes_and_then_a_cut():
     rig.broker.publish("a", b"once", qos=2)
     rig.turn()
     store.log.close_head()
-    while not store.compactor.sweeping:
+    while not store.compactor.is_running:
         store.compactor.step()
     rig.failures = 1
     with pytest.raises(StoreError):
@@ -474,23 +473,3 @@ def test_a_checkpoint_takes_a_definition_whose_state_has_outgrown_the_buffer():
     churn(rig, 10)
     assert rig.node.store.catalog.checkpoint_base
     assert Rig("nor", 16, {}, rig.flash.snapshot()).node.backlogs(b"S")[0].marks == marks
-
-
-def test_a_narrow_wildcard_reads_few_of_the_retained_topics_and_misses_none():
-    rig = Rig("nor", 128, {})
-    topics = [f"home/room{n // 40}/device{n // 5}/kind{n % 5}/now" for n in range(900)]
-    topics += ["home", "home/room3", "home/room3/", "/room3", "home/room30"]
-    for topic in topics:
-        rig.broker.publish(topic, topic, retain=True)
-    reads = rig.node.store.log.read = Mock(wraps=rig.node.store.log.read)
-    for text, pattern, most in [
-        ("home/room3/#", "home/room3(/.*)?", 150),
-        ("+/+/device7/+/now", ".*/device7/.*", 100),
-        ("$smf/home/room1*/device99/>", ".*/device99/.*", 100),
-        ("+/room3", ".*/room3", 150),
-        ("+/+/+/+/now", ".*/now", 1000),
-    ]:
-        reads.reset_mock()
-        found = receive(rig, b"reader", text.encode(), False)
-        assert sorted(found) == sorted(t.encode() for t in topics if re.fullmatch(pattern, t))
-        assert 0 < reads.call_count < most

@@ -8,7 +8,6 @@ from midge.clock import Clock
 from midge.core.destination import ECHO
 from midge.core.subscriber import Subscriber
 from midge.message import Message
-from midge.store.chunks import pieces
 from midge.topics.filters import EITHER, compile_filter
 from tools.flash.nor import NorFlash, nor_medium
 from tools.sim.wire import Alarm, Cable, Dice, End, Timeline, Weather
@@ -53,8 +52,7 @@ class Inbox(Subscriber):
         if not held or (message.boot, message.seq) not in self._taken:
             self._taken.add((message.boot, message.seq))
             if message.first_chunk:
-                log = self.router.store.log
-                message.payload = b"".join(bytes(piece) for piece in pieces(log, message))
+                message.payload = self.router.store.payload(message)
             self.received.append(message.own())
         if held:
             self.backlog.release(message.seq)
@@ -141,7 +139,7 @@ class Site:
     def retained(self, topic: str) -> bytes | None:
         message = self.broker.node.router.retainer.get(topic.encode())
         if message and message.first_chunk:
-            return b"".join(bytes(piece) for piece in pieces(self.broker.node.store.log, message))
+            return self.broker.node.store.payload(message)
         return bytes(message.payload) if message else None
 
     def spool(self, child: str = "uplink") -> Any:

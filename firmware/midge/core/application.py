@@ -65,7 +65,7 @@ class Application:
             refusal = router.refusal
             if not self._joins_commit:
                 agenda.run_actions()
-                if message.qos and router.store.log.urgent:
+                if message.qos and router.store.needs_commit():
                     router.store.commit()
         except Exception:  # After Ctrl-C the turn stays open, so that nothing more is committed.
             self.is_in_turn = was_in_turn

@@ -5,7 +5,6 @@ from midge.core.agenda import CROWDED, Worker
 from midge.core.destination import NOW
 from midge.core.subscriber import Subscriber
 from midge.local import Publication
-from midge.store.chunks import pieces
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -22,7 +21,7 @@ def payload_of(router: "Router", message: "Message") -> "bytes | None":
     if not message.first_chunk:
         return bytes(message.payload)
     try:
-        return b"".join([bytes(part) for part in pieces(router.store.log, message)])
+        return router.store.payload(message)
     except MemoryError:
         text = "no RAM to hand the application %d bytes on %r" % (message.size, message.topic)
         router.monitor.event("dropped/memory", text, True)

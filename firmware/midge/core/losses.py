@@ -70,7 +70,8 @@ class Losses:
         # What a slow reader misses of a Direct stream is not worth the flash.
         if (kind or is_guaranteed) and not (entry.kind or entry in self._unsaved):
             self._router.agenda.later(self.save)  # which comes before the commit
-            self._router.store.log.urgent |= is_guaranteed
+            if is_guaranteed:
+                self._router.store.request_commit()
             self._unsaved[entry] = None
         entry.touch(is_guaranteed)
         entry.marks = marks
@@ -153,7 +154,7 @@ class Losses:
     def _is_crowded(self, key: bytes) -> bool:
         store, most = self._router.store, 4 + min(self._router.limits.sessions // 2, 256)
         growth = (len(self._unsaved) + 2) * (DEFINE_BYTES + len(key))  # with the entry for others
-        is_full = len(self._entries) >= most or store.is_pinched_by(growth)
+        is_full = len(self._entries) >= most or store.would_lose_headroom(growth)
         return is_full or store.catalog.is_unloaded(KIND, key)
 
     def _tell(self, destination: "Destination", entry: "Backlog") -> None:

@@ -90,25 +90,25 @@ class Node:
 
         A MemoryError ends only the step that it is in, and the next turn takes that up again.
         """
-        agenda, log = self.agenda, self.store.log
+        agenda, store = self.agenda, self.store
         is_lazy_due = self.clock.uptime != self._chores_at and self._do_chores()
         if self.monitor.events:
             self._attempt(Node._publish_events)
         if agenda.actions:
             agenda.run_actions()
         is_sound = True
-        if log.urgent or is_lazy_due:
+        if store.needs_commit() or is_lazy_due:
             is_sound = self._attempt(Node.flush if is_lazy_due else Node._commit)
         agenda.run_workers()
         self._tick_services()
-        if is_sound and (log.garbage >= log.segment_bytes or self.store.is_busy):
+        if is_sound and store.needs_tidying():
             is_sound = self._attempt(Node._tidy)
         if self.memory.is_short and self.memory.spare() >= 0:
             self.memory.is_short = not self._attempt(Node._wake_all)
         if self.monitor.is_heap_short:
             self._attempt(Node._report_shortage)
         elif is_sound:
-            is_due = agenda.workers is not None or agenda.actions or log.urgent
+            is_due = agenda.workers is not None or agenda.actions or store.needs_commit()
             return 0 if is_due else self._wait_ms
         return min(self._wait_ms, _RETRY_MS) or 1  # Each connection sees to its own promises.
 

@@ -27,7 +27,6 @@ class Scan:
         self._few = b""  # for each filter: its options, itself, and FF
         self._few_count = 0
         self._many: dict[int, int] = {}  # options, by checksum
-        self._sieve = router.store.retained.sieve()
         self.seq = 0  # its place in the stream; anything newer reaches the subscriber live
         self.results: Iterator[tuple[Message | None, int]] | None = None
 
@@ -39,11 +38,9 @@ class Scan:
             self._exact[compiled] = options
         else:
             self._add_wildcard(compiled, options)
-        self.seq = self._router.store.log.seq
+        self.seq = self._router.store.last_seq()
 
     def _add_wildcard(self, compiled: bytes, options: int) -> None:
-        if self._sieve:
-            self._sieve.add(compiled)
         has_room = len(self._few) + len(compiled) < self._router.limits.send_bytes // 4
         if not self._few or (has_room and self._few_count < _FEW):
             self._few += bytes((options,)) + compiled + b"\xff"
@@ -63,7 +60,7 @@ class Scan:
             yield router.retainer.get(topic), self._exact[topic]
             del self._exact[topic]  # only now, in case sending it failed for want of heap
         if self._few:
-            for record in router.store.retained.scan(self._sieve):
+            for record in router.store.retained.scan():
                 options = self._match(topic_of(record))
                 yield read_message(record, router.clock) if options else None, options & 0xFF
 

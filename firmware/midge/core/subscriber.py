@@ -9,7 +9,6 @@ from midge.compat import TYPE_CHECKING, const
 from midge.core.destination import AS_PUBLISHED, DROP, KEEP, NOW, Destination
 from midge.core.scan import Scan
 from midge.message import Message
-from midge.store.chunks import is_intact
 from midge.store.records import read_message
 from midge.topics.filters import is_exact, is_exception
 
@@ -184,7 +183,7 @@ class Subscriber(Destination):
         router = self.router
         if message.expired():
             router.monitor.count("dropped/expired")
-        elif message.first_chunk and not is_intact(router.store.log, message):
+        elif message.first_chunk and not router.store.is_intact(message):
             text = "part of a large message on %r is lost" % message.topic
             router.monitor.event("store/damaged", text, True)
         else:

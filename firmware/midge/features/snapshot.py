@@ -65,7 +65,7 @@ class Snapshots:
             snapshot.scan_for(compiled, 1)
             while (snapshot.scans or snapshot.backlog.unread()) and snapshot.is_wanted():
                 for scan in snapshot.scans:  # A value that has changed meanwhile is wanted.
-                    scan.seq = node.store.log.seq
+                    scan.seq = node.store.last_seq()
                 if snapshot.has_room(1):
                     snapshot.wake()
                 yield

@@ -120,7 +120,7 @@ class Forwarder(Subscriber):
         self.disconnect()
         self.port, self.online = port, True
         self.interest = Interest(self, port)
-        self.connected_at, self._delivered_to = self.router.store.log.seq, delivered_to
+        self.connected_at, self._delivered_to = self.router.store.last_seq(), delivered_to
         self.rewind()
 
     def disconnect(self) -> None:
@@ -160,12 +160,8 @@ class Forwarder(Subscriber):
 
     def release(self, seq: int) -> None:
         """Let go of a message. A long drain does not wait for a commit after every window."""
-        log = self.router.store.log
-        was_urgent = log.urgent
-        self.backlog.release(seq)
         self._releases = (self._releases + 1) % _RELEASES_MAX
-        if self._releases and self.backlog.unread():
-            log.urgent = was_urgent
+        self.backlog.release(seq, self._releases > 0 and self.backlog.unread())
         self.wake()
 
     def has_delivered(self, seq: int) -> bool:
@@ -215,7 +211,7 @@ class Forwarder(Subscriber):
         return KEEP if self.online or self._saves_direct else DROP
 
     def tombstone(self, message: "Message") -> int:
-        self.deleted_at = self.router.store.log.seq + 1
+        self.deleted_at = self.router.store.last_seq() + 1
         # Peers set the backlog's settings when they first meet; a stranger has nothing to forget.
         return LASTING | 1 if self.backlog.settings and not self.hides(message.topic) else 0
 

@@ -5,7 +5,6 @@ message. Nothing extra is stored, so it also works on what a restart finds.
 """
 
 from midge.compat import TYPE_CHECKING, const
-from midge.store.log import Cursor
 from midge.store.records import topic_of
 from midge.topics.filters import EITHER, compile_filter
 from midge.topics.trie import Trie
@@ -21,7 +20,7 @@ _STRIDE = const(4)  # records looked at in one step, so that looking outruns pub
 class StateTopics:
     def __init__(self, forwarder: "Forwarder", texts: "list[str]") -> None:
         self._backlog = forwarder.backlog
-        self._cursor = Cursor(forwarder.router.store.log, self._backlog.cursor.seq)
+        self._cursor = forwarder.router.store.cursor(self._backlog.cursor.seq)
         self._newest: dict[bytes, int] = {}
         self._filters = Trie()
         for text in texts:

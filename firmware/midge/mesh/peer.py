@@ -21,8 +21,6 @@ from midge.kernels import check_text
 from midge.mesh.reconciler import Reconciler
 from midge.mqtt.connection import Connection
 from midge.mqtt.wire import MALFORMED, STAMP, ProtocolError, packet
-from midge.store.log import Cursor
-from midge.store.records import MESSAGE, read_message
 from midge.topics.filters import check_topic
 
 if TYPE_CHECKING:
@@ -119,9 +117,8 @@ class Peer(Connection):
 
     def _find(self, boot: int, seq: int) -> int:
         """Return seq if that record is still ours. A wiped or restored store reuses numbers."""
-        log = self.node.store.log
-        record = Cursor(log, seq - 1).read(seq) if 0 < seq <= log.seq else None
-        return seq if record and record[2] & MESSAGE and read_message(record).boot == boot else 0
+        message = self.node.store.message_at(seq)
+        return seq if message and message.boot == boot else 0
 
     def tell(self, *fields: object) -> None:
         try:

@@ -17,7 +17,6 @@ from binascii import crc32
 from midge.compat import TYPE_CHECKING, const
 from midge.forward.stamp import PARENT, came_from, cut_detour, hops, is_handed_back
 from midge.message import Message
-from midge.store.chunks import is_intact, pieces
 from midge.store.records import topic_of
 from midge.topics.filters import check_topic, is_exact
 
@@ -198,7 +197,7 @@ class Reconciler:
         message, digest = self._value(topic), 0
         if not message:
             return 0, _YOURS
-        for piece in pieces(self._router.store.log, message) if message.first_chunk else ():
+        for piece in self._router.store.chunks(message):
             digest = crc32(piece, digest)
         digest = crc32(message.payload, digest) or 1
         is_yours = came_from(message, self._forwarder.hop) or is_handed_back(message)
@@ -267,7 +266,7 @@ class Reconciler:
             ):
                 return
             message = Message(topic, b"", 0, True)
-        elif message.first_chunk and not is_intact(store.log, message):
+        elif message.first_chunk and not store.is_intact(message):
             return
         record = store.retained.find(topic)[1] if message.boot else None
         is_on_its_way = record and forwarder.backlog.options_in(record, message.seq) >= 0

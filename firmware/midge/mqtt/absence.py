@@ -87,4 +87,4 @@ class Absences:
             if steps and not session.online:
                 marks.append(session.id << _STEP_BITS | steps)
         marks.sort(key=lambda mark: -(mark & _STEPS_MAX))
-        return marks[: node.store.log.record_bytes // 8]
+        return marks[: node.store.record_bytes() // 8]

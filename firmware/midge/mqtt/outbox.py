@@ -3,7 +3,6 @@
 from midge.compat import TYPE_CHECKING, const
 from midge.errors import SHORTAGES, StoreError
 from midge.kernels import copy
-from midge.store.chunks import pieces
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
@@ -86,9 +85,9 @@ class Outbox:
         """Send a payload from the store, which keeps it until it has gone."""
         store = self._node.store
         self._queue_buffer()
-        self._pieces, self._owed = pieces(store.log, message), message.size
+        self._pieces, self._owed = store.chunks(message), message.size
         self._queue.append(_LARGE)
-        store.compactor.pinned.append(message.first_chunk)
+        store.pin(message.first_chunk)
         self.first_chunk = message.first_chunk
 
     def flush(self) -> bool:
@@ -96,7 +95,7 @@ class Outbox:
         if self.broken:
             return False
         try:
-            if self.promised and self._node.store.log.urgent:
+            if self.promised and self._node.store.needs_commit():
                 self._node.router.losses.save()
                 self._node.store.commit()
             self.promised = False
@@ -186,5 +185,5 @@ class Outbox:
 
     def _end_large(self) -> None:
         if self.first_chunk:
-            self._node.store.compactor.pinned.remove(self.first_chunk)
+            self._node.store.unpin(self.first_chunk)
             self.first_chunk = 0

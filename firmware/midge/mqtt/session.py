@@ -62,7 +62,7 @@ class Session(Subscriber):
         self.outlet: Any = None  # messaging's, while it sends messages that are not the session's
         self.last_id = random_id() & 0xFFFF
         self.unacknowledged: dict[int, int] = {}  # packet id -> sequence number
-        self._sent_to = router.store.log.seq  # anything up to here may have been sent before
+        self._sent_to = router.store.last_seq()  # anything up to here may have been sent before
         if backlog:
             self.expiry = unpack_from("<I", backlog.settings)[0]
             self.detach()

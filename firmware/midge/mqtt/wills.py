@@ -17,9 +17,6 @@ from midge.compat import TYPE_CHECKING, const
 from midge.errors import StoreError, StoreFull
 from midge.message import Message
 from midge.mqtt.wire import Reader, sized
-from midge.store.chunks import pieces
-from midge.store.log import Cursor
-from midge.store.records import read_message
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -271,7 +268,7 @@ class Wills:
     def _write(self, text: bytes, whole: bytes) -> None:
         store, message = self._node.store, Message(b"$will", whole, 1)
         backlog = self._backlog = self._backlog or new_record(self._node.router, _KIND)
-        if backlog.count >= store.log.record_bytes // 8:
+        if backlog.count >= store.record_bytes() // 8:
             raise StoreFull  # as the backlog's state lists them all, in one record
         size = backlog.size
         # A table keeps the room of a deleted key, so nothing needs heap once the will is stored.
@@ -283,13 +280,10 @@ class Wills:
 
     def _read(self, seq: int) -> bytes:
         """Return a packed will from the flash, or nothing if that is damaged."""
-        log = self._node.store.log
-        record = Cursor(log, seq - 1).read(seq)
-        if not record:
+        message = self._node.store.message_at(seq)
+        if not message:
             return b""
-        message = read_message(record)
-        parts = pieces(log, message) if message.first_chunk else (message.payload,)
-        whole = b"".join([bytes(part) for part in parts])
+        whole = self._node.store.payload(message)
         return whole if len(whole) == message.size else b""
 
     def _publish(self, will: Will) -> None:

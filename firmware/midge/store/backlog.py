@@ -122,11 +122,11 @@ class Backlog:
             raise
         self.options = options
 
-    def release(self, seq: int) -> None:
-        """Let go of a message in flight, for good."""
+    def release(self, seq: int, may_wait: bool = False) -> None:
+        """Let go of a message in flight. If that may wait, it asks for no commit of its own."""
         weight = self.flight.get(seq, 0)
         if weight:
-            self.touch(weight > 0)
+            self.touch(weight > 0 and not may_wait)
             del self.flight[seq]
             if seq > self.position:
                 self.position = seq

@@ -52,7 +52,7 @@ class Compactor:
         self._catalog = catalog
         self._retained = retained
         self.pinned: list[int] = []  # uploads on their way in or out
-        self.sweeping = False
+        self.is_running = False
         self._resuming = True  # a cut may have left a sweep unfinished
         self._place = 0
         self._fill = 0  # end of the copies in the segment before _place; 0 if it takes no more
@@ -67,16 +67,16 @@ class Compactor:
         """Start a sweep, or take it one segment further. The catalog must be committed."""
         log = self._log
         log.retire()
-        if not self.sweeping:
+        if not self.is_running:
             if not self._resuming:
                 self._catalog.checkpoint()
                 log.garbage = 0
             self._resuming = False
             self._place = self._fill = self._stranded = 0
             self._verdicts.clear()
-        self.sweeping = log.bases[self._place] < self._catalog.checkpoint_base
+        self.is_running = log.bases[self._place] < self._catalog.checkpoint_base
         try:
-            if self.sweeping:
+            if self.is_running:
                 self._sweep_segment()
             else:
                 count = log.medium.count

@@ -2,7 +2,6 @@
 
 from midge.compat import TYPE_CHECKING
 from midge.message import Message
-from midge.store.chunks import pieces
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -19,7 +18,7 @@ def with_own_chunks(store: "Store", message: Message, use: "Callable[[Message], 
     copy.size, copy.properties, copy.stamp = message.size, message.properties, message.stamp
     copy.expiry, copy.age = message.expiry, message.age
     try:
-        for piece in pieces(store.log, message) if message.first_chunk else ():
+        for piece in store.chunks(message):
             store.add_chunks(copy, bytes(piece))
         return use(copy)
     finally:

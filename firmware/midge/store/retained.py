@@ -15,24 +15,22 @@ if TYPE_CHECKING:
     from typing import TypeAlias
 
     from midge.store.log import Log
-    from midge.store.sieve import Sieve
 
     # A bucket, a slot in it, and the entry to put there.
     Move: TypeAlias = tuple[list[int], int, int]
 
-TAG_BITS = const(8)
+_TAG_BITS = const(8)
+_TAG_MASK = const(0xFF)
 TOPIC_BYTES = const(5)  # of a board's heap
 _BUCKET_ENTRIES = const(32)  # when the index is full
 
 
 class RetainedIndex:
     lacks_copies = False  # of some values that other nodes have, and this one wanted
-    tag_bits = TAG_BITS
     is_whole = True  # Otherwise the heap is too small, and compaction keeps what is not in it.
 
     def __init__(self, log: "Log", topics_max: int) -> None:
         self._log = log
-        self._mask = (1 << self.tag_bits) - 1
         self.count = 0
         self.size = 0  # bytes of store that the values take
         self._buckets: list[list[int]] = [[]] * (topics_max // _BUCKET_ENTRIES + 1)
@@ -41,10 +39,9 @@ class RetainedIndex:
 
     def find(self, topic: bytes) -> "tuple[int, memoryview | None]":
         """Return the topic's slot and record, or -1 and None."""
-        bucket, tag = self.hash(topic)
-        mask = self._mask
+        bucket, tag = self._hash(topic)
         for entry in self._buckets[bucket]:
-            if entry & mask == tag and entry:
+            if entry & _TAG_MASK == tag and entry:
                 record = self._read(entry)
                 if record and topic_of(record) == topic:
                     return self._buckets[bucket].index(entry), record
@@ -52,7 +49,7 @@ class RetainedIndex:
 
     def slot_at(self, topic: bytes, index: int, offset: int) -> int:
         """Return the topic's slot if the record at this location is its value, or else -1."""
-        bucket, tag = self.hash(topic)
+        bucket, tag = self._hash(topic)
         entries, entry = self._buckets[bucket], self._entry(index, offset, tag)
         return entries.index(entry) if entry in entries else -1
 
@@ -61,7 +58,7 @@ class RetainedIndex:
 
         All the heap is taken here, so that the index can follow the log without fail.
         """
-        bucket, tag = self.hash(topic)
+        bucket, tag = self._hash(topic)
         entries = self._buckets[bucket]
         if slot < 0:
             if 0 not in entries:  # one more block of heap; append() would double the list
@@ -88,30 +85,27 @@ class RetainedIndex:
                 return b""
             self._search, self.has_new_copies = self.scan(), False
 
-    def sieve(self) -> "Sieve | None":
-        return None
-
-    def scan(self, sieve: "Sieve | None" = None) -> "Iterator[memoryview]":
-        """Yield every retained record that passes, as it is at the time."""
+    def scan(self) -> "Iterator[memoryview]":
+        """Yield every retained record, as it is at the time."""
         buckets = self._buckets
         for bucket in range(len(buckets)):
-            for slot in sieve.slots(buckets[bucket]) if sieve else range(len(buckets[bucket])):
+            for slot in range(len(buckets[bucket])):
                 entry = buckets[bucket][slot]
                 if entry:
                     record = self._read(entry)
-                    if record and self.hash(topic_of(record)) == (bucket, entry & self._mask):
+                    if record and self._hash(topic_of(record)) == (bucket, entry & _TAG_MASK):
                         yield record
                     else:  # damaged since start-up
                         buckets[bucket][slot] = 0
                         self.count -= 1
 
-    def hash(self, topic: bytes) -> tuple[int, int]:
+    def _hash(self, topic: bytes) -> tuple[int, int]:
         digest = crc32(topic) >> 2
-        return (digest >> TAG_BITS) % len(self._buckets), digest & (1 << TAG_BITS) - 1
+        return (digest >> _TAG_BITS) % len(self._buckets), digest & _TAG_MASK
 
     def _entry(self, index: int, offset: int, tag: int) -> int:
-        return (index * self._log.segment_bytes + offset) << self.tag_bits | tag
+        return (index * self._log.segment_bytes + offset) << _TAG_BITS | tag
 
     def _read(self, entry: int) -> "memoryview | None":
-        record = self._log.read(*divmod(entry >> self.tag_bits, self._log.segment_bytes))
+        record = self._log.read(*divmod(entry >> _TAG_BITS, self._log.segment_bytes))
         return record if record and record[2] & (MESSAGE | KEPT) == MESSAGE | KEPT else None

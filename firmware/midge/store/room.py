@@ -14,8 +14,6 @@ for retained values and the short backlogs of absent consumers, a quarter for se
 and the rest for consumers that keep up.
 """
 
-import sys
-
 from midge.compat import TYPE_CHECKING, const
 from midge.errors import StoreError, StoreFull
 from midge.message import Message
@@ -53,14 +51,9 @@ class Room:
     ) -> None:
         self.log = log = Log(medium, limits.buffer_bytes + RECORD_OVERHEAD)
         self.catalog = Catalog(log, trie)
-        index = RetainedIndex
-        if sys.maxsize >> 32:
-            from midge.store.sieve import SketchedIndex
-
-            index = SketchedIndex
-        self.retained = index(log, min(limits.retained, medium.count * medium.segment_bytes // 64))
-        self.compactor = Compactor(self.catalog, self.retained)
         self.size = medium.count * medium.segment_bytes
+        self.retained = RetainedIndex(log, min(limits.retained, self.size // 64))
+        self.compactor = Compactor(self.catalog, self.retained)
         self.is_short = False  # long backlogs are missing messages for want of it
         self.is_busy = False  # tidy() has work, however little garbage there is
         self._wanted = 0  # segments of headroom that a message has come close to needing
@@ -116,6 +109,29 @@ class Room:
             raise self._failure(error)
         log.urgent, self._failures = False, 0
 
+    def needs_tidying(self) -> bool:
+        """Tell cheaply whether tidy() may have work."""
+        return self.is_busy or self.log.garbage >= self.log.segment_bytes
+
+    def used_bytes(self) -> int:
+        """Estimate the bytes that are live. A message in several backlogs counts once."""
+        log, catalog = self.log, self.catalog
+        sizes = [backlog.size for backlog in catalog.backlogs.values()] + [self.retained.size]
+        rough = (len(log.order) - 1) * log.segment_bytes + log.offset - log.garbage - catalog.size
+        return catalog.size + min(sum(sizes), max(rough, max(sizes)))
+
+    def backlog_bytes_max(self) -> int:
+        """Return how much of the store long backlogs may fill between them."""
+        return self.size - self.reserve() * self.log.segment_bytes - self.headroom_bytes()
+
+    def headroom_bytes(self) -> int:
+        return self.headroom * self.log.segment_bytes
+
+    def mean_erases(self) -> "int | None":
+        """Return how often a segment has been erased, or None if the medium does not wear."""
+        medium = self.log.medium
+        return self.log.erases // medium.count if medium.wears else None
+
     def tidy(self) -> bool:
         """Take a step of compaction if it is due. Return whether there is more to do.
 
@@ -123,7 +139,7 @@ class Room:
         """
         wanted, is_guaranteed = self._wanted, self._is_wanted_guaranteed
         self._wanted, self._is_wanted_guaranteed = 0, False
-        if not self.compactor.sweeping:
+        if not self.compactor.is_running:
             if is_guaranteed and self.log.garbage < self._worthwhile():
                 self._give_way(self._worthwhile())
             if not self._is_sweep_due():
@@ -131,7 +147,7 @@ class Room:
                 return False
         self.is_busy = True
         self._step()
-        while wanted and self.compactor.sweeping and self._spare() < self._least(wanted) - 1:
+        while wanted and self.compactor.is_running and self._spare() < self._least(wanted) - 1:
             self._step()
         return True
 
@@ -149,7 +165,7 @@ class Room:
 
     def _least(self, spared: int) -> int:
         """Return the headroom to leave just now. A sweep gives back what its checkpoint took."""
-        if not self.compactor.sweeping or self.is_short:
+        if not self.compactor.is_running or self.is_short:
             return spared
         return max(0, spared - 2 - 2 * (self.catalog.size // self._catalog_bytes_per_segment))
 
@@ -157,14 +173,14 @@ class Room:
         """Give back all the room that can be had, however long it takes."""
         for _ in range(2):  # the first may only finish an earlier sweep
             self._step()
-            while self.compactor.sweeping:
+            while self.compactor.is_running:
                 self._step()
 
     def reserve(self, growth: int = 0) -> int:
         """Return how many segments messages must leave free, were the catalog to grow so much."""
         return 6 + 5 * ((self.catalog.size + growth) // self._catalog_bytes_per_segment)
 
-    def is_pinched_by(self, growth: int) -> bool:
+    def would_lose_headroom(self, growth: int) -> bool:
         """Tell whether the reserve for a larger catalog would take the last of the headroom."""
         return self.reserve(growth) > self.reserve() and self._spare(growth) < self.headroom // 2
 
@@ -205,7 +221,7 @@ class Room:
             self._spare()
             log.retire()
             while len(log.free) < floor and (
-                compactor.sweeping or log.garbage >= log.segment_bytes // 4
+                compactor.is_running or log.garbage >= log.segment_bytes // 4
             ):
                 self.progress()
                 self.is_busy = True
@@ -234,9 +250,9 @@ class Room:
         # A head that was opened from the reserve takes no messages, or the reserve would erode.
         while (lack := self._least(spared) + (not log.fits(size)) - self._spare(growth)) > 0:
             wanted = max(self._worthwhile(), (lack - 1) * log.segment_bytes if spared else 0)
-            if self.compactor.sweeping and not may_pause:
+            if self.compactor.is_running and not may_pause:
                 return False
-            if self.compactor.sweeping or log.garbage >= wanted:
+            if self.compactor.is_running or log.garbage >= wanted:
                 may_pause = True
                 self._step()
             elif not (guaranteed and self._give_way(wanted)):

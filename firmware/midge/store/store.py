@@ -11,12 +11,13 @@ from midge.errors import StoreError
 from midge.message import Message
 from midge.store import records
 from midge.store.catalog import DEFINE_BYTES, pack_definition, pack_filter
-from midge.store.chunks import CHUNK_OVERHEAD
-from midge.store.records import pack_number, record_size
+from midge.store.chunks import CHUNK_OVERHEAD, DATA_AT, first_chunk_of
+from midge.store.log import Cursor
+from midge.store.records import pack_number, read_message, record_size
 from midge.store.room import FROM_RESERVE, Room
 
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Iterator, Sequence
     from typing import TypeAlias
 
     from midge.clock import Clock
@@ -41,6 +42,60 @@ class Store(Room):
         # A state record lists the messages in flight and as many marks twice over.
         self.window = max(1, min(limits.window, self.log.record_bytes // 32))
         self._clock = clock
+
+    def needs_commit(self) -> bool:
+        """Tell whether something that may be acknowledged or shown is not yet durable."""
+        return self.log.urgent
+
+    def request_commit(self) -> None:
+        """Have this turn commit, before anything is acknowledged."""
+        self.log.urgent = True
+
+    def last_seq(self) -> int:
+        """Return the newest sequence number. Every later message gets a higher one."""
+        return self.log.seq
+
+    def committed_seq(self) -> int:
+        """Return the sequence number up to which a power cut loses nothing."""
+        return self.log.synced_seq
+
+    def record_bytes(self) -> int:
+        """Return the size of the largest record. A longer payload is stored as chunks."""
+        return self.log.record_bytes
+
+    def cursor(self, after: int) -> Cursor:
+        """Return a reader of the records that follow a sequence number."""
+        return Cursor(self.log, after)
+
+    def message_at(self, seq: int) -> "Message | None":
+        """Return the message with this number, if the log still has it."""
+        record = Cursor(self.log, seq - 1).read(seq) if 0 < seq <= self.log.seq else None
+        return read_message(record) if record and record[2] & records.MESSAGE else None
+
+    def chunks(self, message: Message) -> "Iterator[memoryview]":
+        """Yield a large message's payload. Each piece is valid until the store is next read."""
+        if message.first_chunk:
+            cursor = Cursor(self.log, message.first_chunk - 1)
+            while record := cursor.read(message.seq):
+                if record[2] == records.CHUNK and first_chunk_of(record) == message.first_chunk:
+                    yield record[DATA_AT:-4]
+
+    def payload(self, message: Message) -> bytes:
+        """Return a copy of the whole payload, however large."""
+        if message.first_chunk:
+            return b"".join([bytes(piece) for piece in self.chunks(message)])
+        return bytes(message.payload)
+
+    def is_intact(self, message: Message) -> bool:
+        """Tell whether all of a payload is there. Damage can take some of a large one."""
+        return not message.first_chunk or sum(map(len, self.chunks(message))) == message.size
+
+    def pin(self, first_chunk: int) -> None:
+        """Keep a large payload until unpin(), even if its message is released meanwhile."""
+        self.compactor.pinned.append(first_chunk)
+
+    def unpin(self, first_chunk: int) -> None:
+        self.compactor.pinned.remove(first_chunk)
 
     def add(
         self,

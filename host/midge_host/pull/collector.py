@@ -27,7 +27,7 @@ class Collector(Worker):
         self._table = table
         self._boards = boards
         self._batch: list[tuple[Message, bool]] = []
-        self._started_at = self._node.store.log.seq
+        self._started_at = self._node.store.last_seq()
         self._drained_at: dict[bytes, int] = {}  # the number of a board's last message, or later
         self._node.hooks.services.append(self)
         self._spool.connect(self)
@@ -71,7 +71,7 @@ class Collector(Worker):
     def tick(self, now: int) -> int:
         for name, child in self._bridge.downlinks.children.items():
             if isinstance(child.port, Peer) and child.port.is_drained:
-                last = self._drained_at.setdefault(name, self._node.store.log.seq)
+                last = self._drained_at.setdefault(name, self._node.store.last_seq())
                 if name not in self.finished and self._spool.has_delivered(last):
                     self.finished.add(name)
                     log.info(

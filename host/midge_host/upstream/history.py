@@ -36,7 +36,7 @@ class History:
         """Begin a connection, with a rewound spool."""
         self._told.clear()
         self._unsent = set(self._owed.messages)
-        self._ahead = Cursor(self._node.store.log, self._backlog.cursor.seq)
+        self._ahead = self._node.store.cursor(self._backlog.cursor.seq)
         self._old_at = None
 
     def look_ahead(self) -> bool:

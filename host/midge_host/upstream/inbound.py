@@ -101,7 +101,7 @@ class Inbound:
 
     def tick(self, now: int) -> int:
         """Called after each commit."""
-        if not self._node.store.log.urgent:
+        if not self._node.store.needs_commit():
             for arrived in self._routed:
                 self._client.acknowledge(arrived)
             self._routed.clear()
@@ -158,7 +158,7 @@ class Inbound:
         if message.retain and not message.size:
             self._deposits.forget(message.topic)
         if message.retain and self._spool.backlog.count:
-            self._contested.put(message.topic, router.store.log.seq)
+            self._contested.put(message.topic, router.store.last_seq())
         return router.route(message, self._spool, True)
 
     def _screen(self, arrived: MQTTMessage) -> Message | None:
@@ -196,8 +196,7 @@ class Inbound:
         return (
             check_topic(message.topic, limits.topic_bytes, limits.topic_levels)
             and message.size <= limits.packet_bytes
-            and len(message.topic) + len(message.properties)
-            <= self._node.store.log.record_bytes // 2
+            and len(message.topic) + len(message.properties) <= self._node.store.record_bytes() // 2
         )
 
     def _is_echo(self, arrived: MQTTMessage) -> bool:

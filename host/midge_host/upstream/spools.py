@@ -13,7 +13,6 @@ from midge.forward import stamp
 from midge.forward.forwarder import GAP, LASTING, Forwarder
 from midge.message import Message
 from midge.mqtt.inbox import inbox_of
-from midge.store.chunks import pieces
 from midge.store.records import read_message
 from midge.topics.filters import matches
 from midge_host.settings.upstreams import Upstream
@@ -113,7 +112,7 @@ def in_full(node: Node, message: Message) -> Message:
     """Return a copy that holds its whole payload, and stays valid whatever the store does."""
     whole = copy(message).own()
     if message.first_chunk:
-        whole.payload = b"".join([bytes(piece) for piece in pieces(node.store.log, message)])
+        whole.payload = node.store.payload(message)
         whole.first_chunk = 0
     return whole
 

@@ -13,7 +13,6 @@ from midge.compat import TYPE_CHECKING, const, ticks_diff
 from midge.core.subscriber import Subscriber
 from midge.message import Message
 from midge.store.backlog import DROP_OLDEST, REFUSE
-from midge.store.log import Cursor
 from midge.store.records import MESSAGE_BYTES, read_message
 
 if TYPE_CHECKING:
@@ -26,7 +25,6 @@ if TYPE_CHECKING:
     from midge.features.admin import Request
     from midge.features.health.reporter import Reporter
     from midge.store.backlog import Backlog
-    from midge.store.store import Store
 
 _SPOOLS = (b"U", b"B")  # kinds of backlog that an outage fills
 _LIMITS = ("clients", "sessions", "subscriptions", "retained", "packet_bytes")
@@ -137,12 +135,11 @@ def mark_seen(node: "Node", request: "Request") -> None:
 def _describe_node(reporter: "Reporter", lost: int) -> "dict[str, Any]":
     server = reporter.server
     node = server.node
-    store, monitor, log = node.store, node.monitor, node.store.log
-    used = _bytes_used(store)
+    store, monitor = node.store, node.monitor
+    used = store.used_bytes()
     neighbours: list[Any] = node.router.neighbours
     spools = [neighbour.backlog for neighbour in neighbours if neighbour.export]
-    kept_free = (store.reserve() + store.headroom) * log.segment_bytes
-    room = min([store.size - kept_free - used] + [b.quota - b.size for b in spools])
+    room = min([store.backlog_bytes_max() - used] + [b.quota - b.size for b in spools])
     return {
         "name": node.name,
         "version": __version__,
@@ -164,7 +161,7 @@ def _describe_node(reporter: "Reporter", lost: int) -> "dict[str, Any]":
         "store": {
             "size": store.size,
             "used": used,
-            "wear": log.erases // log.medium.count if log.medium.wears else None,
+            "wear": store.mean_erases(),
             "short": store.is_short,
         },
         "outage_hours": _hours_to_fill(node, room) if spools else None,
@@ -205,14 +202,6 @@ def _text(name: bytes) -> str:
         return name.decode()[:_NAME_CHARACTERS]
     except ValueError:  # a refused packet may hold anything
         return repr(name)[:_NAME_CHARACTERS]
-
-
-def _bytes_used(store: "Store") -> int:
-    """The log's own figure is rough, but it settles how much the holders have in common."""
-    log, catalog = store.log, store.catalog
-    held = [backlog.size for backlog in catalog.backlogs.values()] + [store.retained.size]
-    rough = (len(log.order) - 1) * log.segment_bytes + log.offset - log.garbage - catalog.size
-    return catalog.size + min(sum(held), max(rough, max(held)))
 
 
 def _reset_cause() -> "str | None":
@@ -257,7 +246,7 @@ def _describe_backlog(node: "Node", holder: "Destination") -> "dict[str, Any]":
 
 def _age(node: "Node", backlog: "Backlog") -> "int | None":
     before = min(backlog.flight) - 1 if backlog.flight else backlog.cursor.seq
-    cursor = Cursor(node.store.log, before)
+    cursor = node.store.cursor(before)
     for _ in range(_AGE_RECORDS):
         record = cursor.read(backlog.newest)
         if record and backlog.options_in(record, cursor.seq) >= 0:

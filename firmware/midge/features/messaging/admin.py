@@ -7,8 +7,6 @@ from midge.errors import MidgeError
 from midge.features.admin import describe
 from midge.features.messaging.consumer import address_of
 from midge.features.messaging.messaging import compile_filters, in_vpn
-from midge.store.chunks import pieces
-from midge.store.log import Cursor
 from midge.store.records import read_message
 
 if TYPE_CHECKING:
@@ -52,7 +50,7 @@ def _browse(messaging: "Messaging", request: "Request") -> "Row":
     """Show messages without taking them, each with as much of its payload as fits."""
     backlog, node = _find(messaging, request).backlog, request.client.node
     first = min(min(backlog.flight) - 1, backlog.position) if backlog.flight else backlog.position
-    cursor = Cursor(node.store.log, max(first, request.get("after", int, 0)))
+    cursor = node.store.cursor(max(first, request.get("after", int, 0)))
     rows: list[Row] = []
     room = most = node.limits.buffer_bytes // 2
     for _ in range(node.limits.turn_records * 16):
@@ -61,7 +59,7 @@ def _browse(messaging: "Messaging", request: "Request") -> "Row":
             return {"rows": rows, "next": None}
         if backlog.options_in(record, cursor.seq) >= 0:
             message = read_message(record, node.clock)
-            for piece in pieces(node.store.log, message) if message.first_chunk else ():
+            for piece in node.store.chunks(message):
                 message.payload = piece
                 break
             rows.append(

@@ -10,8 +10,6 @@ from midge.core.destination import Destination
 from midge.errors import StoreError
 from midge.features.messaging.consumer import DONE, REJECTED, RETRY, UNTRIED
 from midge.store.backlog import DROP_OLDEST, REFUSE
-from midge.store.chunks import is_intact
-from midge.store.log import Cursor
 from midge.store.records import read_message
 
 if TYPE_CHECKING:
@@ -46,7 +44,7 @@ class Queue(Destination):
         self._usual_quota = backlog.quota
         self._deliveries = {mark >> 8: mark & 0xFF for mark in backlog.marks}
         self._waiting = dict.fromkeys(backlog.flight)  # in flight, but with no consumer
-        self._cursor = Cursor(self.router.store.log, 0)  # for reading those again
+        self._cursor = self.router.store.cursor(0)  # for reading those again
         self._checking = False  # looking for dead messages, even if no consumer has room
         self._check_at = 0
         backlog.cursor.jump(backlog.position)
@@ -159,7 +157,7 @@ class Queue(Destination):
         message.retain = False
         if deliveries == _BURIED:
             self._release(number)
-        elif message.first_chunk and not is_intact(router.store.log, message):
+        elif message.first_chunk and not router.store.is_intact(message):
             router.monitor.event("store/damaged", "part of %r is lost" % message.topic, True)
             self._release(number)
         elif deliveries == _DOOMED:

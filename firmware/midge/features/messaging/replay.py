@@ -8,7 +8,6 @@ from midge.compat import TYPE_CHECKING, const
 from midge.core.agenda import Worker
 from midge.errors import MidgeError
 from midge.features.messaging.consumer import user_property
-from midge.store.chunks import is_intact
 from midge.store.log import Cursor
 from midge.store.records import read_message, topic_of
 from midge.topics.filters import matches
@@ -34,7 +33,7 @@ class Replay(Worker):
         self._compiled = consumer.compile(wanted)
         if not any(True for _ in router.trie.filters(log.id)):
             raise MidgeError("the replay log records no topics")
-        if how == b"after" and not backlog.position <= number <= router.store.log.seq:
+        if how == b"after" and not backlog.position <= number <= router.store.last_seq():
             raise MidgeError("the replay log does not reach message %d" % number)
         if how == b"last" and number > router.limits.retained:
             raise MidgeError("last:%d is more than limits.retained" % number)
@@ -49,7 +48,7 @@ class Replay(Worker):
         self._last_count = number if how == b"last" else -1
         self._messages: Iterator[bool] | None = None
         consumer.feed, consumer.window = self, router.store.window
-        router.store.log.urgent = True  # A reader is shown only what is on flash.
+        router.store.request_commit()  # A reader is shown only what is on flash.
         log.wake()
         log.readers.append(self)  # last, so that a MemoryError leaves it out
 
@@ -80,12 +79,12 @@ class Replay(Worker):
         """Read one record a step. Yield False when there is nothing more for now."""
         router, backlog = self._log.router, self._log.backlog
         store = router.store
-        while store.log.synced_seq < self._end and backlog.count:
+        while store.committed_seq() < self._end and backlog.count:
             yield True
         if self._last_count >= 0:
             yield from self._send_last(self._last_count, self._end)
             self._after, self._last_count = self._end, -1
-        cursor, has_gap = Cursor(store.log, self._after), False
+        cursor, has_gap = store.cursor(self._after), False
         while True:
             if 0 <= self._end <= cursor.seq:
                 self._consumer.caught_up(self._sent, False)
@@ -94,7 +93,7 @@ class Replay(Worker):
                 router.monitor.count("dropped/replay_overtaken")
                 has_gap = True
                 cursor.jump(backlog.position)
-            record = self._read(cursor, min(backlog.newest, store.log.synced_seq))
+            record = self._read(cursor, min(backlog.newest, store.committed_seq()))
             if record and self._send(record, has_gap):
                 has_gap = False
             if not has_gap:
@@ -108,7 +107,7 @@ class Replay(Worker):
         while count and done_to != _NO_TOPIC:
             last: dict[bytes, list[int]] = {}  # numbers, not totals: the log's start may move
             room, beyond = router.limits.retained, _NO_TOPIC  # from beyond on, topics must wait
-            cursor = Cursor(router.store.log, backlog.position)
+            cursor = router.store.cursor(backlog.position)
             while cursor.seq < end:
                 record = self._read(cursor, end)
                 topic = topic_of(record) if record else b""
@@ -138,11 +137,11 @@ class Replay(Worker):
 
     def _send(self, record: memoryview, has_gap: bool) -> bool:
         router = self._log.router
-        log, message = router.store.log, read_message(record, router.clock).own()
+        message = read_message(record, router.clock).own()
         if self._since > 0 and message.date < self._since:
             return False
         self._since = 0  # whatever follows is later, even if its date is unknown
-        if message.expired() or (message.first_chunk and not is_intact(log, message)):
+        if message.expired() or not router.store.is_intact(message):
             return False
         if has_gap:  # with the id, so that a reader can tell it from one that was published
             message.properties += user_property(b"midge-gap", b"%d" % message.seq)

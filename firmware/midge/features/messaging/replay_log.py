@@ -48,7 +48,8 @@ class ReplayLog(Destination):
 
     def wake(self) -> None:
         # Stored before it is acknowledged, or before a reader learns a number that a cut undoes.
-        self.router.store.log.urgent |= self._is_guaranteed or bool(self.readers)
+        if self._is_guaranteed or self.readers:
+            self.router.store.request_commit()
         super().wake()
 
     def work(self) -> bool:

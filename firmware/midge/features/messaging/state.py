@@ -101,7 +101,7 @@ class Snapshot(Tap):
             self.scan_for(self._compiled, 1)
             self._compiled = b""
         for scan in self.scans:  # nothing comes live, so a value that changed meanwhile is wanted
-            scan.seq = self.router.store.log.seq
+            scan.seq = self.router.store.last_seq()
         more = super().work()
         if not (self.scans or self.backlog.unread()):
             self.consumer.caught_up(self.sent, True)
