@@ -8,7 +8,7 @@ PYTEST := $(BIN)/pytest $(ARGS)
 .PHONY: test-month power-cuts fuzz lint bench
 
 setup: .venv/installed
-	@$(BIN)/python -m midge_host.runtimes
+	@$(BIN)/python -m midge_host.sim.runtimes
 
 .venv/pyvenv.cfg:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Midge needs Python 3.11+")'

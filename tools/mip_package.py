@@ -3,7 +3,7 @@
 import json
 
 import midge
-from midge_host.paths import FIRMWARE
+from midge_host.common.paths import FIRMWARE
 
 
 def package_json() -> str:

@@ -10,10 +10,10 @@ from pathlib import Path
 
 from playwright.sync_api import sync_playwright
 
-from midge_host import runtimes
-from midge_host.client.connection import Connection
-from midge_host.client.options import Target
-from midge_host.processes import Midge, Mosquitto, Process, free_port
+from midge_host.cli.client.connection import Connection
+from midge_host.cli.client.options import Target
+from midge_host.sim import runtimes
+from midge_host.sim.processes import Midge, Mosquitto, Process, free_port
 
 _PICTURE = Path(__file__).parents[1] / "docs" / "status.png"
 _PORTS = {"greenhouse": "tty0", "pump-house": "tty1", "weather": "tty2"}

@@ -6,7 +6,7 @@
 import tempfile
 from pathlib import Path
 
-from midge_host.cache import cached
+from midge_host.common.cache import cached
 from tools.debian import Archive
 
 _PACKAGES = ["micropython", "libc6", "libffi8", "libmbedcrypto16", "libmbedtls21", "libmbedx509-7"]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from midge_host.paths import CACHE
+from midge_host.common.paths import CACHE
 from tools.pico import install
 
 

@@ -6,10 +6,10 @@ from unittest.mock import Mock
 import pytest
 from click.testing import CliRunner
 
-from midge_host.boards import load_board
 from midge_host.build import rp2
 from midge_host.cli import main
-from midge_host.errors import CommandError
+from midge_host.common.boards import load_board
+from midge_host.common.errors import CommandError
 from midge_host.flashing import micropython, releases
 from midge_host.flashing.repl import Repl
 from tests.boards.blank import (
@@ -56,7 +56,7 @@ def site(keep, tmp_path, monkeypatch):
     """What the download site serves, by path."""
     answers = {}
     monkeypatch.setattr(releases, "DOWNLOADS", keep(download_site(answers)))
-    monkeypatch.setattr("midge_host.cache.CACHE", tmp_path / "cache")
+    monkeypatch.setattr("midge_host.common.cache.CACHE", tmp_path / "cache")
     return answers
 
 

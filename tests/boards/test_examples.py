@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-from midge_host.paths import FIRMWARE
+from midge_host.common.paths import FIRMWARE
 
 EXAMPLES = FIRMWARE / "examples"
 DAY = 24 * 3600

@@ -12,16 +12,16 @@ import serial
 from midge import Broker
 from midge.compat import ticks_ms
 from midge.link.serial import SerialLink
-from midge_host.board_settings import for_board, messages_held
-from midge_host.boards import identify, load_board
 from midge_host.build import firmware
-from midge_host.errors import CommandError
+from midge_host.common.boards import identify, load_board
+from midge_host.common.errors import CommandError
+from midge_host.common.paths import FIRMWARE
 from midge_host.flashing import plan
 from midge_host.flashing.confirm import Console
 from midge_host.flashing.fit import heap_for_files
-from midge_host.passwords import hash_password
-from midge_host.paths import FIRMWARE
+from midge_host.settings.for_board import for_board, messages_held
 from midge_host.settings.load import check_settings, load_settings
+from midge_host.settings.passwords import hash_password
 from tests.support import Midge, free_port, run_micropython, run_midge
 from tools.mip_package import package_json
 

@@ -10,7 +10,7 @@ import pytest
 from midge_host.build import firmware, rp2
 from midge_host.build.image import Refused, pack_words
 from midge_host.build.interpreter import Interpreter
-from midge_host.paths import FIRMWARE
+from midge_host.common.paths import FIRMWARE
 from tools.pico import install
 from tools.pico.emulator import Pico, flash_image
 

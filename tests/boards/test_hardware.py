@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from midge_host.boards import load_board
+from midge_host.common.boards import load_board
 from tests.support import run_micropython
 
 HERE = Path(__file__).parent

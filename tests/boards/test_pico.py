@@ -13,12 +13,12 @@ from unittest.mock import patch
 
 import pytest
 
-from midge_host import runtimes
-from midge_host.boards import load_board
 from midge_host.build import rp2
+from midge_host.common.boards import load_board
+from midge_host.common.paths import FIRMWARE
 from midge_host.flashing import copying, micropython, releases
 from midge_host.flashing.releases import Release
-from midge_host.paths import FIRMWARE
+from midge_host.sim import runtimes
 from tests.boards import bootsel
 from tests.boards.blank import download_site
 from tests.support import Client, Midge, free_port, run_midge, wait_until

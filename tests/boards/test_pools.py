@@ -16,7 +16,7 @@ from midge_host.build.image import Refused
 from midge_host.build.lwip_layout import RAM, Layout
 from midge_host.build.pools import MOST_CLIENTS, Pools
 from midge_host.build.rp2 import FLASH_ADDRESS, as_image
-from midge_host.processes import wait_until
+from midge_host.common.waiting import wait_until
 from tests.boards.relink import compile_with
 from tools.pico import install
 from tools.pico.emulator import Pico, flash_image

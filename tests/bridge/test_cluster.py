@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import pytest
 
-from midge_host.cache import cached
+from midge_host.common.cache import cached
 from tests.support import Client, Process, free_port, wait_until
 
 pytestmark = pytest.mark.cluster

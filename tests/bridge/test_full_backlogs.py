@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from midge_host.passwords import hash_password
+from midge_host.settings.passwords import hash_password
 from tests.bridge.relay import Relay
 from tests.bridge.test_upstream_receiving import until_fence
 from tests.bridge.test_watching import login

@@ -9,8 +9,8 @@ from contextlib import suppress
 
 import pytest
 
-from midge_host import runtimes
-from midge_host.demo.cable import PullableCable
+from midge_host.sim import runtimes
+from midge_host.sim.cable import PullableCable
 from tests.support import Client, free_port, run_midge, wait_until
 
 

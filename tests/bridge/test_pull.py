@@ -10,8 +10,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from midge.message import Message
-from midge_host.errors import CommandError
-from midge_host.pull.table import Table
+from midge_host.cli.export.table import Table
+from midge_host.common.errors import CommandError
 from tests.support import run_midge
 
 

@@ -7,8 +7,8 @@ import psutil
 import pytest
 import zmq
 
-from midge_host.client.cable import attach
-from midge_host.client.options import Target
+from midge_host.cli.client.cable import attach
+from midge_host.cli.client.options import Target
 from tests.support import free_port, wait_until
 
 _CONNECT = b"\x10\x0d\0\4MQTT\4\2\0\0\0\1c"  # as "c", with no keepalive

@@ -5,7 +5,7 @@ import subprocess
 import pytest
 import trustme
 
-from midge_host import runtimes
+from midge_host.sim import runtimes
 from tests.bridge.relay import Relay
 from tests.support import free_port, run_midge, wait_until
 from tests.support.commands import ROOT

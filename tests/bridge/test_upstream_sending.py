@@ -5,9 +5,9 @@ import json
 import cbor2
 import pytest
 
-from midge_host.client.options import Target
+from midge_host.cli.client.options import Target
+from midge_host.cli.client.reports import ask
 from midge_host.health.findings import examine
-from midge_host.health.report import ask
 from tests.bridge.relay import Relay
 from tests.support import Midge, free_port, wait_until
 

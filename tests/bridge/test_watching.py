@@ -2,8 +2,8 @@
 
 import pytest
 
-from midge_host.demo.cable import PullableCable
-from midge_host.passwords import hash_password
+from midge_host.settings.passwords import hash_password
+from midge_host.sim.cable import PullableCable
 from tests.bridge.test_upstream_receiving import until_fence
 from tests.support import free_port, wait_until
 

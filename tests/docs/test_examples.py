@@ -17,9 +17,9 @@ from pathlib import Path
 import click
 import pytest
 
-from midge_host import runtimes
 from midge_host.cli import main
 from midge_host.settings.load import check_settings
+from midge_host.sim import runtimes
 from tests.support import Midge, free_port
 
 ROOT = Path(__file__).parents[2]

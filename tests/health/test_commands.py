@@ -8,10 +8,11 @@ import sys
 import cbor2
 import pytest
 
-from midge_host.client import Exit, carriers
-from midge_host.client.display import render
-from midge_host.client.options import wire_filter
-from midge_host.passwords import hash_password
+from midge_host.cli.client import carriers
+from midge_host.cli.client.options import wire_filter
+from midge_host.common.errors import Exit
+from midge_host.common.payloads import render
+from midge_host.settings.passwords import hash_password
 from tests.support import free_port, run_midge, wait_until
 
 HOSTILE = "\x1b[2J\x9b31m\r\u202e[bold]x"

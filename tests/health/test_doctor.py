@@ -12,8 +12,9 @@ import serial
 from serial.tools import list_ports
 from serial.tools.list_ports_common import ListPortInfo
 
-from midge_host import runtimes
-from midge_host.client import Exit, carriers
+from midge_host.cli.client import carriers
+from midge_host.common.errors import Exit
+from midge_host.sim import runtimes
 from tests.support import free_port, wait_until
 
 

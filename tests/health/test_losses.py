@@ -9,7 +9,7 @@ import pytest
 from midge import Broker
 from midge.clock import Clock
 from midge.mqtt.session import Session
-from midge_host.client import Exit
+from midge_host.common.errors import Exit
 from midge_host.health.collector import Collector
 from midge_host.health.findings import examine
 from midge_host.health.ledger import Ledger

@@ -3,8 +3,8 @@
 import cbor2
 import pytest
 
-from midge_host.client.options import Target
-from midge_host.health.report import ask
+from midge_host.cli.client.options import Target
+from midge_host.cli.client.reports import ask
 from tests.support import wait_until
 
 # The board's application says whatever it is asked to, as one with a fault might.

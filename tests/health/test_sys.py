@@ -9,14 +9,14 @@ from midge import Broker
 from midge.clock import Clock
 from midge.forward import stamp
 from midge.message import Message
-from midge_host.client.options import Target
-from midge_host.errors import CommandError
+from midge_host.cli.client.options import Target
+from midge_host.common.errors import CommandError
+from midge_host.common.paths import DATA
 from midge_host.health.collector import Collector
 from midge_host.health.findings import examine
 from midge_host.health.ledger import Ledger
 from midge_host.health.roster import Roster
-from midge_host.local_admin import USER, add_local_admin, password_for
-from midge_host.paths import DATA
+from midge_host.settings.local_admin import USER, add_local_admin, password_for
 from tests.support import free_port, run_micropython, run_midge, wait_until
 from tools.sim.mesh import Mesh
 

@@ -7,7 +7,7 @@ import json
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from midge_host.passwords import hash_password
+from midge_host.settings.passwords import hash_password
 from tests.support import free_port, run_midge, wait_until
 
 

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from midge_host.boards import all_boards, load_board
 from midge_host.build import rp2
 from midge_host.build.image import pack_words
-from midge_host.errors import CommandError
+from midge_host.common.boards import all_boards, load_board
+from midge_host.common.errors import CommandError
 from midge_host.flashing import fit, releases
 from midge_host.flashing.options import Options
 from midge_host.flashing.program import Keep, Program, choose, obtain
@@ -85,7 +85,7 @@ def test_a_download_that_is_not_the_booted_file_leaves_a_running_board_with_file
 ):
     answers = {"/RPI_PICO_W-20260406-v1.28.0.uf2": (served, None)} if served else {}
     monkeypatch.setattr(releases, "DOWNLOADS", keep(download_site(answers)))
-    monkeypatch.setattr("midge_host.cache.CACHE", tmp_path)
+    monkeypatch.setattr("midge_host.common.cache.CACHE", tmp_path)
     kept = obtain(chosen("pico-w", running("pico-w")), "?", load_board("pico-w"), {}, OPTIONS)
     assert ("differs from the file" if served else "cannot download") in kept.why_files
 

@@ -6,9 +6,9 @@ import tomllib
 import pytest
 from click.testing import CliRunner
 
-from midge_host.board_settings import for_board
-from midge_host.boards import all_boards, load_board
 from midge_host.cli import main
+from midge_host.common.boards import all_boards, load_board
+from midge_host.settings.for_board import for_board
 from midge_host.settings.load import check_settings, load_settings
 from tests.support import Midge, free_port
 

@@ -3,7 +3,7 @@
 import ast
 
 from midge_host.build import linker, shortener
-from midge_host.paths import FIRMWARE
+from midge_host.common.paths import FIRMWARE
 from tests.support import run_micropython
 from tests.support.commands import board_build
 

@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import pytest
 
 from midge_host.bridge import usb
-from midge_host.errors import CommandError
-from midge_host.serial_port import SerialPort, run
+from midge_host.common.errors import CommandError
+from midge_host.common.serial_port import SerialPort, run
 
 
 def test_a_device_carries_bytes_survives_a_stall_and_reports_its_loss():

@@ -2,9 +2,9 @@
 
 import pytest
 
-from midge_host.errors import CommandError
+from midge_host.common.errors import CommandError
+from midge_host.common.sizes import parse_size
 from midge_host.settings.load import load_settings
-from midge_host.sizes import parse_size
 
 GOOD = """name = "shed"
 [store]

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from midge_host.passwords import hash_password
+from midge_host.settings.passwords import hash_password
 from tests.support import Client, Midge, Mosquitto, free_port, run_micropython, wait_until
 
 KEY = "a key that is long enough"

@@ -5,8 +5,8 @@ import subprocess
 import pytest
 from paho.mqtt.packettypes import PacketTypes
 
-from midge_host import runtimes
-from midge_host.passwords import hash_password
+from midge_host.settings.passwords import hash_password
+from midge_host.sim import runtimes
 from tests.support import wait_until
 from tests.support.client import properties
 

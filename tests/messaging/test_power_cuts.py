@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from midge_host.paths import FIRMWARE
+from midge_host.common.paths import FIRMWARE
 from tests.support.commands import ROOT
 
 SAFEGUARDS = [

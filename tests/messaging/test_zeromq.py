@@ -3,7 +3,7 @@
 import pytest
 import zmq
 
-from midge_host.errors import CommandError
+from midge_host.common.errors import CommandError
 from midge_host.settings.load import check_settings
 from tests.support import free_port, wait_until
 

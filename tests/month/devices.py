@@ -8,7 +8,7 @@ from contextlib import suppress
 import paho.mqtt.client as paho
 from paho.mqtt.enums import CallbackAPIVersion
 
-from midge_host.processes import PATIENCE_SECONDS
+from midge_host.common.waiting import PATIENCE_SECONDS
 
 _REDIAL_SECONDS = 0.2
 

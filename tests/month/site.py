@@ -7,9 +7,9 @@ from pathlib import Path
 from click.testing import CliRunner
 
 from midge_host.cli import main
-from midge_host.client import Exit
-from midge_host.demo.cable import PullableCable
-from midge_host.testing.board import SimulatedBoard
+from midge_host.common.errors import Exit
+from midge_host.sim.board import SimulatedBoard
+from midge_host.sim.cable import PullableCable
 from tests.month.devices import Device, Network
 from tests.support import Midge, Mosquitto, free_port, start_micropython
 from tests.support.umqtt import umqtt_folder

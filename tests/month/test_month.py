@@ -10,7 +10,7 @@ from random import Random
 
 import pytest
 
-from midge_host.boards import all_boards
+from midge_host.common.boards import all_boards
 from tests.month import troubles
 from tests.month.greenhouse import Greenhouse
 from tests.month.site import Site

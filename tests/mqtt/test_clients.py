@@ -5,8 +5,8 @@ import subprocess
 
 import pytest
 
-from midge_host import runtimes
-from midge_host.passwords import hash_password
+from midge_host.settings.passwords import hash_password
+from midge_host.sim import runtimes
 from tests.mqtt import packets
 from tests.support import Midge, Process, free_port, run_micropython, run_midge
 from tests.support.umqtt import umqtt_folder

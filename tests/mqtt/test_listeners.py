@@ -9,9 +9,9 @@ from paho.mqtt import client as paho
 from websockets import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect as open_websocket
 
-from midge_host.errors import CommandError
-from midge_host.passwords import hash_password
+from midge_host.common.errors import CommandError
 from midge_host.settings.load import check_settings
+from midge_host.settings.passwords import hash_password
 from tests.mqtt import packets
 from tests.support import Client, Midge, free_port, run_midge
 

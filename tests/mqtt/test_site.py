@@ -2,7 +2,7 @@
 
 import pytest
 
-from midge_host.processes import wait_until
+from midge_host.common.waiting import wait_until
 from tests.mqtt import packets
 from tests.support import Midge, free_port, run_midge
 from tools.sim.mesh import Mesh

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import serial
 
-from midge_host import runtimes
-from midge_host.board_settings import for_board
-from midge_host.boards import load_board
 from midge_host.build import firmware, pools, rp2
+from midge_host.common.boards import load_board
+from midge_host.settings.for_board import for_board
 from midge_host.settings.load import load_settings
+from midge_host.sim import runtimes
 from tests.mqtt import packets
 from tests.support import Client, Process, run_midge, wait_until
 from tools.pico import install

@@ -2,9 +2,9 @@
 
 import pytest
 
-from midge_host.board_settings import for_board
-from midge_host.boards import load_board
+from midge_host.common.boards import load_board
 from midge_host.flashing import fit, plan
+from midge_host.settings.for_board import for_board
 from midge_host.settings.load import load_settings
 from tests.pico_w.site import Site, initialise
 from tools.pico.emulator import flash_image

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from midge_host.boards import load_board
+from midge_host.common.boards import load_board
 from tools.bench.site import exercise, measured_limits, on_board, with_tables
 from tools.bench.soak import soak
 

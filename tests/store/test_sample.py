@@ -9,7 +9,7 @@ import zlib
 from pathlib import Path
 
 from midge import cbor
-from midge_host.store_folder import open_folder
+from midge_host.cli.export.store_folder import open_folder
 from tests.support import run_micropython
 
 SAMPLE = Path(__file__).with_name("sample_v1")

@@ -9,7 +9,7 @@ from click.testing import CliRunner
 from midge import Broker
 from midge.clock import Clock
 from midge.mqtt.session import Session
-from midge_host.commands.store import command
+from midge_host.cli.commands.store import command
 from tests.support import Midge, free_port, run_midge
 
 LARGE = "0123456789" * 900

@@ -5,9 +5,9 @@ import sys
 import textwrap
 from pathlib import Path
 
-from midge_host import runtimes
 from midge_host.build import firmware
-from midge_host.processes import Process
+from midge_host.sim import runtimes
+from midge_host.sim.processes import Process
 
 ROOT = Path(__file__).parents[2]
 

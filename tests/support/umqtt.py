@@ -4,7 +4,7 @@ import subprocess
 import sys
 import tarfile
 
-from midge_host.cache import cached
+from midge_host.common.cache import cached
 
 
 def umqtt_folder():

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 
-from midge_host import runtimes
+from midge_host.sim import runtimes
 from tools.unix32 import micropython32
 
 ROOT = Path(__file__).parents[2]

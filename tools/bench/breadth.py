@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from statistics import median
 
-from midge_host.processes import Midge, Process, free_port
+from midge_host.sim.processes import Midge, Process, free_port
 from tools.bench import DEVICE, Figure, cpu_seconds
 from tools.bench.load import RawClient, Workload, load
 from tools.bench.simulated import Simulated, write_settings

@@ -8,8 +8,8 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from midge_host.passwords import hash_password
-from midge_host.processes import Mosquitto
+from midge_host.settings.passwords import hash_password
+from midge_host.sim.processes import Mosquitto
 from tools.bench import Figure, cpu_seconds
 from tools.bench.load import Workload, load
 from tools.bench.peers import Amqtt

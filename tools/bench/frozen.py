@@ -9,8 +9,8 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from midge_host.cache import cached
-from midge_host.paths import FIRMWARE
+from midge_host.common.cache import cached
+from midge_host.common.paths import FIRMWARE
 from tools.debian import Archive
 from tools.pico.install import frozen_digest
 

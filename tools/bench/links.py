@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
-from midge_host import runtimes
 from midge_host.build.firmware import compile_module
-from midge_host.processes import Midge, Mosquitto, Process, free_port, wait_until
+from midge_host.common.waiting import wait_until
+from midge_host.sim import runtimes
+from midge_host.sim.processes import Midge, Mosquitto, Process, free_port
 from tools.bench import DEVICE, Figure, cpu_seconds
 from tools.pico.emulator import Pico, flash_image, frozen_program
 from tools.sim.mesh import Mesh

@@ -4,10 +4,10 @@ import json
 import subprocess
 from collections.abc import Iterator
 
-from midge_host.boards import all_boards
 from midge_host.build import firmware
 from midge_host.build.linker import BUNDLES
-from midge_host.simulator import SIMULATOR_BYTES
+from midge_host.common.boards import all_boards
+from midge_host.sim.simulator import SIMULATOR_BYTES
 from tools.bench import DEVICE, ROOT, Figure
 from tools.bench.site import measured_limits, on_board
 from tools.unix32 import micropython32

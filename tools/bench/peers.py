@@ -4,8 +4,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-from midge_host.cache import cached
-from midge_host.processes import Process, free_port, is_listening, wait_until
+from midge_host.common.cache import cached
+from midge_host.common.waiting import is_listening, wait_until
+from midge_host.sim.processes import Process, free_port
 
 AMQTT_VERSION = "0.12.1"
 

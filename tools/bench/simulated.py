@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from midge_host.processes import Midge, free_port
+from midge_host.sim.processes import Midge, free_port
 
 
 def _toml(value: Any) -> str:

@@ -8,10 +8,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from midge_host.boards import Board
-from midge_host.passwords import hash_password
-from midge_host.processes import Midge, free_port, wait_until
-from midge_host.simulator import SIMULATOR_BYTES
+from midge_host.common.boards import Board
+from midge_host.common.waiting import wait_until
+from midge_host.settings.passwords import hash_password
+from midge_host.sim.processes import Midge, free_port
+from midge_host.sim.simulator import SIMULATOR_BYTES
 from tools.bench import DEVICE
 from tools.bench.frozen import frozen32
 from tools.bench.load import RawClient

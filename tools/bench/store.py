@@ -12,7 +12,7 @@ from statistics import harmonic_mean
 from midge import Broker
 from midge.message import Message
 from midge.mqtt.session import Session
-from midge_host.processes import Midge, free_port
+from midge_host.sim.processes import Midge, free_port
 from tools.bench import DEVICE, Figure, on_unix_port
 from tools.bench.load import RawClient
 from tools.bench.site import receive_all

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import click
 
-from midge_host import runtimes
+from midge_host.sim import runtimes
 from tools.flash.cuts import all_workloads
 from tools.flash.rig import STORAGES, UNDER_LITTLEFS
 

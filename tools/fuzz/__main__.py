@@ -7,7 +7,7 @@ from pathlib import Path
 import atheris
 import click
 
-from midge_host.paths import CACHE
+from midge_host.common.paths import CACHE
 
 _NAMES = ("mqtt", "link", "peer", "cbor", "store", "forgery")
 

@@ -17,10 +17,10 @@ from typing import Self
 
 from mpremote.transport_serial import SerialTransport
 
-from midge_host import runtimes
-from midge_host.boards import load_board
 from midge_host.build import firmware, rp2
-from midge_host.processes import wait_until
+from midge_host.common.boards import load_board
+from midge_host.common.waiting import wait_until
+from midge_host.sim import runtimes
 from tools.pico import install
 from tools.pico.network import Network
 

@@ -19,8 +19,8 @@ from pathlib import Path
 from filelock import FileLock
 
 from midge_host.build import linker
-from midge_host.cache import cached
-from midge_host.paths import FIRMWARE
+from midge_host.common.cache import cached
+from midge_host.common.paths import FIRMWARE
 from tools.debian import Archive
 
 RP2040JS = "1.4.3"

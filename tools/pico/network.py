@@ -15,7 +15,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
 
-from midge_host.processes import Process
+from midge_host.sim.processes import Process
 
 HOST = "192.0.2.1"
 BOARD = "192.0.2.2"

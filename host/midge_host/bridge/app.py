@@ -24,7 +24,7 @@ from midge_host.bridge.cables import Cable
 from midge_host.bridge.options import broker_settings
 from midge_host.bridge.udp import UdpPort
 from midge_host.bridge.usb import UsbFollower
-from midge_host.errors import printable
+from midge_host.common.errors import printable
 from midge_host.health.roster import Roster
 from midge_host.settings.links import Serial, UdpChildren
 from midge_host.settings.root import Settings

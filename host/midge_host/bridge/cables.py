@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 from midge.compat import ticks_ms
 from midge.link.serial import SerialLink
-from midge_host.blocking import in_thread
 from midge_host.bridge.usb import UsbFollower
-from midge_host.serial_port import SerialPort, unopened
+from midge_host.common.blocking import in_thread
+from midge_host.common.serial_port import SerialPort, unopened
 
 _RETRY_SECONDS = 0.25
 _LONGEST_LINE = 500

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from midge_host.errors import CommandError
-from midge_host.local_admin import add_local_admin
-from midge_host.paths import DATA
+from midge_host.common.errors import CommandError
+from midge_host.common.paths import DATA
 from midge_host.settings.health import Web
 from midge_host.settings.links import Serial, Uart
 from midge_host.settings.listeners import Listener
 from midge_host.settings.load import load_settings
+from midge_host.settings.local_admin import add_local_admin
 from midge_host.settings.root import Settings, Store
 from midge_host.settings.upstreams import Address, Upstream
 

@@ -14,7 +14,7 @@ from websockets import ConnectionClosed, Request, Response, Subprotocol
 from websockets.asyncio.server import ServerConnection, serve
 
 from midge import Broker
-from midge_host.errors import CommandError
+from midge_host.common.errors import CommandError
 from midge_host.settings.listeners import Listener, Tls
 
 if TYPE_CHECKING:

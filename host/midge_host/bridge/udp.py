@@ -10,7 +10,7 @@ from midge.broker import Broker
 from midge.compat import ticks_ms
 from midge.link.link import Link
 from midge.link.switchboard import Switchboard
-from midge_host.errors import CommandError
+from midge_host.common.errors import CommandError
 from midge_host.settings.links import UdpChildren
 
 _DATAGRAM_BYTES = 2048

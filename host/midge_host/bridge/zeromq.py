@@ -15,7 +15,7 @@ import zmq.asyncio
 from midge import Broker, MidgeError
 from midge.features.messaging.application import Delivery
 from midge.local import Publication
-from midge_host.errors import CommandError
+from midge_host.common.errors import CommandError
 from midge_host.settings.messaging import ZeroMQ
 
 # DEALER and ROUTER speak to REP and REQ, and allow many requests at a time.

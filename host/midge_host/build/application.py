@@ -5,7 +5,7 @@ from modulefinder import ModuleFinder
 from pathlib import Path
 
 from midge_host.build.firmware import compile_module
-from midge_host.errors import CommandError
+from midge_host.common.errors import CommandError
 
 
 def compile_application(path: Path, architecture: str) -> dict[str, bytes]:

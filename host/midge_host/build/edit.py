@@ -5,9 +5,9 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, Self
 
-from midge_host.boards import Board
 from midge_host.build import esp32, firmware, pools, rp2
 from midge_host.build.image import NoRoomForMachineCode, Refused
+from midge_host.common.boards import Board
 
 
 @dataclass(frozen=True)

@@ -16,9 +16,9 @@ import mpy_cross
 
 from midge_host.build import linker, shortener
 from midge_host.build.linker import BUNDLES
-from midge_host.cache import cached
-from midge_host.errors import CommandError
-from midge_host.paths import FIRMWARE
+from midge_host.common.cache import cached
+from midge_host.common.errors import CommandError
+from midge_host.common.paths import FIRMWARE
 
 # In the order of the number that sys.implementation._mpy holds.
 _ARCHITECTURES = (

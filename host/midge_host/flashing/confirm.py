@@ -7,7 +7,7 @@ import serial
 
 from midge.compat import ticks_ms
 from midge.link.serial import SerialLink
-from midge_host.errors import CommandError
+from midge_host.common.errors import CommandError
 
 # A first start erases the whole store, at up to 0.4 s for each 4 KiB.
 _START_SECONDS = 360

@@ -8,7 +8,7 @@ from typing import Any
 import click
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn
 
-from midge_host.errors import CommandError
+from midge_host.common.errors import CommandError
 from midge_host.flashing import plan
 from midge_host.flashing.options import Options, agree
 from midge_host.flashing.repl import Repl

@@ -3,8 +3,8 @@
 from typing import Any
 
 import midge
-from midge_host.boards import Board
-from midge_host.errors import CommandError
+from midge_host.common.boards import Board
+from midge_host.common.errors import CommandError
 from midge_host.flashing import images, releases
 from midge_host.flashing.micropython import Chip
 from midge_host.flashing.program import Program

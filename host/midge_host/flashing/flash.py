@@ -11,16 +11,16 @@ from typing import Any
 
 import click
 
-from midge_host.board_settings import addresses, for_board, messages_held
-from midge_host.boards import Board, identify, load_board
 from midge_host.build import firmware
-from midge_host.errors import CommandError, printable
+from midge_host.common.boards import Board, identify, load_board
+from midge_host.common.errors import CommandError, printable
 from midge_host.flashing import copying, fit, images, installing, micropython, plan, releases
 from midge_host.flashing.confirm import Console, Silent
 from midge_host.flashing.options import Options
 from midge_host.flashing.ports import only_device, usb_ports
 from midge_host.flashing.program import Choice, Keep, Program, choose, obtain
 from midge_host.flashing.repl import Identity, Repl
+from midge_host.settings.for_board import addresses, for_board, messages_held
 from midge_host.settings.load import load_settings
 
 

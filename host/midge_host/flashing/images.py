@@ -4,10 +4,10 @@ import hashlib
 import struct
 from dataclasses import dataclass
 
-from midge_host.boards import Board
 from midge_host.build import esp32, rp2
 from midge_host.build.image import Refused
 from midge_host.build.interpreter import Interpreter
+from midge_host.common.boards import Board
 
 _ESP_HEADER = struct.Struct("<BB10xH9x?")  # magic, segments, chip, whether a SHA-256 follows
 _ESP_SEGMENT = struct.Struct("<4xI")  # its length

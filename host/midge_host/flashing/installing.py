@@ -8,14 +8,14 @@ from pathlib import Path
 
 import click
 
-from midge_host.boards import Board
-from midge_host.errors import CommandError
+from midge_host.common.boards import Board
+from midge_host.common.errors import CommandError
+from midge_host.common.waiting import wait_until
 from midge_host.flashing import images, micropython
 from midge_host.flashing.confirm import Silent
 from midge_host.flashing.ports import usb_ports
 from midge_host.flashing.program import Program
 from midge_host.flashing.repl import Repl
-from midge_host.processes import wait_until
 
 _RETURN_SECONDS = 30  # for a port or a drive to appear after a restart
 

@@ -12,9 +12,9 @@ from tempfile import TemporaryDirectory
 
 import psutil
 
-from midge_host.boards import Board
-from midge_host.cache import cached
-from midge_host.errors import CommandError
+from midge_host.common.boards import Board
+from midge_host.common.cache import cached
+from midge_host.common.errors import CommandError
 from midge_host.flashing import images
 from midge_host.flashing.releases import SUFFIXES, Release, release_for
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from midge_host.errors import CommandError
+from midge_host.common.errors import CommandError
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,8 @@ from typing import Any
 
 from midge_host.build import firmware
 from midge_host.build.application import compile_application
+from midge_host.common.paths import FIRMWARE
 from midge_host.flashing.modules import reachable
-from midge_host.paths import FIRMWARE
 
 MAIN = "/main.py"
 SETTINGS = "/midge.json"

@@ -2,7 +2,7 @@
 
 from serial.tools import list_ports
 
-from midge_host.errors import CommandError
+from midge_host.common.errors import CommandError
 
 
 def usb_ports() -> list[str]:

@@ -10,10 +10,10 @@ from typing import Any
 
 import click
 
-from midge_host.boards import Board
 from midge_host.build import edit
 from midge_host.build.image import Refused
-from midge_host.errors import CommandError
+from midge_host.common.boards import Board
+from midge_host.common.errors import CommandError
 from midge_host.flashing import images, micropython, releases
 from midge_host.flashing.options import Options, agree, can_ask
 from midge_host.flashing.releases import Release

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from midge_host.boards import Board
+from midge_host.common.boards import Board
 
 DOWNLOADS = "https://micropython.org/resources/firmware"
 SUFFIXES = {"rp2": "uf2", "esp32": "bin"}

@@ -13,9 +13,9 @@ from mpremote.transport import TransportError
 from mpremote.transport_serial import SerialTransport
 
 from midge_host.build.edit import Origin
-from midge_host.errors import CommandError
+from midge_host.common.errors import CommandError
+from midge_host.common.serial_port import cause_of
 from midge_host.flashing.images import is_psram_build
-from midge_host.serial_port import cause_of
 
 _ATTEMPTS = 3  # Opening the port may reset an ESP32, which then misses the first Ctrl-C.
 _CHUNK_BYTES = 1024

@@ -1,15 +1,8 @@
-"""The shape of the report that midge.features.health.report makes, and how to ask a node for it."""
+"""The shape of the report that midge.features.health.report makes."""
 
-from typing import TYPE_CHECKING, Any, NotRequired, cast
+from typing import Any, NotRequired
 
 from typing_extensions import TypedDict  # pydantic refuses the one in Python 3.11
-
-from midge import cbor
-from midge_host.client import Exit
-from midge_host.errors import CommandError
-
-if TYPE_CHECKING:
-    from midge_host.client.connection import Connection
 
 MORE = "/more"  # follows a report's topic, for its further pages
 SILENT_SECONDS = 35  # three reports missed
@@ -144,35 +137,3 @@ def rates(report: Report, earlier: Report | None) -> tuple[float, float]:
         received -= earlier["received"]
         sent -= earlier["sent"]
     return received / max(1, seconds), sent / max(1, seconds)
-
-
-def ask(connection: "Connection") -> list[Report]:
-    """Return the node's report, followed by all the others that it has if it is a bridge."""
-    while connection.receive(0):
-        pass  # older ones
-    connection.subscribe("$SYS/status/#", qos=0)
-    try:
-        reports = _gather(connection)
-        if reports and all(Report.__required_keys__ <= set(report) for report in reports):
-            return cast(list[Report], reports)
-    except (ValueError, TypeError, LookupError, AttributeError):
-        pass
-    finally:
-        connection.mqtt.unsubscribe("$SYS/status/#")
-    raise CommandError(f"cannot read the report of {connection.name}; is its version the same?")
-
-
-def _gather(connection: "Connection") -> Any:
-    reports: Any = None
-    while reports is None or reports[0].get("more"):
-        if not (message := connection.receive(connection.timeout)):
-            break
-        if not message.topic.endswith(MORE):
-            reports = cbor.loads(message.payload)
-        elif reports:
-            add_page(reports[0], cbor.loads(message.payload))
-    if reports is None:
-        causes = "it is not Midge, it has health = false, or this user may not read $SYS/status"
-        raise CommandError(f"{connection.name} sends no report: {causes}", Exit.NOTHING)
-    reports[0].pop("more", None)
-    return reports

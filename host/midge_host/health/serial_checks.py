@@ -10,8 +10,8 @@ from pathlib import Path
 import psutil
 import serial
 
+from midge_host.common.serial_port import cause_of
 from midge_host.health.findings import Finding
-from midge_host.serial_port import cause_of
 
 _LISTEN_SECONDS = 1.5
 

@@ -24,7 +24,7 @@ from pydantic import (
 from pydantic_core import PydanticCustomError
 
 from midge.topics.filters import EITHER, compile_filter
-from midge_host.sizes import parse_size
+from midge_host.common.sizes import parse_size
 
 
 class Section(BaseModel):

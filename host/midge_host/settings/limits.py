@@ -5,8 +5,8 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, create_model
 
 from midge.limits import Limits
+from midge_host.common.sizes import parse_size
 from midge_host.settings.fields import Section, Size
-from midge_host.sizes import parse_size
 
 
 def _kind(name: str, default: int) -> Any:

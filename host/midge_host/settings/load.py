@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from midge_host.errors import CommandError
+from midge_host.common.errors import CommandError
 from midge_host.settings.root import Settings
 
 _LARGEST_BYTES = 1 << 20

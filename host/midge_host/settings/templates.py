@@ -3,8 +3,8 @@
 import json
 import secrets
 
-from midge_host.boards import Board
-from midge_host.passwords import hash_password
+from midge_host.common.boards import Board
+from midge_host.settings.passwords import hash_password
 
 
 def fresh_password() -> str:

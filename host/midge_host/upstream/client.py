@@ -18,8 +18,8 @@ from paho.mqtt.properties import Properties, VariableByteIntegers
 from paho.mqtt.reasoncodes import ReasonCode
 from paho.mqtt.subscribeoptions import SubscribeOptions
 
-from midge_host.blocking import in_thread
-from midge_host.errors import CommandError
+from midge_host.common.blocking import in_thread
+from midge_host.common.errors import CommandError
 from midge_host.settings.upstreams import Address, Upstream
 
 _CONNACK_SECONDS = 10

@@ -8,8 +8,8 @@ from midge.core.destination import NOW, Destination
 from midge.core.node import Node
 from midge.message import Message
 from midge.store.records import read_message
-from midge_host.client.display import render
-from midge_host.errors import printable
+from midge_host.common.errors import printable
+from midge_host.common.payloads import render
 
 _PREVIEW_BYTES = 512
 _RETAINED_MAX = 2000

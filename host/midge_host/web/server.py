@@ -14,7 +14,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from midge.broker import Broker
 from midge.errors import MidgeError
 from midge.topics.filters import EITHER, compile_filter
-from midge_host.errors import CommandError, printable
+from midge_host.common.errors import CommandError, printable
 from midge_host.health.collector import Collector
 from midge_host.health.findings import examine, is_well
 from midge_host.health.report import BACKLOG_KINDS, LINK_KINDS, is_silent

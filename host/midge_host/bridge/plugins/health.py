@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING
 from midge.core import unclaimed
 from midge.errors import MidgeError
 from midge_host.bridge.options import broker_settings
-from midge_host.client import Exit
-from midge_host.errors import CommandError
+from midge_host.common.errors import CommandError, Exit
 from midge_host.health.collector import Collector
 from midge_host.health.ledger import Ledger
 from midge_host.health.report import Link

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from midge_host.errors import CommandError
+from midge_host.common.errors import CommandError
 
 if TYPE_CHECKING:
     from midge_host.bridge.app import Bridge

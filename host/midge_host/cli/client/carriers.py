@@ -1,0 +1,139 @@
+"""The three ways to a node: TCP, a serial cable, and a tunnel through the bridge that has it.
+
+Each ends in a connected socket, so that every command works over all of them.
+"""
+
+import functools
+import os
+import select
+import socket
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import cast
+
+import cbor2
+import click
+
+from midge_host.cli.client.connection import Connection
+from midge_host.cli.client.options import Target
+from midge_host.common.errors import CommandError, Exit
+from midge_host.settings import local_admin
+
+LOCAL_PORTS = (1884, 1883)  # where `midge bridge` and `midge sim` listen unless told otherwise
+_TUNNEL_BYTES = 1024
+# A link cannot pause one of its channels, so only MQTT can make a board wait for a slow command.
+_LINK_WINDOW = 16
+
+
+@contextmanager
+def connect(target: Target, client_id: str = "", manual_ack: bool = False) -> Iterator[Connection]:
+    with ExitStack() as stack:
+        name = target.device or target.node
+        if not name:
+            # A named session stays anonymous, so that a stock client can take it over later.
+            yield _over_tcp(stack, target, not (target.user or client_id), client_id, manual_ack)
+            return
+        near, far = map(stack.enter_context, socket.socketpair())
+        trusted = True
+        if target.node:
+            trusted = _tunnel(stack, target, name, far)
+        else:
+            _reach_device(stack, target, name, far)
+        connection = Connection(name, target.timeout, client_id, manual_ack)
+        if not trusted:
+            _log_in(connection, target)
+        connection.open(near, window=_LINK_WINDOW)
+        stack.callback(connection.close)
+        yield connection
+
+
+def _password(user: str) -> str:
+    return os.environ["MIDGE_PASSWORD"] if "MIDGE_PASSWORD" in os.environ else _ask_password(user)
+
+
+@functools.cache
+def _ask_password(user: str) -> str:
+    if not sys.stdin.isatty():
+        raise CommandError(f"put the password of {user} in MIDGE_PASSWORD", Exit.USAGE)
+    return str(click.prompt(f"Password for {user}", hide_input=True, err=True))
+
+
+def _log_in(connection: Connection, target: Target) -> None:
+    if target.user:
+        connection.mqtt.username_pw_set(target.user, _password(target.user))
+
+
+def _over_tcp(
+    stack: ExitStack, target: Target, as_owner: bool, client_id: str = "", manual_ack: bool = False
+) -> Connection:
+    """With as_owner, log in as the local admin of a node that has one."""
+    host, secure = target.host or "127.0.0.1", target.tls or target.ca_file
+    usual = (8883,) if secure else (1883,) if target.host else LOCAL_PORTS
+    ports = (target.port,) if target.port else usual
+    for port in ports:
+        connection = Connection(f"{host}:{port}", target.timeout, client_id, manual_ack)
+        _log_in(connection, target)
+        try:
+            if secure:
+                connection.mqtt.tls_set(str(target.ca_file) if target.ca_file else None)
+            opened = stack.enter_context(socket.create_connection((host, port), target.timeout))
+            opened.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            # By address, as "localhost" may have led to somebody else's listener on ::1.
+            if as_owner and (password := local_admin.password_for(opened.getpeername()[0], port)):
+                connection.mqtt.username_pw_set(local_admin.USER, password)
+            connection.open(opened, host)
+        except ConnectionRefusedError:
+            continue
+        except (OSError, UnicodeError) as error:
+            cause = getattr(error, "strerror", None) or error
+            raise CommandError(f"cannot reach {host}:{port}: {cause}", Exit.UNREACHABLE) from None
+        stack.callback(connection.close)
+        return connection
+    place = f"{host}:{' or '.join(map(str, ports))}"
+    remedy = "start `midge sim` or `midge bridge`, or give --host, --port or --device"
+    raise CommandError(f"nothing listens on {place}; {remedy}", Exit.UNREACHABLE)
+
+
+def _reach_device(stack: ExitStack, target: Target, device: str, far: socket.socket) -> None:
+    from midge_host.cli.client.cable import PortBusy, attach
+
+    try:
+        stack.enter_context(attach(device, target.baud, target.timeout, far))
+    except PortBusy as busy:
+        path = device if "://" in device else os.path.abspath(device)
+        try:
+            _tunnel(stack, target, path, far)
+        except CommandError as error:
+            if error.exit_code == Exit.DENIED:
+                raise
+            remedy = "if that is a bridge, add its --port; `midge doctor` names the program"
+            raise PortBusy(f"{busy.message}; {remedy}", Exit.UNREACHABLE) from None
+
+
+def _tunnel(stack: ExitStack, target: Target, board: str, far: socket.socket) -> bool:
+    """Join a socket to a board's client channel. Return whether the board trusts that link."""
+    bridge = _over_tcp(stack, target, as_owner=True)  # --user may be known only to the board
+    trusted = bridge.admin("tunnel/open", to=board)["trusted"]
+    outer = cast(socket.socket, bridge.mqtt.socket())
+
+    def relay() -> None:
+        with suppress(CommandError, OSError), far:
+            while True:
+                ready = select.select([far, outer], [], [], 1)[0]
+                if far in ready:
+                    if not (data := far.recv(_TUNNEL_BYTES)):
+                        return
+                    bridge.publish("$admin/tunnel/send", cbor2.dumps({"data": data}))
+                bridge.wait(lambda: False, 0)
+                while bridge.replies:
+                    reply = cbor2.loads(bridge.replies.popleft().payload)
+                    if "error" in reply:
+                        return
+                    far.sendall(reply["result"] or b"")
+
+    thread = threading.Thread(target=relay, daemon=True)
+    thread.start()
+    stack.callback(thread.join, 2)  # the last packets are still on their way
+    return bool(trusted)

@@ -1,0 +1,109 @@
+"""The options that say which node to talk to, and how to show what it says."""
+
+import functools
+import math
+import re
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from midge.topics.filters import EITHER, MQTT, compile_filter
+from midge_host.common.errors import CommandError, Exit
+
+if TYPE_CHECKING:
+    from midge_host.cli.client.connection import Connection
+
+STYLES = ("auto", "text", "json", "cbor", "hex")
+
+
+class _Seconds(click.FloatRange):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        seconds = super().convert(value, param, ctx)
+        return self.fail("it must be a number", param, ctx) if math.isnan(seconds) else seconds
+
+
+SECONDS = _Seconds(0, 1e6, min_open=True)
+
+
+@dataclass(frozen=True)
+class Target:
+    host: str | None = None
+    port: int | None = None
+    device: str | None = None
+    baud: int = 115200
+    node: str | None = None
+    user: str | None = None
+    tls: bool = False
+    ca_file: Path | None = None
+    timeout: float = 10
+
+    def connect(
+        self, client_id: str = "", manual_ack: bool = False
+    ) -> AbstractContextManager["Connection"]:
+        from midge_host.cli.client.carriers import connect
+
+        return connect(self, client_id, manual_ack)
+
+
+def _option(name: str, metavar: str, text: str, **more: Any) -> Callable[[Any], Any]:
+    variable = "MIDGE_" + name.upper().replace("-", "_")
+    return click.option(f"--{name}", metavar=metavar, help=text, envvar=variable, **more)
+
+
+_CONNECTION_OPTIONS = [
+    _option("host", "HOST", "The node's address [this computer]."),
+    _option("port", "N", "Its MQTT port [1884, else 1883].", type=click.IntRange(1, 65535)),
+    _option("device", "PORT", "A board's serial port, even if a bridge holds it."),
+    _option("baud", "N", "[115200]", type=click.IntRange(300), default=Target.baud),
+    _option("node", "NAME", "Go on through the bridge to this board."),
+    _option("user", "NAME", "Log in; the password is MIDGE_PASSWORD, or is asked for."),
+    _option("tls", "", "Use TLS, and verify the certificate.", is_flag=True),
+    _option(
+        "ca-file",
+        "FILE",
+        "Use TLS, and trust this authority.",
+        type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    ),
+    _option("timeout", "SECONDS", "For each answer [10].", type=SECONDS, default=Target.timeout),
+]
+
+
+def connection_options(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Give a command the options for reaching a node, gathered in its `target` argument."""
+
+    @functools.wraps(function)
+    def gather(*arguments: Any, **options: Any) -> Any:
+        target = Target(**{field.name: options.pop(field.name) for field in fields(Target)})
+        if target.device and target.node:
+            raise CommandError("give --device or --node, not both", Exit.USAGE)
+        return function(*arguments, target=target, **options)
+
+    for option in reversed(_CONNECTION_OPTIONS):
+        option(gather)
+    return gather
+
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")
+format_option = click.option(
+    "--format", "style", type=click.Choice(STYLES), default="auto", help="How to read payloads."
+)
+
+
+def wire_filter(text: str) -> str:
+    """Return a filter, in either spelling, as it has to be sent over MQTT."""
+    if prefix := re.match(r"\$(get|new|latest)/|\$(endpoint|replay|share)/[^/]+/", text):
+        return prefix[0] + wire_filter(text[prefix.end() :])
+    try:
+        compiled = compile_filter(text.encode(), EITHER)
+    except ValueError as error:
+        raise CommandError(f"{text}: {error}", Exit.USAGE) from None
+    if text.startswith("$smf/") or compiled == compile_filter(text.encode(), MQTT):
+        return text
+    levels = ["*" if level == "+" else level for level in text.removeprefix("!").split("/")]
+    if levels[-1] == "#":
+        raise CommandError(f"{text}: with * or !, write > in place of #", Exit.USAGE)
+    return "$smf/" + "!" * text.startswith("!") + "/".join(levels)

@@ -1,0 +1,45 @@
+"""`midge bridge`: carries events between boards and upstream brokers."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+_PATH = click.Path(path_type=Path)
+_PORT = click.IntRange(1, 65535)
+
+
+@click.command()
+@click.argument("config", type=_PATH, required=False)
+@click.option("--device", "devices", multiple=True, metavar="PORT_OR_URL", help="A board's port.")
+@click.option("--upstream", "urls", multiple=True, metavar="URL", help="As mqtt://HOST:PORT.")
+@click.option("--port", type=_PORT, metavar="N", help="The bridge's own MQTT port [1884].")
+@click.option("--store", type=_PATH, metavar="DIR", help="Its messages [a per-user folder].")
+@click.option("--web", type=_PORT, metavar="N", help="Serve the status page and metrics here.")
+def command(**options: Any) -> None:
+    """Carry events from boards to upstream brokers, and commands back.
+
+    Boards and brokers may come and go; what cannot be sent waits on disk. --device and
+    --upstream may be repeated. Without a settings file it listens on loopback only.
+
+    \b
+    Examples:
+      midge bridge --device /dev/ttyACM0 --upstream mqtt://localhost:1883
+      midge bridge bridge.toml --web 8080
+    """
+    from midge_host.bridge.app import Bridge, log, log_to_stdout
+    from midge_host.bridge.options import bridge_settings
+    from midge_host.common import serial_port
+
+    settings = bridge_settings(**options)
+    log_to_stdout()
+
+    async def serve() -> None:
+        async with Bridge(settings) as bridge:
+            await bridge.install_plugins()
+            log.info("%s is ready: %s", settings.name, ", ".join(bridge.ready_notes))
+            if not settings.upstreams:
+                log.info("there is no upstream broker, so events wait here for one")
+            await bridge.serve()
+
+    serial_port.run(serve())

@@ -1,0 +1,219 @@
+"""`midge queue`: look after a node's queues and persistent sessions."""
+
+import itertools
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from midge_host.cli.client.display import show_json, show_message, show_table
+from midge_host.cli.client.options import Target, connection_options, format_option, json_option
+from midge_host.cli.commands._stored import notes_of
+from midge_host.common.errors import printable
+from midge_host.common.payloads import render
+from midge_host.common.sizes import parse_size
+
+if TYPE_CHECKING:
+    from midge_host.cli.client.connection import Connection
+
+_name_argument = click.argument("name")
+_vpn_option = click.option("--vpn", default="", metavar="NAME", help="Its Message VPN.")
+
+
+@click.group()
+def command() -> None:
+    """List, create, browse, purge and delete queues; show and remove sessions.
+
+    These need the serial cable or an admin user. To send to a queue, publish to $queue/NAME;
+    to consume one, subscribe to that.
+
+    \b
+    Examples:
+      midge queue create jobs 'orders/>' '!orders/test/>' --shared --max-redeliveries 3
+      midge queue list --device /dev/ttyACM0
+      midge queue browse dead
+      midge queue sessions
+    """
+
+
+def _rows(connection: "Connection", request: str, **arguments: Any) -> Iterator[dict[str, Any]]:
+    while True:
+        page = connection.admin(request, **arguments)
+        yield from page["rows"]
+        if page["next"] is None:
+            return
+        arguments["after"] = page["next"]
+
+
+def _named(row: dict[str, Any]) -> dict[str, Any]:
+    """Split the name that the router knows into a VPN, if any, and the name that users type."""
+    vpn, name = "", row["name"]
+    if name.startswith("$vpn/"):
+        _, vpn, name = name.split("/", 2)
+    return row | {"name": name, "vpn": vpn.removesuffix("$")}
+
+
+def _label(row: dict[str, Any]) -> str:
+    return f"{row['name']} (in {row['vpn']})" if row["vpn"] else str(row["name"])
+
+
+def _fill(row: dict[str, Any]) -> str:
+    return f"{row['bytes']}/{row['quota']}"
+
+
+@command.command("list")
+@json_option
+@connection_options
+def list_queues(as_json: bool, target: Target) -> None:
+    """Show each queue's depth, consumers, filters and options."""
+    with target.connect() as connection:
+        rows = [_named(row) for row in _rows(connection, "queue/list")]
+    for row in rows:
+        row["name"] = row["name"].removeprefix("$queue/")
+    if as_json:
+        return show_json(rows)
+    if not rows:
+        return click.echo("there are no queues")
+    show_table(
+        ["queue", "messages", "unacked", "bytes/quota", "consumers", "filters", "options"],
+        [
+            [
+                _label(row),
+                row["messages"],
+                row["unacknowledged"],
+                _fill(row),
+                row["consumers"],
+                " ".join(row["filters"]),
+                " ".join(f"{key}={value!r}" for key, value in sorted(row["options"].items())),
+            ]
+            for row in rows
+        ],
+    )
+
+
+@command.command()
+@_name_argument
+@click.argument("filters", nargs=-1)
+@click.option("--shared", is_flag=True, help="Consumers take turns, rather than stand by.")
+@click.option("--window", type=click.IntRange(1), metavar="N", help="Unacknowledged, a consumer.")
+@click.option("--max-redeliveries", type=click.IntRange(0, 250), metavar="N", help="[no limit]")
+@click.option("--ttl", type=click.IntRange(1), metavar="SECONDS", help="A message's life.")
+@click.option("--dead", metavar="NAME", help="Where dead messages go; '' for nowhere [dead].")
+@click.option("--quota", type=parse_size, metavar="SIZE", help="[half of the store]")
+@click.option("--when-full", type=click.Choice(["refuse", "drop_oldest"]), help="[refuse]")
+@click.option("--last-value", is_flag=True, help="Keep only the newest message.")
+@click.option("--temporary", is_flag=True, help="Delete it after a minute with no consumer.")
+@click.option("--replace", is_flag=True, help="Redefine it if it exists, keeping its messages.")
+@_vpn_option
+@connection_options
+def create(
+    name: str,
+    filters: tuple[str, ...],
+    shared: bool,
+    replace: bool,
+    vpn: str,
+    target: Target,
+    **given: Any,
+) -> None:
+    """Create a queue that takes what matches FILTERS, and what is sent to $queue/NAME."""
+    options = {
+        key: value for key, value in given.items() if value is not None and value is not False
+    }
+    if shared:
+        options["exclusive"] = False
+    with target.connect() as connection:
+        connection.admin(
+            "queue/declare", name=name, filters=filters, options=options, replace=replace, vpn=vpn
+        )
+    click.echo(f"queue {printable(name)} is ready")
+
+
+@command.command()
+@_name_argument
+@click.option("--count", type=click.IntRange(1), metavar="N", help="Stop after so many messages.")
+@_vpn_option
+@format_option
+@json_option
+@connection_options
+def browse(
+    name: str, count: int | None, vpn: str, style: str, as_json: bool, target: Target
+) -> None:
+    """Print a queue's messages, oldest first, without taking them. Long ones are cut short."""
+    from paho.mqtt.packettypes import PacketTypes
+    from paho.mqtt.properties import Properties
+
+    from midge.mqtt.wire import varint
+
+    with target.connect() as connection:
+        for row in itertools.islice(_rows(connection, "queue/browse", name=name, vpn=vpn), count):
+            properties = Properties(PacketTypes.PUBLISH)
+            properties.unpack(varint(len(row["properties"])) + row["properties"])
+            notes = notes_of(properties) | {key: row[key] for key in ("id", "size", "date")}
+            if as_json:
+                show_message(row["topic"], row["payload"], style, True, **notes)
+                continue
+            line = f"{row['id']} {printable(row['topic'])} {render(row['payload'], style)}"
+            if len(row["payload"]) < row["size"]:
+                line += f"... ({row['size']} bytes)"
+            if "dead_cause" in notes:
+                line += printable(f" [{notes['dead_cause']}, from {notes.get('dead_from')}]")
+            click.echo(line)
+
+
+@command.command()
+@_name_argument
+@_vpn_option
+@connection_options
+def purge(name: str, vpn: str, target: Target) -> None:
+    """Discard all of a queue's messages."""
+    with target.connect() as connection:
+        click.echo(f"discarded {connection.admin('queue/purge', name=name, vpn=vpn)} messages")
+
+
+@command.command()
+@_name_argument
+@click.option("--force", is_flag=True, help="Even if it holds messages.")
+@_vpn_option
+@connection_options
+def delete(name: str, force: bool, vpn: str, target: Target) -> None:
+    """Delete a queue that has no consumers. One in the settings returns at the next start."""
+    with target.connect() as connection:
+        count = connection.admin("queue/delete", name=name, force=force, vpn=vpn)
+    click.echo(f"deleted queue {printable(name)} and {count} messages")
+
+
+@command.command()
+@json_option
+@connection_options
+def sessions(as_json: bool, target: Target) -> None:
+    """Show the persistent sessions, what each holds, and how long it has been away."""
+    with target.connect() as connection:
+        rows = [_named(row) for row in _rows(connection, "session/list")]
+    if as_json:
+        return show_json(rows)
+    if not rows:
+        return click.echo("there are no persistent sessions")
+    show_table(
+        ["client", "away", "messages", "bytes/quota", "filters"],
+        [
+            [
+                _label(row),
+                "connected" if row["absent_seconds"] is None else f"{row['absent_seconds']} s",
+                row["messages"],
+                _fill(row),
+                " ".join(row["filters"]),
+            ]
+            for row in rows
+        ],
+    )
+
+
+@command.command("remove-session")
+@click.argument("client_id")
+@_vpn_option
+@connection_options
+def remove_session(client_id: str, vpn: str, target: Target) -> None:
+    """Remove the session of a client that is not connected, with its messages."""
+    with target.connect() as connection:
+        count = connection.admin("session/remove", name=client_id, vpn=vpn)
+    click.echo(f"removed session {printable(client_id)} and {count} messages")

@@ -1,0 +1,83 @@
+"""Drains the bridge's waiting spool into a table. A message is released only once it is synced."""
+
+from midge.core.agenda import Worker
+from midge.core.destination import Destination
+from midge.forward import stamp
+from midge.mesh.peer import Peer
+from midge.message import Message
+from midge_host.bridge.app import Bridge, log
+from midge_host.cli.export.table import Table
+from midge_host.upstream.spools import in_full
+
+_CHECK_MS = 100
+
+
+class Collector(Worker):
+    """A Forwarder's port, which subscribes to nothing and stops the bridge when all is in."""
+
+    merges = False
+
+    def __init__(self, bridge: Bridge, table: Table, boards: int) -> None:
+        self.count = 0
+        self.finished: set[bytes] = set()  # boards whose whole backlog is in the file
+        self.is_complete = False
+        self._bridge = bridge
+        self._node = bridge.node
+        self._spool = bridge.spools[0]
+        self._table = table
+        self._boards = boards
+        self._batch: list[tuple[Message, bool]] = []
+        self._started_at = self._node.store.last_seq()
+        self._drained_at: dict[bytes, int] = {}  # the number of a board's last message, or later
+        self._node.hooks.services.append(self)
+        self._spool.connect(self)
+
+    def wake(self) -> None:
+        self._node.agenda.wake(self)
+
+    def has_room(self, qos: int) -> bool:
+        return True
+
+    def forward(self, message: Message, held: bool) -> None:
+        # A live message comes from inside routing, which must not be interrupted by a full disk.
+        self._batch.append((in_full(self._node, message), held))
+        self.wake()
+
+    def wants(self, compiled: bytes) -> bool:
+        return False
+
+    def advertise(self, compiled: bytes, level: int) -> None:
+        """Never called, as no filter is wanted."""
+
+    def sweep(self, done: bool) -> None:
+        """A file holds no filters to withdraw."""
+
+    def ask_again(self, asker: Destination, compiled: bytes) -> None:
+        """Nor any retained values to send."""
+
+    def work(self) -> bool:
+        more = self._spool.work()
+        batch, self._batch = self._batch, []
+        for message, _ in batch:
+            self._table.append(message, dict(stamp.describe(message, self._node)))
+        if batch:
+            self._table.sync()
+        for message, held in batch:
+            if held:
+                self._spool.release(message.seq)
+        self.count += len(batch)
+        return more or bool(batch)
+
+    def tick(self, now: int) -> int:
+        for name, child in self._bridge.downlinks.children.items():
+            if isinstance(child.port, Peer) and child.port.is_drained:
+                last = self._drained_at.setdefault(name, self._node.store.last_seq())
+                if name not in self.finished and self._spool.has_delivered(last):
+                    self.finished.add(name)
+                    log.info(
+                        "everything from %s is in the file; it is safe to unplug", name.decode()
+                    )
+        if len(self.finished) >= self._boards and self._spool.has_delivered(self._started_at):
+            self.is_complete = True
+            self._bridge.stop()
+        return _CHECK_MS

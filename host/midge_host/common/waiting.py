@@ -1,0 +1,28 @@
+"""Waits for something that another process does."""
+
+import socket
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+_T = TypeVar("_T")
+PATIENCE_SECONDS = 60.0
+
+
+def is_listening(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def wait_until(
+    condition: Callable[[], _T | None],
+    what: str | Callable[[], str] = "a condition",
+    seconds: float = PATIENCE_SECONDS,
+) -> _T:
+    """Return the first true value of condition(), or raise TimeoutError naming what was awaited."""
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"waited {seconds:g} s for {what() if callable(what) else what}")
+        time.sleep(0.02)
+    return result

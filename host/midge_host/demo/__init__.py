@@ -1,1 +1,0 @@
-"""`midge demo`: the main job, on a simulated board."""

@@ -1,1 +1,0 @@
-"""`midge pull`: collects boards' backlogs into a file, with no upstream broker."""

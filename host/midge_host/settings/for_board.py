@@ -1,0 +1,76 @@
+"""Completes a settings file with what follows from a board's profile."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from midge.board import hostname
+from midge.message import Message
+from midge.store.log import HEADER_BYTES
+from midge.store.records import message_size
+from midge_host.common.boards import Board
+from midge_host.common.errors import CommandError
+
+_WATCHDOG_SECONDS = 30
+_SEGMENT_BYTES = 4096
+_RESERVED_SEGMENTS = 9  # for compaction, the sessions' definitions and the record of losses
+_ESP32_CONSOLE_RING_BYTES = 260  # which overflows silently
+_ACCESS_POINT_ADDRESS = "192.168.4.1"  # on both ports
+
+
+def for_board(settings: dict[str, Any], board: Board) -> dict[str, Any]:
+    """Return the settings to flash, or refuse what this board cannot do."""
+    settings = {"watchdog": _WATCHDOG_SECONDS} | settings
+    if "ntp" in settings.get("wifi", {}):
+        settings["ntp"] = settings["wifi"].pop("ntp")
+    # The cable is how the command line reaches a board, even one that exports nothing.
+    uplink = settings.get("uplink") or {"via": [{"type": "console"}], "export": []}
+    settings["uplink"] = uplink | {"via": [_completed(each, board) for each in uplink["via"]]}
+    if "downlinks" in settings:
+        settings["downlinks"] = [_completed(each, board) for each in settings["downlinks"]]
+
+    carriers = settings["uplink"]["via"] + settings.get("downlinks", [])
+    uarts = [carrier["id"] for carrier in carriers if carrier["type"] == "uart"]
+    if len(set(uarts)) < len(uarts):
+        raise CommandError("two links are on one UART; give each its own id, tx and rx")
+    kinds = {carrier["type"] for carrier in carriers}
+    if "serial" in kinds:
+        raise CommandError('a board has no "serial" link; use type = "console" or "uart"')
+    wants_network = "udp" in kinds or settings.get("listeners")
+    if not board.has_wifi and (wants_network or "wifi" in settings):
+        raise CommandError(
+            f"{board.a_title} has no network; remove [wifi], [[listeners]] and UDP links, "
+            "and reach it with `midge proxy`"
+        )
+    if wants_network and "wifi" not in settings:
+        raise CommandError("listeners and UDP links need a network; add a [wifi] table")
+    return settings
+
+
+def addresses(settings: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    """Yield each Wi-Fi network of a board, and what clients call the board there."""
+    wifi = settings.get("wifi", {})
+    if "ssid" in wifi:
+        yield wifi["ssid"], hostname(settings.get("name", "midge")) + ".local"
+    if "access_point" in wifi:  # An ESP32 answers mDNS only once it has joined a network.
+        yield wifi["access_point"]["ssid"], _ACCESS_POINT_ADDRESS
+
+
+def messages_held(store_bytes: int) -> int:
+    """Estimate a board's capacity, in messages with a 24-byte topic and a 64-byte payload."""
+    size = message_size(Message(bytes(24), bytes(64), 1), 1, b"")
+    per_segment = (_SEGMENT_BYTES - HEADER_BYTES) // size
+    return max(0, store_bytes // _SEGMENT_BYTES - _RESERVED_SEGMENTS) * per_segment
+
+
+def _completed(carrier: dict[str, Any], board: Board) -> dict[str, Any]:
+    if carrier["type"] == "console" and board.port == "esp32":
+        # Also on chips with native USB, as most of their boards have a UART socket beside it.
+        return {"ring": _ESP32_CONSOLE_RING_BYTES} | carrier
+    if carrier["type"] == "uart":
+        if carrier.get("id", board.uart.id) != board.uart.id and not carrier.keys() >= {"tx", "rx"}:
+            raise CommandError(
+                f"give tx and rx for UART {carrier['id']}; only UART {board.uart.id} has "
+                f"default pins on {board.a_title}"
+            )
+        return board.uart.model_dump() | carrier
+    return carrier

@@ -1,0 +1,1 @@
+"""The simulator, the pytest fixture and the demo, and the programs that they run."""

@@ -1,0 +1,202 @@
+"""Turns this process into the unix port, running the real firmware as a simulated board.
+
+Nothing stays between the user and the interpreter, so SIGKILL is a power cut.
+"""
+
+import hashlib
+import json
+import os
+import subprocess
+import tempfile
+import tty
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+from midge_host.build import firmware
+from midge_host.build.application import compile_application
+from midge_host.common.boards import Board, load_board
+from midge_host.common.cache import cached
+from midge_host.common.errors import CommandError
+from midge_host.common.paths import DATA
+from midge_host.settings.load import load_settings
+from midge_host.settings.local_admin import add_local_admin
+from midge_host.sim import runtimes
+
+_WIDE_HEAP_FACTOR = 1.75  # The same objects take 1.5 to 1.9 times the heap on 64 bits.
+_ROOMY_HEAP_BYTES = 8 << 20
+# Of a 32-bit heap, beyond what a board spends: on the simulator's own code, and on the names and
+# tables that an image in ROMFS keeps in the heap and frozen code does not.
+SIMULATOR_BYTES = 2 << 10
+_ROM_BYTES = 26 << 10
+_LEAST_HEAP_BYTES = 16 << 10
+_CODE_BYTES = 360 << 10  # of a board's filesystem, which the firmware's files take
+_DESCRIBE = (
+    "import sys; print(sys.implementation._mpy, sys.maxsize, *sys.implementation.version[:2])"
+)
+
+
+@dataclass
+class Options:
+    """The arguments of `midge sim`."""
+
+    config: Path | None
+    port: int | None
+    store: Path | None
+    store_size: int | None
+    serial: Path | None
+    heap: int | None
+    frozen: bool
+    micropython: Path | None
+    board: str | None
+    app: Path | None
+    fakes: Path | None
+    control: Path | None
+
+
+def simulate(options: Options) -> NoReturn:
+    file = load_settings(options.config)
+    if file.upstreams:
+        raise CommandError(f"{options.config} has [[upstreams]], so it is for `midge bridge`")
+    board = load_board(name) if (name := options.board or file.board) else None
+    if options.heap and options.heap < _LEAST_HEAP_BYTES:
+        raise CommandError("--heap: MicroPython cannot start in that little; try 256k", 2)
+
+    interpreter = (options.micropython or runtimes.micropython()).absolute()
+    architecture, is_wide = _describe(interpreter)
+    frozen = options.frozen or bool(board and board.frozen)
+    heap = options.heap
+    if board and not heap:
+        heap = board.heap_bytes + board.psram_bytes + SIMULATOR_BYTES + _ROM_BYTES * frozen
+        heap = int(heap * (_WIDE_HEAP_FACTOR if is_wide else 1))
+    # A limited heap gets the build that a board gets. Otherwise tracebacks keep their lines.
+    search_path = [firmware.build(architecture, lean=bool(heap) or frozen)]
+    fakes = options.fakes or (options.app and options.app.parent / "fakes")
+    if fakes and fakes.is_dir():
+        search_path.insert(0, fakes.absolute())
+
+    settings = file.for_broker()
+    settings["application"] = str(_application(options.app, architecture) if options.app else "")
+    if not (options.config or heap):
+        settings["messaging"] = True  # There is room, and it stores nothing until it is asked to.
+    if options.control:
+        settings["control"] = str(options.control)
+    settings = _adapt(settings, options, board, is_for_a_board=bool(file.board))
+    if not heap:  # A board would not pay the heap for this user.
+        add_local_admin(settings)
+
+    # An open, nameless file: the settings hold secrets, and a command line is public.
+    with tempfile.TemporaryFile("w+") as handover:
+        json.dump(settings, handover, ensure_ascii=False)
+        handover.seek(0)
+        os.set_inheritable(handover.fileno(), True)
+        program = f"from simulator.run import main; main({handover.fileno()})"
+        if frozen:
+            image = str(firmware.rom_image(architecture))
+            program = f"from simulator.rom import mount; mount({image!r}); {program}"
+        command = [str(interpreter), "-X", f"heapsize={heap or _ROOMY_HEAP_BYTES}", "-c", program]
+        path = ":".join([*map(str, search_path), ".frozen"])
+        os.execve(interpreter, command, os.environ | {"MICROPYPATH": path})
+
+
+def _describe(interpreter: Path) -> tuple[str, bool]:
+    """Return the interpreter's native architecture, and whether its words have 64 bits."""
+    answer = subprocess.run(
+        [interpreter, "-c", _DESCRIBE], stdin=subprocess.DEVNULL, capture_output=True
+    )
+    try:
+        mpy, largest, *version = map(int, answer.stdout.split())
+    except ValueError:
+        raise CommandError(f"{interpreter} is not a MicroPython unix port") from None
+    if version < [1, 25]:
+        raise CommandError(f"{interpreter} is older than MicroPython 1.25")
+    return firmware.architecture_of(mpy), largest > 1 << 32
+
+
+def _application(app: Path, architecture: str) -> Path:
+    modules = compile_application(app, architecture)
+
+    def write(folder: Path) -> None:
+        for name, code in modules.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(code)
+
+    return cached(f"applications/{hashlib.sha256(repr(modules).encode()).hexdigest()[:24]}", write)
+
+
+def _adapt(
+    settings: dict[str, Any], options: Options, board: Board | None, is_for_a_board: bool
+) -> dict[str, Any]:
+    """Apply the flags, and put something of this computer's in place of a board's hardware."""
+    # This computer's clock stands in for NTP, and dates a broker that imitates no board.
+    settings["has_clock"] = "ntp" in settings.get("wifi", {}) or not (
+        board or options.serial or "uplink" in settings
+    )
+    for key in ("wifi", "ntp", "watchdog"):
+        settings.pop(key, None)
+    settings.setdefault("name", "sim")
+
+    listeners = settings["listeners"] = settings.get("listeners") or [{"port": 1883}]
+    if options.port:
+        listeners[0]["port"] = options.port
+    for listener in listeners:
+        # A board's address is on the board's network. Trying it out must not open this computer.
+        if is_for_a_board or "host" not in listener:
+            listener["host"] = "127.0.0.1"
+
+    store = settings.setdefault("store", {})
+    if options.store:
+        store["path"] = str(options.store.absolute())
+    elif options.config and "path" in store and not is_for_a_board:
+        store["path"] = str(options.config.absolute().parent / Path(store["path"]).expanduser())
+    else:
+        store["path"] = str(DATA / "sim" / settings["name"])
+    if options.store_size:
+        store["size"] = options.store_size
+    elif board:
+        free = board.flash.filesystem_bytes - _CODE_BYTES * (not board.frozen)
+        store.setdefault("size", free * 3 // 4)
+    if not Path(store["path"]).exists():
+        Path(store["path"]).mkdir(0o700, parents=True)
+
+    if "downlinks" in settings:
+        settings["downlinks"] = _without_pins(settings["downlinks"])
+    if "uplink" in settings or options.serial:
+        uplink = settings.setdefault("uplink", {"via": []})
+        uplink["via"] = _without_pins(uplink["via"])
+        if options.serial:
+            settings["cable"] = str(options.serial.absolute())
+            uplink["via"].insert(0, {"type": "serial", "device": _open_cable(options.serial)})
+    if board and board.has_wifi:  # This computer has sockets for many more.
+        limits = settings.setdefault("limits", {})
+        limits["clients"] = min(limits.get("clients", board.clients), board.clients)
+    return settings
+
+
+def _without_pins(carriers: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [carrier for carrier in carriers if carrier["type"] not in ("console", "uart")]
+
+
+def _open_cable(link: Path) -> int:
+    """Make a pseudo-terminal, link its far end at `link`, and return the board's end."""
+    if link.is_symlink():
+        target = os.readlink(link)
+        if not target.startswith(("/proc/", "/dev/ttys", "/dev/pts/")):
+            raise CommandError(f"--serial: {link} is a link to {target}; choose another path")
+        if target.startswith("/proc/") and link.is_char_device():
+            raise CommandError(f"--serial: {link} is in use by another simulated board")
+        link.unlink()
+    elif link.exists():
+        raise CommandError(f"--serial: {link} exists; choose a path that does not")
+    near, far = os.openpty()
+    tty.setraw(far)
+    os.set_blocking(near, False)
+    for end in (near, far):  # The far end stays open too, or ours would hang up between hosts.
+        os.set_inheritable(end, True)
+    # A terminal's name is soon given to another. A link through /proc dies with this process.
+    through_proc = Path(f"/proc/{os.getpid()}/fd/{far}")
+    try:
+        link.symlink_to(through_proc if through_proc.exists() else os.ttyname(far))
+    except OSError as error:
+        raise CommandError(f"--serial: cannot create {link}: {error.strerror}") from None
+    return near
