@@ -11,7 +11,9 @@ from midge.store.backlog import DROP_OLDEST, REFUSE, SHORT_BYTES
 from midge.store.records import MESSAGE_BYTES
 
 if TYPE_CHECKING:
-    from midge.core.router import Router
+    from midge.core.losses import Losses
+    from midge.core.registry import Registry
+    from midge.core.retainer import Retainer
     from midge.message import Message
     from midge.store.backlog import Backlog
 
@@ -23,8 +25,10 @@ _VPN_SECONDS = const(2)  # that it waits for any consumer, as other VPNs are wai
 class Admission:
     has_vpns = False
 
-    def __init__(self, router: "Router") -> None:
-        self._router = router
+    def __init__(self, registry: "Registry", retainer: "Retainer", losses: "Losses") -> None:
+        self._registry = registry
+        self._retainer = retainer
+        self._losses = losses
         # Who has no room for the message being routed, None being the retained table.
         # Each has the QoS at which it wanted the message, and the cause.
         self.missed: dict[Backlog | None, tuple[int, str]] = {}
@@ -33,44 +37,46 @@ class Admission:
         self, destination: Destination, message: "Message", qos: int, origin: object = None
     ) -> bool:
         """Tell whether a backlog's quota has room for a message."""
-        backlog, router = destination.backlog, self._router
+        backlog, registry = destination.backlog, self._registry
         if backlog.when_full == DROP_OLDEST:
             return True
-        held = backlog.size - backlog.direct_size  # Direct messages give way.
-        size = held + MESSAGE_BYTES + message.size + len(message.topic) + len(message.properties)
+        guaranteed = backlog.size - backlog.direct_size  # Direct messages give way.
+        size = (
+            guaranteed + MESSAGE_BYTES + message.size + len(message.topic) + len(message.properties)
+        )
         # The absent sessions that have filled a VPN's quota must not stop its connected ones.
         is_keeping_up = destination.online and size < SHORT_BYTES
-        if size > backlog.quota or not (is_keeping_up or router.allows(message, backlog)):
-            if destination in router.neighbours and message.retain and not message.size:
+        if size > backlog.quota or not (is_keeping_up or registry.allows(message, backlog)):
+            if destination in registry.neighbours and message.retain and not message.size:
                 # A value that was skipped can be compared later, but a deletion leaves no trace.
-                is_spare = size < backlog.quota + router.limits.retained * _DELETION_BYTES
-                if is_spare and router.retainer.get(message.topic):
+                is_spare = size < backlog.quota + registry.limits.retained * _DELETION_BYTES
+                if is_spare and self._retainer.get(message.topic):
                     return True
             # What is too large even for an empty backlog was acknowledged by a neighbour already.
-            return qos > 0 and not held and origin in router.neighbours
+            return qos > 0 and not guaranteed and origin in registry.neighbours
         if destination.is_filling:
             if size * 2 < backlog.quota:
                 destination.is_filling, destination.waited_for = False, None
         elif size * 5 > backlog.quota * 4:
             destination.is_filling = True
             text = "backlog %r is 80%% full" % backlog.name.decode()
-            router.monitor.event("backlog/filling", text, True)
+            registry.monitor.event("backlog/filling", text, True)
         return True
 
     def may_have_room(self, message: "Message", topic: bytes) -> bool:
         """Tell whether to store a large payload. A refused one comes back, and wears the flash."""
-        router, needs_store = self._router, False
-        count = 0 if message.retain or message.topic.startswith(b"$") else router.match(topic)
+        registry, needs_store = self._registry, False
+        count = 0 if message.retain or message.topic.startswith(b"$") else registry.match(topic)
         for place in range(count):
-            destination = router.destinations.get(router.trie.hits[place] >> 8)
+            destination = registry.destinations.get(registry.trie.hits[place] >> 8)
             if destination is None or destination.backlog.when_full == DROP_OLDEST:
                 return True
-            held = destination.backlog.size - destination.backlog.direct_size
-            if not held or held + message.size <= destination.backlog.quota:
-                if destination.online or held <= SHORT_BYTES:
+            guaranteed = destination.backlog.size - destination.backlog.direct_size
+            if not guaranteed or guaranteed + message.size <= destination.backlog.quota:
+                if destination.online or guaranteed <= SHORT_BYTES:
                     return True
                 needs_store = True
-        store = router.store
+        store = registry.store
         return count <= 0 or (needs_store and store.has_room_for(message, store.headroom))
 
     def miss(self, backlog: "Backlog | None", qos: int, cause: str) -> None:
@@ -80,7 +86,7 @@ class Admission:
 
     def fit(self, message: "Message", stored: "dict[Backlog, int]") -> None:
         """Take out the backlogs for which the store has no room, the long ones first."""
-        store, destinations = self._router.store, self._router.destinations
+        store, destinations = self._registry.store, self._registry.destinations
         if not store.has_room_for(message, store.headroom):
             for backlog in list(stored):
                 size, is_online = backlog.size + message.size, destinations[backlog.id].online
@@ -92,18 +98,18 @@ class Admission:
 
     def refusal(self, message: "Message", origin: object, is_taken: bool) -> str:
         """Return why the publisher has to keep a message that some have missed, or nothing."""
-        router = self._router
-        is_link = origin in router.neighbours
+        registry = self._registry
+        is_link = origin in registry.neighbours
         retries = not is_taken and isinstance(origin, Destination) and origin.retries()
         for backlog, (qos, cause) in self.missed.items():
             if backlog is None:
                 refuses = retries
             elif is_link:
-                refuses = self._is_worth_waiting_for(router.destinations[backlog.id], message)
+                refuses = self._is_worth_waiting_for(registry.destinations[backlog.id], message)
             else:
                 refuses = retries or backlog.when_full == REFUSE
             if qos and refuses and not message.is_last_try:
-                router.monitor.blame("refused/" + cause, name_of(origin), message.topic)
+                registry.monitor.blame("refused/" + cause, name_of(origin), message.topic)
                 if backlog is None:
                     return "there is no room for another retained topic"
                 full = "is full" if cause == "backlog_full" else "has no room in the store"
@@ -112,31 +118,31 @@ class Admission:
 
     def record(self, message: "Message", origin: object) -> bool:
         """Record the gaps, and tell whether any was promised the message."""
-        router, was_promised = self._router, False
+        registry, was_promised = self._registry, False
         for backlog, (qos, cause) in self.missed.items():
-            router.monitor.blame("dropped/" + cause, name_of(origin), message.topic)
+            registry.monitor.blame("dropped/" + cause, name_of(origin), message.topic)
             if backlog is None:
-                router.losses.note(RETAINED, b"", 1, qos > 0)
+                self._losses.note(RETAINED, b"", 1, qos > 0)
             elif not backlog.expendable:
-                router.losses.note(backlog.kind, backlog.name, 1, qos > 0)
+                self._losses.note(backlog.kind, backlog.name, 1, qos > 0)
             was_promised |= qos > 0
         return was_promised
 
     def _is_worth_waiting_for(self, destination: Destination, message: "Message") -> bool:
         """A link that waits holds up everything behind the message, whoever that is for."""
-        router, backlog = self._router, destination.backlog
+        registry, backlog = self._registry, destination.backlog
         if destination.leads_up and not any(
             other.leads_up and other.online and other is not destination
-            for other in router.neighbours
+            for other in registry.neighbours
         ):
             return True
         is_in_vpn = self.has_vpns or message.topic.startswith(b"$vpn/")
-        is_in_vpn = is_in_vpn and destination not in router.neighbours
+        is_in_vpn = is_in_vpn and destination not in registry.neighbours
         if backlog.when_full == REFUSE and not is_in_vpn:
             return True
         if not destination.online:
             return False
-        waited, uptime = destination.waited_for, router.clock.uptime
+        waited, uptime = destination.waited_for, registry.clock.uptime
         if not waited or (waited[1] != backlog.position and not is_in_vpn):
             waited = destination.waited_for = uptime, backlog.position
         return uptime - waited[0] < (_VPN_SECONDS if is_in_vpn else _STALLED_SECONDS)

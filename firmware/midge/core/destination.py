@@ -6,9 +6,36 @@ from midge.errors import LimitError, MidgeError, StoreFull
 from midge.topics.filters import filter_text
 
 if TYPE_CHECKING:
-    from midge.core.router import Router
+    from typing import Protocol
+
+    from midge.clock import Clock
+    from midge.core.agenda import Agenda
+    from midge.limits import Limits
     from midge.message import Message
+    from midge.monitor import Monitor
     from midge.store.backlog import Backlog
+    from midge.store.store import Store
+    from midge.topics.trie import Trie
+
+    class Home(Protocol):
+        """What a destination needs of the router that lists it."""
+
+        store: Store
+        trie: Trie
+        clock: Clock
+        limits: Limits
+        monitor: Monitor
+        agenda: Agenda
+        destinations: dict[int, "Destination"]
+        neighbours: list["Destination"]
+        spare_ids: list[int]
+
+        def new_id(self) -> int: ...
+        def abandon(self, number: int) -> None: ...
+        def trim(self, backlog: Backlog) -> None: ...
+        def reclaim_filters(self, asker: "Destination") -> bool: ...
+        def announce_interest(self, destination: "Destination", compiled: bytes) -> None: ...
+
 
 # A subscription's options. The low two bits are its QoS; the top three are the destination's own.
 ECHO = const(0x04)  # it also takes what its own subscriber publishes
@@ -36,7 +63,7 @@ class Destination(Worker):
     waited_for: "tuple[int, int] | None" = None  # by a link: since which uptime and position
     gap_options = 1  # with which it is sent the record of a gap
 
-    def __init__(self, router: "Router", backlog: "Backlog | None" = None) -> None:
+    def __init__(self, router: "Home", backlog: "Backlog | None" = None) -> None:
         """Start afresh, or claim a durable backlog that the store has recovered."""
         self.router = router
         self.backlog = backlog or router.store.catalog.create(router.new_id())

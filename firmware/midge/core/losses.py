@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from typing import Any
 
     from midge.core.destination import Destination
-    from midge.core.router import Router
+    from midge.core.registry import Registry
     from midge.store.backlog import Backlog
 
 KIND = const(b"G")
@@ -41,8 +41,8 @@ def _key(kind: bytes, name: bytes) -> bytes:
 
 
 class Losses:
-    def __init__(self, router: "Router", node_name: str) -> None:
-        self._router = router
+    def __init__(self, registry: "Registry", node_name: str) -> None:
+        self._registry = registry
         self._node_name = node_name
         self._entries: dict[bytes, Backlog] = {}
         self._dropped: dict[bytes, int] = {}  # in this second
@@ -53,14 +53,14 @@ class Losses:
 
     def note(self, kind: bytes, name: bytes, count: int, is_guaranteed: bool) -> None:
         """Record that a backlog has missed so many messages. This touches only RAM."""
-        clock = self._router.clock
+        clock = self._registry.clock
         entry = self._entry(_key(kind, name))
         marks = list(entry.marks) or [0] * _MARKS
         now = [0, clock.date()] if clock.boot_date else [clock.boot, clock.uptime]
         if not marks[_UNSEEN]:
             marks[_SINCE : _SINCE + 2] = now
             whose = "the retained table" if kind == RETAINED else repr(name.decode())
-            self._router.monitor.event("backlog/gap", whose + " is missing messages", True)
+            self._registry.monitor.event("backlog/gap", whose + " is missing messages", True)
         if not marks[_UNTOLD]:
             marks[_GAP_SINCE : _GAP_SINCE + 2] = now
         marks[_UNTIL : _UNTIL + 2] = now
@@ -69,9 +69,9 @@ class Losses:
         marks[_GUARANTEED] += count * is_guaranteed
         # What a slow reader misses of a Direct stream is not worth the flash.
         if (kind or is_guaranteed) and not (entry.kind or entry in self._unsaved):
-            self._router.agenda.later(self.save)  # which comes before the commit
+            self._registry.agenda.later(self.save)  # which comes before the commit
             if is_guaranteed:
-                self._router.store.request_commit()
+                self._registry.store.request_commit()
             self._unsaved[entry] = None
         entry.touch(is_guaranteed)
         entry.marks = marks
@@ -84,7 +84,7 @@ class Losses:
         """Have the next commit hold the entries that note() has started."""
         for entry in list(self._unsaved) if self._unsaved else ():
             try:
-                self._router.store.define(entry, KIND, entry.name, b"", True)
+                self._registry.store.define(entry, KIND, entry.name, b"", True)
             except StoreError:
                 return  # The chores try again.
             del self._unsaved[entry]
@@ -125,13 +125,13 @@ class Losses:
         self.save()
         awaited = []
         try:
-            for destination in self._router.destinations.values():
+            for destination in self._registry.destinations.values():
                 backlog = destination.backlog
                 entry = self._entries.get(_key(backlog.kind, backlog.name))
                 if entry and entry.marks and entry.marks[_UNTOLD] and destination.id == backlog.id:
                     awaited.append(entry)
                     # In a full store the gap goes on, and a notice a second would use the headroom.
-                    is_stuck = self._router.store.is_short and backlog.size > SHORT_BYTES
+                    is_stuck = self._registry.store.is_short and backlog.size > SHORT_BYTES
                     if destination.online and not is_stuck and backlog.size * 4 < backlog.quota * 3:
                         self._tell(destination, entry)
             for entry in list(self._entries.values()):
@@ -141,18 +141,18 @@ class Losses:
             pass  # There may be room in a second.
 
     def _entry(self, key: bytes) -> "Backlog":
-        router = self._router
+        registry = self._registry
         # Clients come and go under any name. There are only so many queues and spools.
         if key not in self._entries and key[:1] in b"-S" and self._is_crowded(key):
             key = _OTHERS + b"other clients"
         if key not in self._entries:
-            entry = router.store.catalog.create(router.new_id())
+            entry = registry.store.catalog.create(registry.new_id())
             entry.name = key
             self._entries[key] = entry
         return self._entries[key]
 
     def _is_crowded(self, key: bytes) -> bool:
-        store, most = self._router.store, 4 + min(self._router.limits.sessions // 2, 256)
+        store, most = self._registry.store, 4 + min(self._registry.limits.sessions // 2, 256)
         growth = (len(self._unsaved) + 2) * (DEFINE_BYTES + len(key))  # with the entry for others
         is_full = len(self._entries) >= most or store.would_lose_headroom(growth)
         return is_full or store.catalog.is_unloaded(KIND, key)
@@ -170,21 +170,21 @@ class Losses:
             }
             notice = Message(topic, json.dumps(gap).encode(), 1)
             receipt = (entry, marks) if entry.kind else None
-            self._router.store.add(
+            self._registry.store.add(
                 notice, {destination.backlog: destination.gap_options}, False, receipt
             )
             destination.wake()
         entry.set_marks(marks)
 
     def _remove(self, entry: "Backlog") -> None:
-        self._router.store.delete(entry)
+        self._registry.store.delete(entry)
         self._unsaved.pop(entry, None)
         del self._entries[entry.name]
-        self._router.spare_ids.append(entry.id)
+        self._registry.spare_ids.append(entry.id)
 
     def _date_entries(self) -> None:
         """Turn uptimes into dates once the time is known, as the next start could not."""
-        clock = self._router.clock
+        clock = self._registry.clock
         for entry in self._entries.values() if clock.boot_date else ():
             for at in (_SINCE, _UNTIL, _GAP_SINCE):
                 if entry.marks and entry.marks[at] == clock.boot:

@@ -6,16 +6,16 @@ admission.py says what happens where there is no room for it.
 
 from midge.compat import TYPE_CHECKING, const
 from midge.core.admission import Admission
-from midge.core.agenda import Agenda
 from midge.core.destination import KEEP, NOW, name_of
-from midge.core.hooks import Hooks
 from midge.core.losses import Losses
+from midge.core.registry import Registry
 from midge.core.retainer import Retainer
 from midge.errors import SHORTAGES, StoreError
 from midge.memory import Memory
 
 if TYPE_CHECKING:
     from collections.abc import Callable
+    from typing import TypeAlias
 
     from midge.clock import Clock
     from midge.core.destination import Destination
@@ -24,6 +24,12 @@ if TYPE_CHECKING:
     from midge.monitor import Monitor
     from midge.store.backlog import Backlog
     from midge.store.store import Receipt, Store
+
+    # Those who get a message, each with the options for its delivery.
+    Takers: TypeAlias = list[tuple[Destination, int]]
+    Keepers: TypeAlias = dict[Backlog, int]
+
+_DOLLAR = const(0x24)
 
 # What became of a message, in MQTT 5's reason codes.
 ACCEPTED = const(0x00)
@@ -38,83 +44,24 @@ def _ignore(*_: object) -> None:
     pass
 
 
-class Router:
+class Router(Registry):
     guards_inboxes = False  # see mqtt/inbox.py
 
     def __init__(
         self, name: str, store: "Store", clock: "Clock", limits: "Limits", monitor: "Monitor"
     ) -> None:
-        self.store = store
-        self.trie = store.catalog.trie
-        self.clock = clock
-        self.limits = limits
-        self.monitor = monitor
-        self.hooks = Hooks()
-        self.agenda = Agenda(monitor)
+        super().__init__(store, clock, limits, monitor)
         self.memory = Memory()
         self.copied = 0  # bytes of the message being routed that outboxes may have to hold
         self.scanning = 0  # the id of the subscriber that last started a retained scan
         self.retainer = Retainer(store, clock, limits, monitor)
-        self.admission = Admission(self)
         self.losses = Losses(self, name)
+        self.admission = Admission(self, self.retainer, self.losses)
+        self._is_retaining = False  # the message being routed
         store.on_shed = self._on_shed
-        self.destinations: dict[int, Destination] = {}
-        self.neighbours: list[Destination] = []  # links and upstream brokers
-        self.spare_ids: list[int] = []
-        self._next_id = 0
         self.refusal = ""  # why the last FULL was returned
         # Sees each message on a $ topic first. Returns its reason code, or None to have it routed.
         self.intercept: Callable[[Message, object], int | None] = _ignore
-
-    def new_id(self) -> int:
-        if self.spare_ids:
-            return self.spare_ids.pop()
-        tables = self.store.catalog.backlogs, self.store.catalog.unloaded, self.destinations
-        self._next_id += 1
-        while any(self._next_id in table for table in tables):
-            self._next_id += 1
-        return self._next_id
-
-    def next_id(self) -> int:
-        """Return the id that the next destination will have, for abandon()."""
-        self.spare_ids.append(self.new_id())
-        return self.spare_ids[-1]
-
-    def abandon(self, number: int) -> None:
-        """Undo what was built of a destination before the heap ran out, unless it is durable."""
-        backlog = self.store.catalog.backlogs.get(number)
-        if backlog is None or not backlog.kind:
-            self.trie.remove_all(number)
-            self.destinations.pop(number, None)
-            self.store.catalog.backlogs.pop(number, None)
-            if number not in self.spare_ids:
-                self.spare_ids.append(number)
-
-    def match(self, topic: bytes, origin: object = None) -> int:
-        """Fill trie.hits with those who may see a topic. Return their number, or -1."""
-        count = self.trie.match(topic, 0, len(topic))
-        return self.screen(count, origin) if self.hooks.screens else count
-
-    def screen(self, count: int, origin: object) -> int:
-        """Take those who may not see the topic out of trie.hits. Return what is left, or -1."""
-        for screen in self.hooks.screens:
-            if count >= 0:
-                count = screen(count, origin)
-        return count
-
-    def allows(self, message: "Message", backlog: "Backlog | None") -> bool:
-        """Tell whether every quota lets a message join a backlog, or be retained if it is None."""
-        for quota in self.hooks.quotas:  # noqa: SIM110 - A generator would allocate.
-            if not quota(message, backlog):
-                return False
-        return True
-
-    def reclaim_filters(self, asker: "Destination") -> bool:
-        return any(reclaim(asker) for reclaim in self.hooks.filter_reclaimers)
-
-    def announce_interest(self, destination: "Destination", compiled: bytes) -> None:
-        for listener in self.hooks.on_interest:
-            listener(destination, compiled)
 
     def route(
         self,
@@ -128,47 +75,24 @@ class Router:
         After FULL every destination that had room has it, unless whole is set: then none has.
         Acknowledge only after the next commit. A receipt is recorded unless it is refused.
         """
-        is_special = message.topic.startswith(b"$")
-        if not (is_special and message.topic.startswith(b"$SYS/")):
+        if not message.topic.startswith(b"$SYS/"):
             self.monitor.received += 1
             self.monitor.received_bytes += len(message.topic) + message.size
-        reason = self.intercept(message, origin) if is_special else None
+        reason = self._intercept(message, origin, receipt) if message.topic[0] == _DOLLAR else None
         if reason is not None:
-            if receipt and reason == ACCEPTED:
-                receipt[0].set_marks(receipt[1])
             return reason
         count = self.match(message.topic, origin)
         if count < 0:
             self.monitor.blame("refused/forbidden", name_of(origin), message.topic)
             return FORBIDDEN
-        missed = self.admission.missed
-        if missed:
-            missed.clear()
-        self.refusal, self.copied = "", 0
-        now: list[tuple[Destination, int]] = []
-        stored: dict[Backlog, int] = {}  # with the options for its delivery
-        self._plan(message, origin, count, now, stored)
-        try:
-            retain = message.retain and self._plan_retaining(message, origin, stored)
-            if stored:
-                self.admission.fit(message, stored)
-            reason = ACCEPTED if now or stored or retain else NOBODY
-            if missed:
-                reason = self._account_for_missed(message, origin, reason, receipt)
-            if (stored or retain or receipt) and not (whole and self.refusal):
-                self._store(message, stored, retain, None if self.refusal else receipt)
-        except StoreError as error:
-            retain, reason = False, ACCEPTED
-            self._fail(message, origin, stored, error)
+        now, stored = self._plan(message, origin, count)
+        reason = self._keep(message, origin, bool(now), stored, whole, receipt)
         if whole and self.refusal:
             return FULL
         if now:
             self._deliver(message, now)
-        for backlog in stored:  # Only now, as after a receipt nobody sends the message again.
-            self.destinations[backlog.id].wake()
-            self.trim(backlog)
-        for listener in self.hooks.on_retain if retain else ():
-            listener(message, origin)
+        if stored or message.retain:
+            self._announce(message, origin, stored)
         return FULL if self.refusal else reason
 
     def trim(self, backlog: "Backlog") -> None:
@@ -179,15 +103,22 @@ class Router:
             if not self.store.shed(backlog):
                 break
 
-    def _plan(
-        self,
-        message: "Message",
-        origin: object,
-        count: int,
-        now: "list[tuple[Destination, int]]",
-        stored: "dict[Backlog, int]",
-    ) -> None:
+    def _intercept(
+        self, message: "Message", origin: object, receipt: "Receipt | None"
+    ) -> "int | None":
+        """Return a reason code if the owner of the topic's $ prefix has dealt with the message."""
+        reason = self.intercept(message, origin)
+        if receipt and reason == ACCEPTED:
+            receipt[0].set_marks(receipt[1])
+        return reason
+
+    def _plan(self, message: "Message", origin: object, count: int) -> "tuple[Takers, Keepers]":
         """Sort the trie's hits into those who take the message now, later, or not at all."""
+        if self.admission.missed:
+            self.admission.missed.clear()
+        self.refusal, self.copied = "", 0
+        now: Takers = []
+        stored: Keepers = {}
         audience = message.audience
         for place in range(count):
             hit = self.trie.hits[place]
@@ -213,10 +144,43 @@ class Router:
                 stored[destination.backlog] = hit & 0xFC | qos
             elif plan == KEEP:
                 self.admission.miss(destination.backlog, qos, "backlog_full")
+        return now, stored
 
-    def _plan_retaining(
-        self, message: "Message", origin: object, stored: "dict[Backlog, int]"
-    ) -> bool:
+    def _keep(
+        self,
+        message: "Message",
+        origin: object,
+        is_taken: bool,
+        stored: "Keepers",
+        whole: bool,
+        receipt: "Receipt | None",
+    ) -> int:
+        """Store the message where there is room, record who misses it, and return the reason."""
+        try:
+            retain = message.retain and self._plan_retaining(message, origin, stored)
+            if stored:
+                self.admission.fit(message, stored)
+            reason = ACCEPTED if is_taken or stored or retain else NOBODY
+            if self.admission.missed:
+                reason = self._account_for_missed(message, origin, reason, receipt)
+            if (stored or retain or receipt) and not (whole and self.refusal):
+                self._store(message, stored, retain, None if self.refusal else receipt)
+        except StoreError as error:
+            retain, reason = False, ACCEPTED
+            self._fail(message, origin, stored, error)
+        self._is_retaining = retain
+        return reason
+
+    def _announce(self, message: "Message", origin: object, stored: "Keepers") -> None:
+        """This may need heap, so it comes last: after a receipt nobody sends the message again."""
+        listeners = self.hooks.on_retain if self._is_retaining else ()
+        for backlog in stored:
+            self.destinations[backlog.id].wake()
+            self.trim(backlog)
+        for listener in listeners:
+            listener(message, origin)
+
+    def _plan_retaining(self, message: "Message", origin: object, stored: "Keepers") -> bool:
         """Tell whether a message becomes its topic's value. A deletion goes to every neighbour."""
         for neighbour in () if message.size else self.neighbours:  # Any may hold a copy.
             options = neighbour is not origin and neighbour.tombstone(message)
@@ -239,7 +203,7 @@ class Router:
             self.admission.miss(None, message.qos, "retained_limit")
         return False
 
-    def _deliver(self, message: "Message", now: "list[tuple[Destination, int]]") -> None:
+    def _deliver(self, message: "Message", now: "Takers") -> None:
         is_lost = False
         for destination, options in now:
             try:
@@ -263,7 +227,7 @@ class Router:
     def _store(
         self,
         message: "Message",
-        stored: "dict[Backlog, int]",
+        stored: "Keepers",
         retain: bool,
         receipt: "Receipt | None",
     ) -> None:
@@ -277,7 +241,7 @@ class Router:
             receipt[0].set_marks(receipt[1])
 
     def _fail(
-        self, message: "Message", origin: object, stored: "dict[Backlog, int]", error: StoreError
+        self, message: "Message", origin: object, stored: "Keepers", error: StoreError
     ) -> None:
         """The flash is failing, so not even a gap could be recorded."""
         if message.qos:

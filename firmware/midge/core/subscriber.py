@@ -26,6 +26,7 @@ _SMALL_BYTES = const(256)  # Every connection has room for a message of this siz
 
 
 class Subscriber(Destination):
+    router: "Router"
     online = True
     _spilled = 0
 

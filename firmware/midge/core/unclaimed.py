@@ -17,6 +17,7 @@ _KEPT = "%d messages wait for %r, which is not in the settings; restore it, or u
 
 
 class Unclaimed(Destination):
+    router: "Router"
     spreads = False
     is_claimed = False
 
