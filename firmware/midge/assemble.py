@@ -4,6 +4,7 @@ import time
 
 from midge.clock import Clock
 from midge.compat import ON_MICROPYTHON, TYPE_CHECKING, const
+from midge.core.kinds import find_unclaimed
 from midge.core.node import Node
 from midge.core.unclaimed import adopt, forget
 from midge.errors import MidgeError
@@ -148,7 +149,7 @@ class Assembly:
         return max(1, free - 1)  # One is kept for a client that takes over from itself.
 
     def _adopt_unclaimed(self) -> None:
-        router, backlogs = self.node.router, self.node.unclaimed()
+        router, backlogs = self.node.router, find_unclaimed(self.node.router)
         for backlog in backlogs:
             adopt(router, backlog)
         commands = self.server.commands

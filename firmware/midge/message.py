@@ -43,3 +43,8 @@ class Message:
 
     def expired(self) -> bool:
         return 0 <= self.expiry < self.age
+
+
+def user_property(name: bytes, value: bytes) -> bytes:
+    """Return an MQTT 5 user property, to append to a message's properties."""
+    return b"\x26" + len(name).to_bytes(2, "big") + name + len(value).to_bytes(2, "big") + value

@@ -30,6 +30,8 @@ class Hooks:
         self.quotas: list[Callable[[Message, Backlog | None], bool]] = []
         # Asked to remove other filters when a destination finds no room. True if it did.
         self.filter_reclaimers: list[Callable[[Destination], bool]] = []
+        # Returns the queue at an address, having made it with these options if there was none.
+        self.queue_makers: list[Callable[[bytes, dict[str, object]], Destination]] = []
         # Told that a destination's filter has changed, or is about to go.
         self.on_interest: list[Callable[[Destination, bytes], object]] = []
         # Told of each new retained value, and who published it.

@@ -8,6 +8,7 @@ import json
 
 from midge.clock import EPOCH
 from midge.compat import TYPE_CHECKING, const
+from midge.core.kinds import SESSION, declare
 from midge.errors import StoreError
 from midge.message import Message
 from midge.store.backlog import SHORT_BYTES
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from midge.core.registry import Registry
     from midge.store.backlog import Backlog
 
-KIND = const(b"G")
+KIND = declare(b"G", "losses", has_destinations=False)
 RETAINED = const(b"T")  # in place of a backlog's kind: the table of retained values
 _OTHERS = const(b"*")  # likewise: the clients for which the record has no entry left
 _TEMPORARY = const(b"-")  # a backlog that has no kind
@@ -143,7 +144,7 @@ class Losses:
     def _entry(self, key: bytes) -> "Backlog":
         registry = self._registry
         # Clients come and go under any name. There are only so many queues and spools.
-        if key not in self._entries and key[:1] in b"-S" and self._is_crowded(key):
+        if key not in self._entries and key[:1] in (_TEMPORARY, SESSION) and self._is_crowded(key):
             key = _OTHERS + b"other clients"
         if key not in self._entries:
             entry = registry.store.catalog.create(registry.new_id())

@@ -45,7 +45,6 @@ class Node:
         self.hooks = self.router.hooks
         self.hooks.chores.append(self.router.losses.each_second)
         self.application = Application(self.router)
-        self._kinds = losses.KIND  # of backlogs that need no destination
         self.log: Callable[[str], object] = print
         self._chores_at = self._flushed_at = self._wait_ms = 0
 
@@ -73,17 +72,6 @@ class Node:
     def backlogs(self, kind: bytes) -> "list[Backlog]":
         """Return the durable backlogs of one kind, for their owner to claim at start-up."""
         return [backlog for backlog in self.store.catalog.backlogs.values() if backlog.kind == kind]
-
-    def claim(self, kind: bytes) -> None:
-        """Answer for all backlogs of a kind, though they have no destination."""
-        self._kinds += kind
-
-    def unclaimed(self) -> "list[Backlog]":
-        return [
-            backlog
-            for backlog in self.store.catalog.backlogs.values()
-            if backlog.kind not in self._kinds and backlog.id not in self.router.destinations
-        ]
 
     def end_turn(self) -> int:
         """Finish a turn. Return the milliseconds that may pass, with no input, until the next.

@@ -2,6 +2,7 @@
 
 from midge.clock import random_id
 from midge.compat import TYPE_CHECKING, const
+from midge.core.kinds import DOWNLINK
 from midge.errors import MidgeError
 from midge.forward.forwarder import Forwarder
 from midge.mesh.peer import CHANNEL, VERSION, Peer
@@ -15,7 +16,6 @@ if TYPE_CHECKING:
     from midge.link.link import Link
 
 PRESENCE = b"$SYS/mesh/presence/"
-_KIND = const(b"D")
 _DEPTH_MAX = const(8)  # ancestors of a node
 _NAME_BYTES = const(32)
 _NAME_CHARACTERS = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789-_."
@@ -28,8 +28,8 @@ class Downlinks:
     def __init__(self, broker: "Broker") -> None:
         self.broker = broker
         self._node = node = broker.node
-        names = [backlog.name for backlog in node.backlogs(_KIND)]
-        self.children = {name: Forwarder(node, _KIND, name, None) for name in names}
+        names = [backlog.name for backlog in node.backlogs(DOWNLINK)]
+        self.children = {name: Forwarder(node, DOWNLINK, name, None) for name in names}
         self._peers: dict[Link, Peer | None] = {}
         self._boots: dict[Peer, int] = {}  # of the children that have joined
         self._complaints: dict[Link, str] = {}
@@ -106,7 +106,7 @@ class Downlinks:
         for spool in self._node.router.neighbours:  # left by a join that ran out of heap
             if isinstance(spool, Forwarder) and not spool.leads_up and spool.hop == name:
                 return spool
-        return Forwarder(self._node, _KIND, name, None)
+        return Forwarder(self._node, DOWNLINK, name, None)
 
     def on_closed(self, peer: Peer) -> None:
         if self._peers.get(peer.link) is peer:

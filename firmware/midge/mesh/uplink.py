@@ -2,6 +2,7 @@
 
 from midge.clock import EPOCH
 from midge.compat import TYPE_CHECKING, const
+from midge.core.kinds import UPLINK
 from midge.forward.forwarder import Forwarder
 from midge.mesh.peer import CHANNEL, VERSION, Peer
 from midge.topics.filters import is_exception
@@ -24,7 +25,7 @@ class Uplink:
     def __init__(self, broker: "Broker", settings: "dict[str, Any]") -> None:
         self.broker = broker
         self._node = node = broker.node
-        self.forwarder = Forwarder(node, b"U", b"uplink", settings)
+        self.forwarder = Forwarder(node, UPLINK, b"uplink", settings)
         self.links: list[Link] = []  # the preferred one first
         self._waiting: list[Peer] = []  # each has had the parent's hello
         node.hooks.services.append(self)

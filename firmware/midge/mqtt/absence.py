@@ -5,6 +5,7 @@ off. One backlog without messages has a mark for each absent session, with its i
 """
 
 from midge.compat import TYPE_CHECKING, const
+from midge.core.kinds import declare
 from midge.errors import StoreError
 from midge.mqtt.wills import new_record
 
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
     from midge.mqtt.session import Session
 
 WEEK_SECONDS = const(7 * 24 * 3600)
-_KIND = b"A"
+_KIND = declare(b"A", "absences", has_destinations=False)
 _STEP_SECONDS = const(600)
 _STEP_BITS = const(14)  # with an id of 16 bits, a mark is a small integer on a board
 _STEPS_MAX = const((1 << _STEP_BITS) - 1)
@@ -30,7 +31,6 @@ class Absences:
     def __init__(self, node: "Node", sessions: "dict[bytes, Session]") -> None:
         self._node = node
         self._sessions = sessions
-        node.claim(_KIND)
         self._record = (node.backlogs(_KIND) + [None])[0]
         steps = {mark >> _STEP_BITS: mark & _STEPS_MAX for mark in self._marks()}
         for session in sessions.values():

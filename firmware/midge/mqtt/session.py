@@ -12,6 +12,7 @@ from struct import pack, unpack_from
 from midge.clock import random_id
 from midge.compat import TYPE_CHECKING, const
 from midge.core.destination import AS_PUBLISHED, KEEP, TAGGED
+from midge.core.kinds import SESSION
 from midge.core.scan import Scan
 from midge.core.subscriber import Subscriber
 from midge.mqtt.guest import GUEST
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
     from midge.mqtt.share import Seat
     from midge.store.backlog import Backlog
 
-KIND = b"S"
+KIND = SESSION
 SEAT = b"\xfe$share/"  # starts the filters that stand for shared subscriptions
 GAP = b"$gap"  # where a session is told what it has missed
 SHARED = const(0x20)  # the option of a message that came by way of one

@@ -14,6 +14,7 @@ from binascii import crc32
 from struct import pack, unpack_from
 
 from midge.compat import TYPE_CHECKING, const
+from midge.core.kinds import declare
 from midge.errors import StoreError, StoreFull
 from midge.message import Message
 from midge.mqtt.wire import Reader, sized
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
     from midge.mqtt.session import Session
     from midge.store.backlog import Backlog
 
-_KIND = b"W"
+_KIND = declare(b"W", "wills", has_destinations=False)
 _RETAIN = const(4)
 _ABRIDGED = const(8)  # so that it can never equal a short will
 _USUAL_BYTES = const(192)  # of a packed will, which its connection's own memory covers
@@ -108,7 +109,6 @@ class Wills:
         self._erase_at: dict[bytes, int] = {}  # for the records that no will needs
         self._known: dict[int, bool] = {}  # by checksum: has a birth followed its last publication?
         self._wills: list[Will] = []
-        node.claim(_KIND)
         self._backlog = (node.backlogs(_KIND) + [None])[0]
         if self._backlog is not None:
             self._recover(self._backlog)

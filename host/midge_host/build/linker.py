@@ -32,6 +32,7 @@ BUNDLES = {
         "midge.features.access.user",
     ],
     "midge.store.copying": ["midge.store.copying"],  # apart, as the mesh needs it without queues
+    "midge.core.dead_letters": ["midge.core.dead_letters"],
     "midge.features.messaging.core": [
         "midge.features.messaging.clients",
         "midge.features.messaging.messaging",

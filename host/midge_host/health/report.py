@@ -1,21 +1,27 @@
 """The shape of the report that midge.features.health.report makes."""
 
+from importlib import import_module
+from pkgutil import walk_packages
 from typing import Any, NotRequired
 
 from typing_extensions import TypedDict  # pydantic refuses the one in Python 3.11
 
+from midge import features
+from midge.core.kinds import KINDS, has_destinations
+
 MORE = "/more"  # follows a report's topic, for its further pages
 SILENT_SECONDS = 35  # three reports missed
 
-BACKLOG_KINDS = {
-    "": "temporary",
-    "S": "session",
-    "U": "uplink",
-    "D": "downlink",
-    "B": "upstream",
-    "Q": "queue",
-    "R": "replay",
-}
+
+def _backlog_kinds() -> dict[str, str]:
+    """Return the word for each letter. A feature declares its kind as it is imported."""
+    for module in walk_packages(features.__path__, "midge.features."):
+        import_module(module.name)
+    words = {letter.decode(): KINDS[letter][0] for letter in KINDS if has_destinations(letter)}
+    return {"": "temporary"} | words
+
+
+BACKLOG_KINDS = _backlog_kinds()
 LINK_KINDS = {"U": "uplink", "D": "downlink", "B": "upstream", "C": "cable"}
 
 

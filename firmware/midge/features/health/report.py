@@ -10,6 +10,7 @@ import sys
 from midge import __version__
 from midge.cbor import dumps
 from midge.compat import TYPE_CHECKING, const, ticks_diff
+from midge.core.kinds import DOWNLINK, SESSION, UPLINK, UPSTREAM
 from midge.core.subscriber import Subscriber
 from midge.message import Message
 from midge.store.backlog import DROP_OLDEST, REFUSE
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
     from midge.features.health.reporter import Reporter
     from midge.store.backlog import Backlog
 
-_SPOOLS = (b"U", b"B")  # kinds of backlog that an outage fills
+_SPOOLS = (UPLINK, UPSTREAM)  # kinds of backlog that an outage fills
 _LIMITS = ("clients", "sessions", "subscriptions", "retained", "packet_bytes")
 _RESET_CAUSES = ("PWRON_RESET", "HARD_RESET", "WDT_RESET", "DEEPSLEEP_RESET", "SOFT_RESET")
 _PAGE_BYTES = const(880)  # which leaves room for the topic and a stamp
@@ -151,7 +152,7 @@ def _describe_node(reporter: "Reporter", lost: int) -> "dict[str, Any]":
         "delay_ms": reporter.delay_ms,
         "clients": server.online,
         "sessions": len(server.sessions),
-        "persistent": len(node.backlogs(b"S")),
+        "persistent": len(node.backlogs(SESSION)),
         "subscriptions": node.router.trie.count,
         "retained": store.retained.count,
         "limits": {name: getattr(node.limits, name) for name in _LIMITS},
@@ -257,7 +258,7 @@ def _age(node: "Node", backlog: "Backlog") -> "int | None":
 def _is_link(neighbour: "Any") -> bool:
     """An uplink that exports nothing is only the console, and is not missed while it is down."""
     kind = neighbour.backlog.kind
-    return bool(kind == b"D" or (kind == b"U" and (neighbour.export or neighbour.online)))
+    return bool(kind == DOWNLINK or (kind == UPLINK and (neighbour.export or neighbour.online)))
 
 
 def _describe_link(neighbour: "Any") -> "dict[str, Any]":

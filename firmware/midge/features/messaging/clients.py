@@ -10,9 +10,8 @@ from midge.features.messaging.consumer import (
     RETRY,
     Consumer,
     address_of,
-    user_property,
 )
-from midge.message import Message
+from midge.message import Message, user_property
 from midge.mqtt.session import Session
 from midge.mqtt.wire import Forbidden
 

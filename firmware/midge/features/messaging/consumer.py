@@ -5,7 +5,6 @@ Any consumer (an MQTT client, a callback, another node) can be bound to any feed
 """
 
 from midge.compat import TYPE_CHECKING, const
-from midge.mqtt.wire import sized
 from midge.topics.filters import EITHER, check_topic, compile_filter
 
 if TYPE_CHECKING:
@@ -36,10 +35,6 @@ def address_of(name: bytes) -> bytes:
     if not check_topic(name, _NAME_BYTES_MAX, 1) or b"*" in name or b">" in name:
         raise ValueError("a queue's name has 1 to 64 bytes, and none of / + # * >")
     return PREFIX + name
-
-
-def user_property(name: bytes, value: bytes) -> bytes:
-    return b"\x26" + sized(name) + sized(value)
 
 
 class Consumer:

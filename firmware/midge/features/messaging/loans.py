@@ -6,8 +6,9 @@ from midge import cbor
 from midge.compat import TYPE_CHECKING, const
 from midge.core.router import ACCEPTED
 from midge.errors import StoreError
-from midge.features.messaging.consumer import DONE, PREFIX, UNTRIED, Consumer, user_property
+from midge.features.messaging.consumer import DONE, PREFIX, UNTRIED, Consumer
 from midge.features.messaging.lender import HOLDING, LEAVING, LOAN, lending_topic
+from midge.message import user_property
 from midge.store.copying import with_own_chunks
 
 if TYPE_CHECKING:

@@ -6,21 +6,20 @@ messages in flight, so a limit on them holds across power cuts.
 """
 
 from midge.compat import TYPE_CHECKING, const
+from midge.core.dead_letters import EXPIRED, add_dead_letter
 from midge.core.destination import Destination
 from midge.errors import StoreError
-from midge.features.messaging.consumer import DONE, REJECTED, RETRY, UNTRIED
+from midge.features.messaging.consumer import DONE, PREFIX, REJECTED, RETRY, UNTRIED
 from midge.store.backlog import DROP_OLDEST, REFUSE
 from midge.store.records import read_message
 
 if TYPE_CHECKING:
     from typing import Any
 
+    from midge.core.router import Router
     from midge.features.messaging.consumer import Consumer
-    from midge.features.messaging.queues import Queues
     from midge.message import Message
     from midge.store.backlog import Backlog
-
-EXPIRED = b"expired"
 
 # A mark is a message's number << 8 | its count of deliveries, or one of the two fates.
 _DELIVERIES_MAX = const(253)
@@ -35,12 +34,11 @@ class Queue(Destination):
 
     options: "dict[str, Any]"
 
-    def __init__(self, queues: "Queues", backlog: "Backlog | None" = None) -> None:
-        super().__init__(queues.router, backlog)
+    def __init__(self, router: "Router", backlog: "Backlog | None" = None) -> None:
+        super().__init__(router, backlog)
         backlog = self.backlog
         self.consumers: list[Consumer] = []  # in the order of their turns
         self.idle_since = self.router.clock.uptime
-        self._queues = queues
         self._usual_quota = backlog.quota
         self._deliveries = {mark >> 8: mark & 0xFF for mark in backlog.marks}
         self._waiting = dict.fromkeys(backlog.flight)  # in flight, but with no consumer
@@ -193,9 +191,12 @@ class Queue(Destination):
         backlog, number = self.backlog, message.seq
         name = self.options.get("dead", "dead").encode()
         marks = [mark for mark in backlog.marks if mark >> 8 != number] + [number << 8 | _BURIED]
-        if not name or backlog.name.endswith(b"$queue/" + name):
+        root, _, own_name = backlog.name.partition(PREFIX)
+        if name in (b"", own_name):
             self.router.monitor.count("dropped/" + cause.decode())
-        elif not self._queues.bury(message, backlog, name, cause, marks):
+        elif not add_dead_letter(
+            self.router, message, own_name, cause, root + PREFIX + name, (backlog, marks)
+        ):
             return  # tick() tries again.
         self._release(number)
 

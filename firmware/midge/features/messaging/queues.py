@@ -2,10 +2,11 @@
 
 from midge import cbor
 from midge.compat import TYPE_CHECKING, const
+from midge.core.dead_letters import add_dead_letter
+from midge.core.kinds import QUEUE
 from midge.errors import LimitError, MidgeError, StoreError
-from midge.features.messaging.consumer import PREFIX, address_of, user_property
-from midge.features.messaging.queue import EXPIRED, Queue
-from midge.store.copying import with_own_chunks
+from midge.features.messaging.consumer import address_of
+from midge.features.messaging.queue import Queue
 from midge.topics.filters import is_exception
 
 if TYPE_CHECKING:
@@ -18,9 +19,7 @@ if TYPE_CHECKING:
     from midge.message import Message
     from midge.store.backlog import Backlog
 
-_KIND = b"Q"
 _LINGER_SECONDS = const(60)
-_CAUSE = b"midge-dead-cause"
 
 
 def check_options(options: "dict[str, Any]") -> None:
@@ -61,11 +60,12 @@ class Queues:
         self.by_address: dict[bytes, Queue] = {}
         # Told of a queue that is about to come or go; it may raise to prevent the first.
         self.on_change: Callable[[bytes, bool], object] = lambda *_: None
-        for backlog in node.backlogs(_KIND):
-            queue = self.by_address[backlog.name] = Queue(self, backlog)
+        for backlog in node.backlogs(QUEUE):
+            queue = self.by_address[backlog.name] = Queue(self.router, backlog)
             queue.configure(cbor.loads(backlog.settings))
             self.router.trie.add(backlog.name, queue.id, 1)  # in case a cut lost that record
         node.hooks.chores.append(self._tick)
+        node.hooks.queue_makers.append(self._find_or_declare)
 
     def find(self, address: bytes) -> Queue:
         if address not in self.by_address:
@@ -98,7 +98,7 @@ class Queues:
             set_filters(queue, [address] + list(filters), 1)
             self.on_change(address, True)
             if old and options != old.options:
-                router.store.define(queue.backlog, _KIND, address, cbor.dumps(options))
+                router.store.define(queue.backlog, QUEUE, address, cbor.dumps(options))
         except MidgeError:
             if not old:
                 queue.remove()
@@ -110,9 +110,9 @@ class Queues:
     def _create(self, address: bytes, options: "dict[str, Any]") -> Queue:
         number = self.router.next_id()
         try:
-            queue = self.by_address[address] = Queue(self)
+            queue = self.by_address[address] = Queue(self.router)
             queue.configure(options)
-            self.router.store.define(queue.backlog, _KIND, address, cbor.dumps(options))
+            self.router.store.define(queue.backlog, QUEUE, address, cbor.dumps(options))
         except Exception:
             self.by_address.pop(address, None)
             self.router.abandon(number)
@@ -154,41 +154,13 @@ class Queues:
             queue.backlog.clear()
         queue.attach(consumer)
 
-    def bury(
-        self,
-        message: "Message",
-        source: "Backlog",
-        name: bytes,
-        cause: bytes,
-        marks: "list[int] | None" = None,
-    ) -> bool:
-        """Copy a message to a dead message queue, in one step with the source's new marks.
+    def bury(self, message: "Message", source: "Backlog", name: bytes, cause: bytes) -> bool:
+        root, found, rest = source.name.partition(b"$queue/")
+        address = (root if found else b"") + b"$queue/" + name
+        return add_dead_letter(self.router, message, rest or source.name, cause, address)
 
-        Returns False if there is no room. The source then has to keep the message. One that
-        has expired is wanted no more, so it is kept only as a Direct message would be.
-        """
-        router, message = self.router, message.own()
-        root, found, source_name = source.name.partition(PREFIX)
-        address = (root if found else b"") + PREFIX + name
-        if _CAUSE not in message.properties:
-            message.properties += user_property(_CAUSE, cause)
-            message.properties += user_property(b"midge-dead-from", source_name or source.name)
-        message.expiry, receipt = -1, (source, marks) if marks else None
-        qos = message.qos = int(cause != EXPIRED)
-        try:
-            usual = {"for_dead": True, "quota": router.store.size // 8}
-            dead = self.by_address.get(address) or self.declare(address, (), usual)
-            if dead.backlog.count and not router.admission.admits(dead, message, qos):
-                return not qos
-            targets, store = {dead.backlog: qos}, router.store
-            with_own_chunks(store, message, lambda copy: store.add(copy, targets, False, receipt))
-        except MidgeError:
-            router.monitor.count("refused/dead_message" if qos else "dropped/expired")
-            return not qos
-        router.trim(dead.backlog)
-        dead.wake()
-        router.monitor.count("dead/" + cause.decode())
-        return True
+    def _find_or_declare(self, address: bytes, options: "dict[str, Any]") -> Queue:
+        return self.by_address.get(address) or self.declare(address, (), options)
 
     def _tick(self) -> None:
         for queue in list(self.by_address.values()):

@@ -7,7 +7,7 @@ from midge.clock import EPOCH
 from midge.compat import TYPE_CHECKING, const
 from midge.core.agenda import Worker
 from midge.errors import MidgeError
-from midge.features.messaging.consumer import user_property
+from midge.message import user_property
 from midge.store.log import Cursor
 from midge.store.records import read_message, topic_of
 from midge.topics.filters import matches

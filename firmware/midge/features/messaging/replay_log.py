@@ -6,6 +6,7 @@ way to any Guaranteed message, and is never why one is refused.
 
 from midge.compat import TYPE_CHECKING
 from midge.core.destination import KEEP, Destination
+from midge.core.kinds import declare
 from midge.features.messaging.queues import set_filters
 from midge.store.backlog import DROP_OLDEST
 
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
     from midge.features.messaging.consumer import Feed
     from midge.message import Message
 
-_KIND = b"R"
+_KIND = declare(b"R", "replay")
 
 
 class ReplayLog(Destination):

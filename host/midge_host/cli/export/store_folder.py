@@ -7,6 +7,7 @@ from typing import Any
 
 from midge.clock import Clock
 from midge.core import losses
+from midge.core.kinds import has_destinations
 from midge.core.node import Node
 from midge.limits import Limits
 from midge.message import Message
@@ -23,7 +24,6 @@ from midge_host.health.report import BACKLOG_KINDS
 RATED_ERASES = 100_000  # Of the usual W25Q flash.
 _FLASH_BLOCK_BYTES = 4096
 _WILLS = b"W"
-_RECORDS = (losses.KIND, _WILLS, b"A")  # Kinds that have no consumer; the last times absences.
 _SOURCE_AT = 24  # In a segment's header.
 
 
@@ -60,7 +60,7 @@ class StoreFolder:
         Recovery(self._store, self.node.monitor).read()
         self.node.router.losses.recover(self.node.backlogs(losses.KIND))
         everything = self._store.catalog.backlogs.values()
-        self.backlogs = [backlog for backlog in everything if backlog.kind not in _RECORDS]
+        self.backlogs = [backlog for backlog in everything if has_destinations(backlog.kind)]
 
     def messages(self, backlogs: list[Backlog], retained: bool) -> Iterator[Message]:
         """Yield, oldest first and once each, what backlogs hold and perhaps what is retained."""

@@ -1,0 +1,47 @@
+"""The kinds of backlog. A durable backlog is stored with the letter of its kind.
+
+A module declares its kind once, as it is imported, so that the host can name the kind with no
+node running. At start-up the module takes its recovered backlogs from node.backlogs(letter).
+Stores and released boards have these letters, so a letter never changes.
+"""
+
+from midge.compat import TYPE_CHECKING, const
+
+if TYPE_CHECKING:
+    from midge.core.router import Router
+    from midge.store.backlog import Backlog
+
+_RESERVED = const(b"-*CIT")  # Health reports use these for links and losses that have no backlog.
+
+# For each letter, the word that people are shown, and whether its backlogs have destinations.
+KINDS: "dict[bytes, tuple[str, bool]]" = {}
+
+
+def declare(letter: bytes, word: str, has_destinations: bool = True) -> bytes:
+    """Declare a kind, and return its letter. A kind without destinations only keeps records."""
+    kind = word, has_destinations
+    if len(letter) != 1 or letter in _RESERVED or KINDS.setdefault(letter, kind) != kind:
+        raise ValueError("%r is not a free letter for the kind of backlog %r" % (letter, word))
+    return letter
+
+
+def has_destinations(letter: bytes) -> bool:
+    """A kind that no loaded module declares is taken to have them, so its messages are shown."""
+    return letter not in KINDS or KINDS[letter][1]
+
+
+def find_unclaimed(router: "Router") -> "list[Backlog]":
+    """Return the recovered backlogs that should have a destination, and have none."""
+    return [
+        backlog
+        for backlog in router.store.catalog.backlogs.values()
+        if has_destinations(backlog.kind) and backlog.id not in router.destinations
+    ]
+
+
+# These are declared here because modules other than their owners need them too.
+SESSION = declare(b"S", "session")
+UPLINK = declare(b"U", "uplink")
+DOWNLINK = declare(b"D", "downlink")
+UPSTREAM = declare(b"B", "upstream")
+QUEUE = declare(b"Q", "queue")
