@@ -9,10 +9,9 @@ from paho.mqtt.packettypes import PacketTypes
 from paho.mqtt.properties import Properties, VariableByteIntegers
 
 from midge.core.node import Node
-from midge.features.messaging.consumer import user_property
 from midge.forward import stamp
 from midge.forward.forwarder import GAP
-from midge.message import Message
+from midge.message import Message, user_property
 from midge.mqtt.wire import EXPIRY, varint
 from midge.topics.filters import EITHER, compile_filter
 from midge.topics.trie import Trie
