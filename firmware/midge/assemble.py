@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from midge.core.hooks import Service
     from midge.features.messaging.messaging import Messaging
     from midge.io.tcp import Listener
+    from midge.link.link import Link
     from midge.store.medium import Medium
 
 if TYPE_CHECKING or ON_MICROPYTHON:
@@ -34,10 +35,18 @@ else:
 FEATURES = (
     ("midge.features.access.install", "users vpns"),
     ("midge.features.messaging.install", "messaging queues replay"),
-    ("midge.mesh.install", "uplink downlinks"),
     ("midge.board.ntp", "ntp"),
     ("midge.features.health.install", "health"),
 )
+
+# The carriers of links, by their type in the settings. Each module has
+# open_links(node, loop, settings, attach).
+CARRIERS = {
+    "console": "midge.io.serial",
+    "uart": "midge.io.serial",
+    "serial": "midge.io.terminal",
+    "udp": "midge.io.udp",
+}
 
 _LEAST_PACKET_BYTES = const(66 << 10)
 
@@ -115,11 +124,37 @@ class Assembly:
             server.burst = _load("midge.mqtt.burst").Burst(node)
         self.listeners = []
         node.hooks.on_close.append(server.drop_connections)
+        self._join_mesh(settings)
         for name, keys in FEATURES:
             if any(settings.get(key) not in (None, False, []) for key in keys.split()):
                 _load(name).install(self, settings)
         for listener in settings.get("listeners", ()):
             self._listen(dict(listener), bool(settings.get("users")))
+
+    def _join_mesh(self, settings: "dict[str, Any]") -> None:
+        uplink = None
+        if settings.get("uplink") is not None:
+            uplink = _load("midge.mesh.uplink").Uplink(self.node, self.server, settings)
+            self._open_carriers(settings["uplink"].get("via", ()), uplink.attach)
+        if settings.get("downlinks"):
+            downlinks = _load("midge.mesh.downlinks").Downlinks(self.node)
+            self._open_carriers(settings["downlinks"], downlinks.attach)
+            if uplink:
+                uplink.downlinks = downlinks
+
+    def _open_carriers(self, carriers: "list[Any]", attach: "Callable[[Link], None]") -> None:
+        for carrier in carriers:
+            kind = carrier["type"]
+            try:
+                if kind == "link":  # A simulation or an application has made the link itself.
+                    attach(carrier["link"])
+                elif kind in CARRIERS:
+                    _load(CARRIERS[kind]).open_links(self.node, self.loop, carrier, attach)
+                else:
+                    raise ValueError("use one of " + ", ".join(sorted(CARRIERS)))
+            except (OSError, ValueError) as error:
+                where = carrier.get("device", carrier.get("port", carrier.get("id", "")))
+                raise MidgeError("cannot open the %s link %s: %s" % (kind, where, error)) from None
 
     def _listen(self, settings: "dict[str, Any]", has_users: bool) -> None:
         if settings.get("tls") or settings.get("websocket"):

@@ -1,25 +1,55 @@
-"""Carries a link on MicroPython's console, a UART or a terminal device."""
+"""Carries a link on MicroPython's console or on a UART."""
 
 import select
+import sys
 
 from midge.compat import TYPE_CHECKING, const
 from midge.link.serial import SerialLink
 
 if TYPE_CHECKING:
-    from typing import Any
+    from collections.abc import Callable
+    from typing import Any, TypedDict
 
-    from midge.broker import Broker
+    from midge.core.node import Node
+    from midge.io.loop import Loop
+    from midge.link.link import Link
+
+    class Settings(TypedDict, total=False):
+        type: str
+        baud: int
+        ring: int  # See SerialLink.
+        id: int  # A UART's number and pins.
+        tx: int
+        rx: int
+        device: "str | int"  # A terminal's path or descriptor.
+
 
 _READ = const(1)
 _WRITE = const(4)
 _TURN_BYTES = const(256)
-_WRITE_WAIT_MS = const(20)  # for a USB host to take the last frame; then this one is dropped
+_WRITE_WAIT_MS = const(20)  # A frame is dropped if a USB host takes longer over the one before.
 
 
-class SerialPort:
-    def __init__(self, broker: "Broker", source: "Any", sink: "Any", baud: int, ring: int) -> None:
-        self._loop, self._clock = broker.loop, broker.node.clock
-        self._source, self._sink = source, sink
+def open_links(
+    node: "Node", loop: "Loop", settings: "Settings", attach: "Callable[[Link], None]"
+) -> None:
+    if settings["type"] == "console":
+        return attach(SerialCarrier(node, loop, settings, sys.stdin.buffer, sys.stdout.buffer).link)
+    from machine import UART, Pin  # The unix port has no UART.
+
+    tx, rx, baud = Pin(settings["tx"]), Pin(settings["rx"]), settings.get("baud", 115200)
+    # Each buffer holds a whole window, so neither end waits for the line.
+    uart = UART(settings["id"], baud, tx=tx, rx=rx, txbuf=2048, rxbuf=2048)
+    attach(SerialCarrier(node, loop, settings, uart, uart).link)
+
+
+class SerialCarrier:
+    def __init__(
+        self, node: "Node", loop: "Loop", settings: "Settings", source: object, sink: object
+    ) -> None:
+        self._loop, self._clock = loop, node.clock
+        self._source: Any = source  # The stubs of the three runtimes' streams disagree.
+        self._sink: Any = sink
         self._readable: Any = select.poll()
         self._readable.register(source, _READ)
         self._writable: Any = select.poll()
@@ -28,11 +58,11 @@ class SerialPort:
         self._inbox = memoryview(bytearray(_TURN_BYTES))
         self._wait_ms = 0
         # Some eight frames are in the heap at once, so a node with small buffers has small ones.
-        frame_bytes = broker.node.limits.buffer_bytes // 2
-        self.link = SerialLink(self._write, baud, None, ring, frame_bytes)
+        baud, ring = settings.get("baud", 115200), settings.get("ring", 0)
+        self.link = SerialLink(self._write, baud, None, ring, node.limits.buffer_bytes // 2)
         self.link.delivers_at_once = False
         self._watch()
-        broker.node.hooks.chores.append(self._watch)
+        node.hooks.chores.append(self._watch)
 
     def _watch(self) -> None:
         if self._source not in self._loop.watched:
@@ -57,14 +87,14 @@ class SerialPort:
             except MemoryError:
                 pass  # The frames in these bytes are sent again.
             self.link.deliver()
-        else:  # a terminal that has hung up is always ready, so look again in a second
+        else:  # A terminal that has hung up is always ready, so it is left alone for a second.
             self._loop.forget(source)
 
     def _write(self, frame: bytes) -> None:
         is_ready = any(self._writable.ipoll(self._wait_ms))
-        self._wait_ms = _WRITE_WAIT_MS * is_ready  # a host that is not reading costs one wait
+        self._wait_ms = _WRITE_WAIT_MS * is_ready  # A host that is not reading costs one wait.
         try:
             if is_ready:
                 self._sink.write(frame)
         except OSError:
-            pass  # the link sends it again
+            pass  # The link sends the frame again.

@@ -1,18 +1,28 @@
 """Carries a link on a terminal device of the unix port, and opens it again after it has gone."""
 
 import select
-import termios  # type: ignore[import-not-found, unused-ignore]  # no board has it
+import termios  # type: ignore[import-not-found, unused-ignore]  # No board has it.
 
 from midge.compat import TYPE_CHECKING
-from midge.io.serial import SerialPort
+from midge.io.serial import SerialCarrier
 
 if TYPE_CHECKING:
-    from typing import Any
+    from collections.abc import Callable
+    from typing import BinaryIO
 
-    from midge.broker import Broker
+    from midge.core.node import Node
+    from midge.io.loop import Loop
+    from midge.io.serial import Settings
+    from midge.link.link import Link
 
 
-def _open_raw(path: "str | int") -> "Any":
+def open_links(
+    node: "Node", loop: "Loop", settings: "Settings", attach: "Callable[[Link], None]"
+) -> None:
+    attach(Terminal(node, loop, settings).link)
+
+
+def _open_raw(path: "str | int") -> "BinaryIO":
     device = open(path, "r+b")
     try:
         termios.setraw(device.fileno())  # type: ignore[attr-defined]
@@ -22,16 +32,16 @@ def _open_raw(path: "str | int") -> "Any":
     return device
 
 
-class Terminal(SerialPort):
-    def __init__(self, broker: "Broker", path: "str | int", baud: int, ring: int) -> None:
-        self._path, self._is_new = path, True
-        device = _open_raw(path)
-        super().__init__(broker, device, device, baud, ring)
-        broker.node.hooks.on_close.append(self._close)
+class Terminal(SerialCarrier):
+    def __init__(self, node: "Node", loop: "Loop", settings: "Settings") -> None:
+        self._path, self._is_new = settings["device"], True
+        device = _open_raw(self._path)
+        super().__init__(node, loop, settings, device, device)
+        node.hooks.on_close.append(self._close)
 
     def _watch(self) -> None:
-        if not (self._is_new or self._source in self._loop.watched):  # it has hung up
-            self._close()  # first, or a USB device would come back under another name
+        if not (self._is_new or self._source in self._loop.watched):  # The device has hung up.
+            self._close()  # A USB device that is still open would come back under another name.
             try:
                 self._source = self._sink = device = _open_raw(self._path)
             except OSError:

@@ -7,43 +7,57 @@ from midge.link.sealed import FRAME_BYTES
 
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from typing import Any
+    from typing import Any, TypedDict
 
-    from midge.broker import Broker
+    from midge.core.node import Node
+    from midge.io.loop import Loop
     from midge.link.link import Link
 
+    class Settings(TypedDict, total=False):
+        host: str
+        port: int
+        key: str  # A child has its own key, and a parent has each child's.
+        keys: dict[str, str]
+
+
 _PORT = const(1884)
-_SEAL_BYTES = const(76)  # at most, that a datagram has besides its frame's data
+_SEAL_BYTES = const(76)  # A datagram is at most this much longer than its frame's data.
 _SHORT_FRAME_BYTES = const(320)
-_FRAMES = const(4)  # a Pico W queues no more datagrams than this
-_LOOK_UP_SECONDS = const(30)  # between look-ups of a silent parent's name, as each one blocks
+_FRAMES = const(4)  # A Pico W queues no more datagrams than this.
+_LOOK_UP_SECONDS = const(30)  # Looking up a silent parent's name blocks, so it is done seldom.
 _COMPLAINT_SECONDS = const(60)
 
 
-def _look_up(host: str, port: int) -> "Any":
+def open_links(
+    node: "Node", loop: "Loop", settings: "Settings", attach: "Callable[[Link], None]"
+) -> None:
+    (_listen if "keys" in settings else _call)(node, loop, settings, attach)
+
+
+def _look_up(host: str, port: int) -> object:
     return socket.getaddrinfo(host, port, socket.AF_INET, socket.SOCK_DGRAM)[0][-1]
 
 
 class _Socket:
     frame_bytes = FRAME_BYTES
-    receive: "Callable[[bytes, Any, int], object]"
+    receive: "Callable[[bytes, object, int], object]"
 
-    def __init__(self, broker: "Broker", address: "Any" = None) -> None:
-        self._node = broker.node
+    def __init__(self, node: "Node", loop: "Loop", address: object = None) -> None:
+        self._node = node
         self._links: list[Link] = []
         self._socket: Any = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
-        broker.node.hooks.on_close.append(self._socket.close)
+        node.hooks.on_close.append(self._socket.close)
         self._socket.setblocking(False)
         if address:
             self._socket.bind(address)
-        broker.loop.watch(self._socket, self._read)
+        loop.watch(self._socket, self._read)
 
     def carry(self, link: "Link") -> "Link":
         link.delivers_at_once = False
         self._links.append(link)
         return link
 
-    def sendto(self, datagram: bytes, address: "Any") -> None:
+    def sendto(self, datagram: bytes, address: object) -> None:
         try:
             if address:
                 self._socket.sendto(datagram, address)
@@ -58,8 +72,8 @@ class _Socket:
             except OSError:
                 break
             except MemoryError:
-                # It allocates the whole size, however short the datagram. With less, short ones
-                # keep the link up, and a long one is cut, refused and sent again.
+                # recvfrom() allocates the whole size. With less, short datagrams keep the link up,
+                # and a long one is cut, refused and sent again.
                 self._node.monitor.is_heap_short = True
                 size //= 2
                 continue
@@ -68,12 +82,14 @@ class _Socket:
             link.deliver()
 
 
-def call(broker: "Broker", settings: "dict[str, Any]", attach: "Callable[[Link], None]") -> None:
+def _call(
+    node: "Node", loop: "Loop", settings: "Settings", attach: "Callable[[Link], None]"
+) -> None:
     """Be the child. The parent's name is looked up again while it is silent."""
     from midge.link.caller import Caller
 
-    node, sock = broker.node, _Socket(broker)
-    address, next_look_up = None, 0
+    sock, next_look_up = _Socket(node, loop), 0
+    address: object = None
     if node.limits.send_bytes < 512:  # A small heap soon has no gaps for the copies of long frames.
         sock.frame_bytes = _SHORT_FRAME_BYTES
 
@@ -98,14 +114,16 @@ def call(broker: "Broker", settings: "dict[str, Any]", attach: "Callable[[Link],
     attach(sock.carry(link))
 
 
-def listen(broker: "Broker", settings: "dict[str, Any]", attach: "Callable[[Link], None]") -> None:
+def _listen(
+    node: "Node", loop: "Loop", settings: "Settings", attach: "Callable[[Link], None]"
+) -> None:
     """Be the parent of every child that has a key."""
     from midge.link.switchboard import Switchboard
 
-    node, quiet_until = broker.node, 0
-    sock = _Socket(broker, _look_up(settings.get("host", "0.0.0.0"), settings.get("port", _PORT)))
+    own_address = _look_up(settings.get("host", "0.0.0.0"), settings.get("port", _PORT))
+    sock, quiet_until = _Socket(node, loop, own_address), 0
 
-    def complain(name: bytes, address: "Any") -> None:
+    def complain(name: bytes, address: object) -> None:
         nonlocal quiet_until
         if node.clock.uptime < quiet_until:
             return node.monitor.count("link/wrong_key")

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-    from midge.broker import Broker
+    from midge.core.node import Node
     from midge.link.link import Link
 
 PRESENCE = b"$SYS/mesh/presence/"
@@ -25,9 +25,8 @@ _NEWS_SECONDS = const(600)  # a board's crystal drifts by less than 0.1 s in thi
 class Downlinks:
     on_change: "Callable[[bytes, bool], object] | None" = None  # a child's name; is it online?
 
-    def __init__(self, broker: "Broker") -> None:
-        self.broker = broker
-        self._node = node = broker.node
+    def __init__(self, node: "Node") -> None:
+        self._node = node
         names = [backlog.name for backlog in node.backlogs(DOWNLINK)]
         self.children = {name: Forwarder(node, DOWNLINK, name, None) for name in names}
         self._peers: dict[Link, Peer | None] = {}

@@ -26,7 +26,6 @@ from midge.topics.filters import check_topic
 if TYPE_CHECKING:
     from typing import Any, Protocol
 
-    from midge.broker import Broker
     from midge.core.destination import Destination
     from midge.core.node import Node
     from midge.forward.forwarder import Forwarder
@@ -38,8 +37,6 @@ if TYPE_CHECKING:
 
     class Owner(Protocol):
         """The parent's or the child's half of the hello."""
-
-        broker: Broker
 
         def on_control(self, peer: "Peer", kind: str, fields: "list[Any]") -> None: ...
         def on_closed(self, peer: "Peer") -> None: ...
@@ -172,7 +169,7 @@ class Peer(Connection):
                 self._stuck |= held  # first, as there may be no heap for the import
                 from midge.mesh.oversize import set_aside
 
-                if set_aside(self._owner.broker, self, message, held, is_repair) and held:
+                if set_aside(self, message, held, is_repair) and held:
                     self._stuck = False
         except MemoryError:  # The stamps and aliases of the two ends may differ now.
             self.starve()

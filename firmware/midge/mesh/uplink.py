@@ -10,9 +10,10 @@ from midge.topics.filters import is_exception
 if TYPE_CHECKING:
     from typing import Any
 
-    from midge.broker import Broker
+    from midge.core.node import Node
     from midge.link.link import Channel, Link, Sink
     from midge.mesh.downlinks import Downlinks
+    from midge.mqtt.server import Server
 
 _EXPORT_BYTES = const(200)  # of filters in a join, which has to fit the parent's buffer
 
@@ -22,10 +23,12 @@ class Uplink:
     _joining: "Peer | None" = None
     _complaint = ""
 
-    def __init__(self, broker: "Broker", settings: "dict[str, Any]") -> None:
-        self.broker = broker
-        self._node = node = broker.node
-        self.forwarder = Forwarder(node, UPLINK, b"uplink", settings)
+    def __init__(self, node: "Node", server: "Server", settings: "dict[str, Any]") -> None:
+        self._node, self._server = node, server
+        export = list(settings["uplink"].get("export", ["#"]))
+        if settings.get("downlinks"):
+            export += "$SYS/mesh/presence/+", "$SYS/mesh/gap/+"
+        self.forwarder = Forwarder(node, UPLINK, b"uplink", dict(settings["uplink"], export=export))
         self.links: list[Link] = []  # the preferred one first
         self._waiting: list[Peer] = []  # each has had the parent's hello
         node.hooks.services.append(self)
@@ -80,7 +83,7 @@ class Uplink:
         link = channel.link
         if channel.number == CHANNEL:
             return Peer(self._node, link, channel, self)
-        return self.broker.server.accept(channel, {"admin": link.trusted})
+        return self._server.accept(channel, {"admin": link.trusted})
 
     def _choose(self) -> None:
         ready = [p for link in self.links for p in self._waiting if p.link is link and p.is_open]

@@ -96,7 +96,7 @@ class Bridge:
         node.hooks.chores.append(self._follow_the_clock)
 
         self.spools = open_spools(broker, settings.upstreams)
-        self.downlinks = Downlinks(broker)
+        self.downlinks = Downlinks(node)
         self.downlinks.on_change = self._report_board
         self.roster = Roster(node)
         self.presence = Presence(broker)
