@@ -22,14 +22,14 @@ _REST_OF_TOPIC = const(0xFD)
 _END = const(0xFF)
 
 # The words of a node in topics/tree.py. A node is named by the index of its first word.
-CHAIN = const(0)  # next node in the same hash bucket
+CHAIN = const(0)  # The next node in the same hash bucket.
 PARENT = const(1)
-LABEL = const(2)  # offset in the tree's text
-VALUE = const(3)  # first subscription
+LABEL = const(2)  # An offset in the tree's text.
+VALUE = const(3)  # The first subscription.
 ROOT = const(5)
 
 # The words of a subscription in topics/trie.py.
-NEXT = const(0)  # next subscription to the same filter
+NEXT = const(0)  # The next subscription to the same filter.
 HIT = const(1)  # EXCEPTION | subscriber << 8 | options
 EXCEPTION = const(1 << 24)
 

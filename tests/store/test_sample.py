@@ -128,7 +128,7 @@ def test_the_sample_opens_with_all_that_it_holds(tmp_path):
                 wire.subscribe(text, 1)
             if resend:
                 wire.publish(b"a/3", b"once", 8 | 4, 7)
-            rig.settle()
+            rig.run_until_idle()
             return found
 
         assert [rig.node.backlogs(kind)[0].count for kind in (b"R", b"U", b"D")] == [2, 3, 2]

@@ -44,9 +44,9 @@ def receive(rig, name, topic=None, durable=True):
     wire.connect(name, durable)
     if topic:
         wire.subscribe(topic, 1)
-    rig.settle()
+    rig.run_until_idle()
     wire.hang_up()
-    rig.settle()
+    rig.run_until_idle()
     return payloads
 
 
@@ -104,13 +104,13 @@ def original(tmp_path_factory):
         churn(rig, 10)
         log = rig.node.store.log
         assert rig.node.store.catalog.checkpoint_base
-        held = {}
+        found = {}
         for index in log.order:
             records = [(at, len(record), bytes(record)) for at, record in log.records(index)]
             messages = [read_message(memoryview(r)) for _, _, r in records if r[2] & MESSAGE]
             end = records[-1][0] + records[-1][1] if records else HEADER_BYTES
-            held[index] = {bytes(m.payload) for m in messages if m.topic == b"a"}, end
-    return folder, held
+            found[index] = {bytes(m.payload) for m in messages if m.topic == b"a"}, end
+    return folder, found
 
 
 @pytest.fixture
@@ -147,7 +147,7 @@ def test_a_flipped_bit_costs_only_its_segments_records(original, tmp_path):
 
 
 def test_damage_that_appears_while_running_is_reported(original, folder):
-    index, at_risk = next((i, held) for i, (held, _) in original[1].items() if len(held) > 9)
+    index, at_risk = next((i, found) for i, (found, _) in original[1].items() if len(found) > 9)
     with running(folder) as rig:
         churn(rig, 1)
         flip(folder / f"{index:05d}.seg", 2000)
@@ -276,7 +276,7 @@ def test_compaction_that_runs_out_of_heap_or_stack_is_finished_by_the_loop(
         patch.setattr("midge.store." + where, Mock(side_effect=lack))
         for data in payloads(200):
             rig.broker.publish("kept", data, retain=True)
-    rig.settle()
+    rig.run_until_idle()
     assert len(rig.node.store.log.order) < 8
     churn(rig, 10)
     assert receive(rig, b"away") == payloads(40)
@@ -313,7 +313,7 @@ def test_a_full_store_takes_acknowledgements_and_deletions(segments):
     assert second >= first
     wire = Wire(rig, lambda *_: None)
     wire.connect(b"away", durable=False, clean=True)
-    rig.settle()
+    rig.run_until_idle()
     wire.hang_up()
     receive(rig, b"other", b"a")
     assert fill(rig) >= first
@@ -371,7 +371,7 @@ def test_a_pubrel_outlives_failed_writes_and_then_a_cut():
     wire = Wire(rig, acknowledge)
     wire.connect(b"away", True)
     wire.subscribe(b"a", 2)
-    rig.settle()
+    rig.run_until_idle()
     receive(rig, b"ahead", b"still")
     publish(rig, 45, "still")
     store = rig.node.store
@@ -384,7 +384,7 @@ def test_a_pubrel_outlives_failed_writes_and_then_a_cut():
     rig.failures = 1
     with pytest.raises(StoreError):
         rig.broker.publish("still", b"refused")
-    del store.log.free[3:]  # below the floor, so the sweep has to come before the states
+    del store.log.free[3:]  # below the floor, so compaction has to come before the states
     wire.deliver()
     images.clear()
     store.commit()
@@ -393,7 +393,7 @@ def test_a_pubrel_outlives_failed_writes_and_then_a_cut():
         kinds = []
         life = Rig("nor", 16, {}, image)
         Wire(life, lambda kind, *_, kinds=kinds: kinds.append(kind)).connect(b"away", True)
-        life.settle()
+        life.run_until_idle()
         assert kinds in ([CONNACK, PUBLISH], [CONNACK, PUBREL])
 
 
@@ -403,7 +403,7 @@ def test_a_lost_deletion_leaves_one_session_of_that_name():
     receive(rig, b"twice", b"old")
     rig.broker.server.remove(rig.broker.server.sessions[b"twice"])
     rig.broker.subscribe("takes/its/id", print)
-    rig.settle()
+    rig.run_until_idle()
     deletion_ends = log.order[-1] * 4096 + log.offset
     log.close_head()
     receive(rig, b"twice", b"new")
@@ -423,10 +423,10 @@ def test_sessions_that_come_and_go_leave_the_reserve_as_it_was():
     wire = Wire(rig, lambda *_: None)
     wire.connect(b"hasty", True)
     wire.publish(b"a", b"never released", 4, 1)
-    rig.settle()
+    rig.run_until_idle()
     wire.hang_up()
     Wire(rig, lambda *_: None).connect(b"hasty", durable=False, clean=True)
-    rig.settle()
+    rig.run_until_idle()
     assert (store.reserve(), store.catalog.size) == before
 
 
@@ -455,7 +455,7 @@ def test_a_nearly_full_store_compacts_between_messages():
     assert steps.call_count > 200
 
 
-def test_room_that_is_stranded_between_full_segments_is_won_back():
+def test_room_that_is_wasted_between_full_segments_is_won_back():
     rig, chance = Rig("nor", 64, {}), random.Random(1)
     latest = {}
     for number in range(1000):

@@ -38,10 +38,10 @@ def random_filter():
     return random.choice([text] * 20 + ["!" + text] * 2 + ["#", ">"])
 
 
-def check_topic(trie, held, topic):
+def check_topic(trie, model, topic):
     options, tags, excepted = {}, {}, set()
     encoded = topic.encode()
-    for (compiled, subscriber), (text, option, tag) in held.items():
+    for (compiled, subscriber), (text, option, tag) in model.items():
         found = naive_match(text.lstrip("!"), topic)
         assert matches(compiled, encoded) == (found and text[0] != "!"), (text, topic)
         if found and text[0] == "!":
@@ -58,7 +58,7 @@ def check_topic(trie, held, topic):
 
 def run(seed, steps):
     random.seed(seed)
-    trie, held = Trie(), {}
+    trie, model = Trie(), {}
     trie.set_aside(seed % 3 * 10)
     for step in range(steps):
         subscriber = random.choice([0, 1, 2, 3, 300])
@@ -66,22 +66,22 @@ def run(seed, steps):
         key = compile_filter(text.encode(), EITHER), subscriber
         growing = step % 200 < 120
         if random.random() < (0.9 if growing else 0.1):
-            held[key] = text, random.getrandbits(8), random.choice([0, 7, (1 << 28) - 1])
-            trie.add(*key, *held[key][1:])
+            model[key] = text, random.getrandbits(8), random.choice([0, 7, (1 << 28) - 1])
+            trie.add(*key, *model[key][1:])
         elif random.random() < 0.05:
             trie.remove_all(subscriber)
-            held = {key: value for key, value in held.items() if key[1] != subscriber}
+            model = {key: value for key, value in model.items() if key[1] != subscriber}
         else:
-            if held and random.random() < 0.9:
-                key = random.choice(list(held))
-            assert trie.remove(*key) == (held.pop(key, None) is not None)
-        assert trie.get(*key) == (held[key][1:] if key in held else None)
-        assert trie.count == len(held)
-        assert trie.tree.nodes.used <= max(1, 2 * len(held)), "the tree is not compressed"
+            if model and random.random() < 0.9:
+                key = random.choice(list(model))
+            assert trie.remove(*key) == (model.pop(key, None) is not None)
+        assert trie.get(*key) == (model[key][1:] if key in model else None)
+        assert trie.count == len(model)
+        assert trie.tree.nodes.used <= max(1, 2 * len(model)), "the tree is not compressed"
         assert trie.tree.text.count(b"\xff") == trie.tree.nodes.used - 1, "a label has leaked"
-        check_topic(trie, held, random_path(LEVELS))
+        check_topic(trie, model, random_path(LEVELS))
         if step % 20 == 0:
-            expected = [key[:1] + held[key][1:] for key in held if key[1] == subscriber]
+            expected = [key[:1] + model[key][1:] for key in model if key[1] == subscriber]
             assert sorted(trie.filters(subscriber)) == sorted(expected)
             assert trie.count_of(subscriber) == len(expected)
 

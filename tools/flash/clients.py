@@ -70,7 +70,7 @@ class Client:
                 self.session = MAYBE
             self.wire = Wire(rig, self.on_packet)
             self.wire.connect(self.name, True, clean)
-            rig.settle()
+            rig.run_until_idle()
         return self.wire if self.is_online() else None
 
     def hang_up(self) -> None:
@@ -111,7 +111,7 @@ class Consumer(Client):
                 wire.subscribe(topic, 0x20 | 2)  # Without the retained message.
             else:
                 wire.unsubscribe(topic)
-            rig.settle()
+            rig.run_until_idle()
 
     def expect(self, number: int, topic: bytes) -> None:
         if subscribed := self.filters.get(topic):
@@ -125,7 +125,7 @@ class Consumer(Client):
                 self.owed[number] = MAYBE
                 self._answered.append(number)
                 self.wire.acknowledge(PUBACK if qos == 1 else PUBREC, packet_id)
-            rig.settle()
+            rig.run_until_idle()
             if rig.is_committed() and self.wire.is_open:
                 while self._answered:
                     self.owed.pop(self._answered.pop(), 0)
@@ -219,7 +219,7 @@ class Publisher(Client):
         wire = Wire(rig, on_packet)
         wire.connect(b"reader", False, True)
         wire.subscribe(b"#", 0)
-        rig.settle()
+        rig.run_until_idle()
         wire.hang_up()
         for topic in sorted(set(found) | set(self.retained)):
             value, allowed = found.get(topic, _NO_VALUE), self.retained.get(topic, [])

@@ -83,7 +83,7 @@ class Rig:
         self.wires = [wire for wire in self.wires if wire.is_open]
         return self.broker.poll() == 0 or any(wire.outgoing for wire in self.wires)
 
-    def settle(self) -> None:
+    def run_until_idle(self) -> None:
         for _ in range(_TURNS_MAX):
             if not self.turn():
                 return
@@ -91,7 +91,7 @@ class Rig:
 
     def is_committed(self) -> bool:
         """Tell whether the broker claims that every acknowledgement it was sent is durable."""
-        return not self.node.store.log.urgent
+        return not self.node.store.needs_commit()
 
     def check_user_files(self) -> None:
         if self._board:

@@ -74,9 +74,9 @@ def _check_serves(rig: Rig) -> None:
     wire = _wire(rig, True, lambda kind, flags, body: kinds.append(kind))
     wire.connect(b"the fuzzer's own client", False, True)
     wire.subscribe(b"#", 0)
-    rig.settle()
+    rig.run_until_idle()
     wire.publish(b"check", b"", 0, 0)
-    rig.settle()
+    rig.run_until_idle()
     assert PUBLISH in kinds, "the broker no longer serves"
 
 
@@ -92,10 +92,10 @@ def mqtt(data: bytes) -> None:
         rig.turn(1000 * (what >> 6))
         if not piece:
             wires[which].hang_up()
-    rig.settle()
+    rig.run_until_idle()
     for wire in wires.values():
         wire.hang_up()
-    rig.settle()
+    rig.run_until_idle()
     server = rig.broker.server
     assert not (server.clients or server.online), "a connection has leaked"
     assert not rig.node.store.compactor.pinned, "a large message has leaked"
@@ -194,7 +194,7 @@ def peer(data: bytes) -> None:
         else:
             rig.broker.publish("a/b", bytes(what), what >> 1 & 1, bool(what & 4))
         rig.turn(1000 * (what >> 6))
-    rig.settle()
+    rig.run_until_idle()
     settings["limits"] = dict(_LIMITS, subscriptions=100)
     _check_serves(Rig("nor", _SEGMENTS, dict(settings, **links), rig.flash.snapshot()))
 
@@ -266,7 +266,7 @@ def _sound_image() -> bytes:
         for number in range(60):
             payload = Noise(number).take(number * 53 % 400)
             wire.publish(b"a/%d" % (number % 7), payload, number % 4, number + 1)
-            rig.settle()
+            rig.run_until_idle()
         rig.node.flush()
         _image.append(rig.flash.snapshot())
     return _image[0]

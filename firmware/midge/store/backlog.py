@@ -26,12 +26,12 @@ SHORT_BYTES = const(2048)  # A backlog below this is keeping up, and may use the
 
 
 class Backlog:
-    # The claimant sets these at every start, and the quota.
-    count_max = 0  # messages, with DROP_OLDEST; 0 for any number
+    # The backlog's owner sets these, and the quota, at every start.
+    count_max = 0  # The most messages that DROP_OLDEST keeps, or 0 for no limit.
     when_full = SKIP
-    expendable = False  # with DROP_OLDEST: it is emptied before any other backlog gives way
+    expendable = False  # With DROP_OLDEST, it is emptied before any other backlog gives way.
 
-    shed_to = 0  # Direct messages up to here are gone
+    shed_to = 0  # Direct messages up to this number have been dropped.
     _shedder: "Cursor | None" = None
 
     def __init__(self, log: "Log", backlog_id: int, changed: "dict[Backlog, None]") -> None:
@@ -39,17 +39,17 @@ class Backlog:
         self.id = backlog_id
         self.kind = b""  # A durable backlog has one, which says who claims it at start-up.
         self.name = b""
-        self.settings = b""  # for the claimant to interpret
-        self.marks: Sequence[int] = ()  # likewise: what it has received, as numbers of 48 bits
-        self.quota = 0  # bytes
+        self.settings = b""  # Only the owner knows what these mean.
+        self.marks: Sequence[int] = ()  # The owner's own state, as numbers of 48 bits.
+        self.quota = 0  # In bytes, like the sizes.
         self.count = 0
-        self.size = 0  # bytes of store held
-        self.direct_size = 0  # the part of them that Direct messages take
-        self.position = log.seq  # the highest number released
+        self.size = 0
+        self.direct_size = 0  # The part of the size that Direct messages take.
+        self.position = log.seq  # The highest number released.
         self.newest = log.seq
-        self.unsaved = 0  # the lowest number released since the state was last written, if any
-        self.options = 0  # for delivering the message that next() returned last
-        self.flight: dict[int, int] = {}  # number -> bytes of store, negative for Direct
+        self.unsaved = 0  # The lowest number released since the state was last written, or 0.
+        self.options = 0  # The delivery options of the message that next() returned last.
+        self.flight: dict[int, int] = {}  # Each number's bytes of store, negative for Direct.
         self.cursor = Cursor(log, log.seq)
         self._log = log
         self._changed = changed
@@ -61,7 +61,7 @@ class Backlog:
 
     def needs(self, seq: int, options: int) -> bool:
         """Tell whether compaction must keep a message that names this backlog."""
-        # After failed writes a sweep can run ahead of the states. A QoS 2 message then has
+        # After failed writes compaction can run ahead of the states. A QoS 2 message then has
         # to stay until the mark that takes its place is durable.
         return self.holds(seq, options) or (options & 2 > 0 and 0 < self.unsaved <= seq)
 
@@ -100,12 +100,12 @@ class Backlog:
         cursor = self.cursor
         if not 0 < last < self.newest:
             last = self.newest
-        if shown and self.kind and self._log.urgent:  # nobody may see what a cut could undo
+        if shown and self.kind and self._log.urgent:  # Nobody may see what a cut could undo.
             last = min(last, self._log.synced_seq)
         for _ in range(budget):
             record = cursor.read(last)
             if not record:
-                if not (self.unread() or self.flight):  # damage can leave the totals too high
+                if not (self.unread() or self.flight):  # Damage can leave the totals too high.
                     self.count = self.size = self.direct_size = 0
                 break
             options = self.options_in(record, cursor.seq)

@@ -28,7 +28,7 @@ _BLOCK_SIZE = const(5)
 _ERASE = const(6)
 _READ_ONLY = const(-30)  # EROFS, as littlefs takes it.
 _FIRST_DATA_BLOCK = const(2)
-_UNTRACED = const(1)  # stands for a file's block until that is known
+_UNTRACED = const(1)  # This stands for a file's block until that is known.
 _TOKEN_BYTES = const(8)
 
 

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from midge.store.log import Log
     from midge.topics.trie import Trie
 
-DEFINE_BYTES = const(92)  # beyond the name and settings, with room for a typical state
+DEFINE_BYTES = const(92)  # A DEFINE with a typical state, less its name and settings.
 
 
 def pack_definition(
@@ -45,12 +45,13 @@ class Catalog:
         self.log = log
         self.trie = trie
         self.backlogs: dict[int, Backlog] = {}
-        self.changed: dict[Backlog, None] = {}  # their state is newer than the log's
-        self.single: dict[Backlog, int] = {}  # base of the one segment that holds a change
-        self.checkpoint_base = 0  # segments below this hold no catalog record that matters
-        self.unloaded: dict[int, int] = {}  # id -> key_of() it, or 0 if only filters are missing
-        self.released: dict[int, int] = {}  # id of one that is all missing -> its last dead message
-        self.size = 0  # bytes that writing the catalog once takes, roughly
+        self.changed: dict[Backlog, None] = {}  # Those whose state is newer than the log's.
+        self.single: dict[Backlog, int] = {}  # The base of the only segment that has a change.
+        self.checkpoint_base = 0  # No catalog record in a segment below this matters.
+        # By id: key_of() a backlog that is wholly unloaded, or 0 if it only lacks some filters.
+        self.unloaded: dict[int, int] = {}
+        self.released: dict[int, int] = {}  # By id: a wholly unloaded one's last dead message.
+        self.size = 0  # Roughly the bytes that one copy of the catalog takes.
 
     def create(self, backlog_id: int) -> Backlog:
         """Return a new backlog, temporary until it is given a kind and defined."""
@@ -103,12 +104,12 @@ class Catalog:
             self._write_all()
             log.close_head()
             self._write_all()
-            # The next start may load everything, and must then sweep nothing without a checkpoint.
+            # If the next start loads everything, it must write a checkpoint before it compacts.
             self.write(CHECKPOINT, (pack_number(0 if self.unloaded else base),), True)
             log.sync()
         except Exception:
             # Give its segments back, as recovery does after a cut. The last is retired first.
-            log.close_head()  # first, as that is enough if there is no heap for the rest
+            log.close_head()  # This comes first, and is enough if there is no heap for the rest.
             doomed = log.doomed + list(log.order[before:])
             log.forget(before, len(log.order))
             log.doomed, log.unsynced = doomed, 0

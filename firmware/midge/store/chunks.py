@@ -1,8 +1,8 @@
-"""Reads the payloads that are too large for RAM.
+"""The payloads that are too large for RAM.
 
 Such a payload is stored as chunks while it arrives, each naming the first
 one's number. The message record comes last and makes them count. An empty
-chunk marks an first_chunk that was given up.
+chunk marks a payload that was given up.
 """
 
 from midge.compat import TYPE_CHECKING, const
@@ -13,12 +13,12 @@ if TYPE_CHECKING:
     from midge.store.log import Log
 
 CHUNK_OVERHEAD = const(19)
-_UPLOAD_AT = const(9)
+_FIRST_CHUNK_AT = const(9)
 DATA_AT = const(15)
 
 
 def first_chunk_of(chunk: memoryview) -> int:
-    return number_at(chunk, _UPLOAD_AT)
+    return number_at(chunk, _FIRST_CHUNK_AT)
 
 
 def find_message(log: "Log", first_chunk: int, after: int) -> "memoryview | None":

@@ -1,6 +1,6 @@
 """Gives back the room that dead records take, one segment a step.
 
-A sweep runs from the oldest segment to the last checkpoint. It packs the live
+A pass runs from the oldest segment to the last checkpoint. It packs the live
 records of sparse segments into fresh ones, which take their place in the
 order, so a message keeps its number and its neighbours. A source stays the
 owner of its records until it is retired, so a cut can come anywhere.
@@ -9,8 +9,8 @@ Going oldest first is what makes it safe to drop a deletion: whatever it
 deleted has gone already. A segment is therefore left alone only if nothing in
 it could come back to life.
 
-Leaving it alone strands the room in the copy before it. When the store is short
-of room and much is stranded, the next sweep packs everything.
+Leaving a segment alone wastes the unused end of the copy before it. When the
+store is short of room and much is wasted, the next pass packs every segment.
 
 What recovery had no heap to load is kept, unless it is plainly out of date.
 """
@@ -40,10 +40,10 @@ if TYPE_CHECKING:
     from midge.store.catalog import Catalog
     from midge.store.retained import RetainedIndex
 
-_WEAR_LAG = const(8)  # erases behind the mean, at which a segment's still data is moved
+_WEAR_LAG = const(8)  # A segment this many erases behind the mean has its records moved.
 _VERDICTS_MAX = const(8)
 _NO_SLOT = const(-1)
-_UNLOADED = const(-2)  # in place of a slot: it may be a retained value that the index lacks
+_UNLOADED = const(-2)  # In place of a slot: the record may be a value that the index lacks.
 
 
 class Compactor:
@@ -51,20 +51,21 @@ class Compactor:
         self._log = catalog.log
         self._catalog = catalog
         self._retained = retained
-        self.pinned: list[int] = []  # uploads on their way in or out
+        self.pinned: list[int] = []  # The first chunks of payloads on their way in or out.
         self.is_running = False
-        self._resuming = True  # a cut may have left a sweep unfinished
+        self._resuming = True  # A cut may have left a pass unfinished.
         self._place = 0
-        self._fill = 0  # end of the copies in the segment before _place; 0 if it takes no more
-        self._stranded = 0  # bytes, in this sweep
+        self._fill = 0  # Where the segment before _place takes more copies, or 0.
+        self._wasted = 0  # The bytes that this pass has left unused at the ends of copies.
         self._packing = False
-        self._verdicts: dict[int, bool] = {}  # first_chunk -> whether its message is needed
-        self._haunted = False  # _survivors() passed a dead record that could come back
-        self._has_catalog = False  # or yielded a catalog record
-        self._end = 0  # of the last record that it passed
+        self._verdicts: dict[int, bool] = {}  # By first chunk: whether the payload is needed.
+        # _survivors() sets these three.
+        self._must_rewrite = False  # A dead record could come back to life.
+        self._has_catalog = False  # A catalog record is live.
+        self._end = 0  # Where the segment's records end.
 
     def step(self) -> None:
-        """Start a sweep, or take it one segment further. The catalog must be committed."""
+        """Start a pass, or take it one segment further. The catalog must be committed."""
         log = self._log
         log.retire()
         if not self.is_running:
@@ -72,26 +73,26 @@ class Compactor:
                 self._catalog.checkpoint()
                 log.garbage = 0
             self._resuming = False
-            self._place = self._fill = self._stranded = 0
+            self._place = self._fill = self._wasted = 0
             self._verdicts.clear()
         self.is_running = log.bases[self._place] < self._catalog.checkpoint_base
         try:
             if self.is_running:
-                self._sweep_segment()
+                self._compact_segment()
             else:
                 count = log.medium.count
                 unused = max(count - len(log.order), count // 8) * log.segment_bytes
-                self._packing = 2 * self._stranded >= unused
-                log.garbage += self._packing * self._stranded
+                self._packing = 2 * self._wasted >= unused
+                log.garbage += self._packing * self._wasted
         except Exception:
-            self._place = self._fill = 0  # half-made copies must go before their source does
+            self._place = self._fill = 0  # Half-made copies must go before their source does.
             raise
 
-    def _sweep_segment(self) -> None:
+    def _compact_segment(self) -> None:
         log = self._log
-        self._haunted = self._has_catalog = False
+        self._must_rewrite = self._has_catalog = False
         live = longest = 0
-        for record, _ in self._survivors():  # not sum(), whose frame a Pico's stack cannot spare
+        for record, _ in self._survivors():  # A Pico's stack has no room for sum()'s frame.
             live += len(record)
             longest = max(longest, len(record))
         mean = log.erases // log.medium.extent
@@ -99,23 +100,23 @@ class Compactor:
         is_sparse = live * 8 < log.segment_bytes * 7
         if self._end == HEADER_BYTES + live and self._end + longest > log.segment_bytes:
             is_sparse = False  # Long records leave a gap at the end, and would do so in any copy.
-        if self._haunted or is_sparse or lag >= _WEAR_LAG or (self._packing and self._fill):
+        if self._must_rewrite or is_sparse or lag >= _WEAR_LAG or (self._packing and self._fill):
             if self._has_catalog and self._fill + live > log.segment_bytes:
                 self._fill = 0  # A catalog record has no number at which to split a segment.
-            self._evacuate(self._survivors() if live else ())
+            self._rewrite(self._survivors() if live else ())
         else:
             self._place += 1
-            self._stranded += self._fill and log.segment_bytes - self._fill
+            self._wasted += self._fill and log.segment_bytes - self._fill
             self._fill = 0
 
-    def _evacuate(self, survivors: "Iterable[tuple[memoryview, int]]") -> None:
+    def _rewrite(self, survivors: "Iterable[tuple[memoryview, int]]") -> None:
         log, place = self._log, self._place
         target, fill = log.order[place - 1], self._fill or log.segment_bytes
         base = erases = 0
         moves = []
         try:
             for found, slot in survivors:
-                record = log.pending[: len(found)]  # idle after a commit, and needs no more heap
+                record = log.pending[: len(found)]  # This buffer is idle after a commit.
                 record[:] = found
                 if fill + len(record) > log.segment_bytes:
                     target, erases = log.erase_free()
@@ -127,7 +128,7 @@ class Compactor:
                     record[2] = STATE
                     seal(record, 0, len(record) - 4)
                 elif record[2] != CHUNK and record[2] & KEPT and slot == _NO_SLOT:
-                    record[2] &= ~KEPT  # still queued, but no longer the retained value
+                    record[2] &= ~KEPT  # It is still queued, but no longer the retained value.
                     seal(record, 0, len(record) - 4)
                 log.write(target, fill, record)
                 fill += len(record)
@@ -161,17 +162,17 @@ class Compactor:
                 self._has_catalog = True
                 yield log.peek(index, offset, len(record)), slot
             elif not seq or not log.owns(self._place, seq):
-                self._haunted |= seq > 0 or DEFINE <= kind <= DELETE
+                self._must_rewrite |= seq > 0 or DEFINE <= kind <= DELETE
             elif kind == CHUNK:
                 if self._needs_chunks(first_chunk_of(record), seq):
-                    yield log.peek(index, offset, len(record)), slot  # the search moved the window
+                    yield log.peek(index, offset, len(record)), slot  # The search moved the window.
             else:
                 if kind & KEPT:
                     slot = retained.slot_at(topic_of(record), index, offset)
                     if slot < 0 and not retained.is_whole:
                         slot = slot if retained.find(topic_of(record))[1] else _UNLOADED
                         record = log.peek(index, offset, len(record))
-                    self._haunted |= slot == _NO_SLOT
+                    self._must_rewrite |= slot == _NO_SLOT
                 if slot != _NO_SLOT or self._is_queued(record, seq):
                     yield record, slot
 

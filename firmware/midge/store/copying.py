@@ -1,4 +1,4 @@
-"""Stores a stored message a second time, as dead-lettering does. Loaded only where that happens."""
+"""Stores a stored message a second time, as dead-lettering does."""
 
 from midge.compat import TYPE_CHECKING
 from midge.message import Message

@@ -16,7 +16,8 @@ from midge.store.folder import (
 )
 
 if TYPE_CHECKING:
-    from typing import Any, BinaryIO
+    from io import FileIO
+    from typing import BinaryIO, Literal
 
 _READERS_MAX = const(3)
 
@@ -25,7 +26,7 @@ class FileMedium:
     """A Medium that keeps one file open for writing and a few for reading."""
 
     wears = False
-    mode = "r+b"
+    mode: "Literal['rb', 'r+b']" = "r+b"
 
     def __init__(
         self,
@@ -42,7 +43,7 @@ class FileMedium:
         self.absent = absent
         self._folder = folder
         self._lock = lock
-        self._files: dict[int, Any] = {}
+        self._files: dict[int, FileIO] = {}
         self._unsynced = -1  # The one segment that may hold writes which are not yet durable.
 
     def provide(self, extent: int) -> None:
@@ -86,14 +87,14 @@ class FileMedium:
         if self._lock:
             self._lock.close()
 
-    def _seek_to_write(self, index: int, offset: int) -> "Any":
+    def _seek_to_write(self, index: int, offset: int) -> "FileIO":
         if index != self._unsynced:
             self.sync()
         file = self._seek(index, offset)
         self._unsynced = index
         return file
 
-    def _seek(self, index: int, offset: int) -> "Any":
+    def _seek(self, index: int, offset: int) -> "FileIO":
         files = self._files
         file = files.get(index)
         if file is None:

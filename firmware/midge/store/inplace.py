@@ -52,7 +52,7 @@ class InPlaceMedium:
             finally:
                 self._survey()
             if not self.absent and self.extent == self.count:
-                self.resize = None  # It holds the start-up code in the heap.
+                self.resize = None  # This frees the block mapper.
 
     def read(self, index: int, offset: int, view: memoryview) -> None:
         block = self._blocks[index]
@@ -111,7 +111,7 @@ class InPlaceMedium:
         self.absent = [index for index, block in enumerate(self._blocks) if block == _UNMAPPED]
 
     def _own_block(self, index: int, offset: int, size: int) -> int:
-        # rp2.Flash checks no bounds: a stray offset would land in somebody else's file.
+        # rp2.Flash checks no bounds: a wrong offset would land in somebody else's file.
         if index < 0 or offset < 0 or offset + size > _BLOCK_BYTES or not self._blocks[index]:
             raise OSError(5, "write outside the store")
         return self._blocks[index]

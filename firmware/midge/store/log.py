@@ -30,36 +30,36 @@ VERSION = const(1)
 HEADER_BYTES = const(34)
 _ZEROS = b"\0\0\0\0"
 _READ_AHEAD_BYTES = const(2048)
-CRC_RESIDUE = const(0x2144DF1C)  # the CRC of any data followed by its own CRC
+CRC_RESIDUE = const(0x2144DF1C)  # Any data followed by its own CRC has this CRC.
 DAMAGED = "a damaged record in segment %d, at %d; the rest of that segment is lost"
 
 
 class Log:
     def __init__(self, medium: "Medium", record_bytes: int) -> None:
         self.medium = medium
-        self.monitor: Monitor | None = None  # hears of damage, once recovery has dealt with its own
+        self.monitor: Monitor | None = None  # Set after recovery, which reports damage itself.
         self._damaged = -1
         self.segment_bytes = medium.segment_bytes
         self.record_bytes = min(record_bytes, medium.segment_bytes - HEADER_BYTES, 0xFFFE)
         segments = max(medium.count, medium.extent)
-        self.order = empty_row(segments)  # segments in use, oldest first; the last is the head
-        self.bases = [0] * segments  # and the base number of each
+        self.order = empty_row(segments)  # The segments in use, oldest first. The last is the head.
+        self.bases = [0] * segments  # The base number of each of those.
         del self.bases[:]  # Unlike pop(), this leaves the list its room.
         self.free = empty_row(segments)
-        self.doomed: list[int] = []  # out of the order, but their headers still stand
-        self._tried: list[int] = []  # taken from free since a header was last written
-        self.has_failed = False  # the medium, in that time; the rest is a lack of heap
-        self._suspects: list[int] = []  # the last time that they were taken, they failed
-        self.offset = 0  # where the head takes its next record
+        self.doomed: list[int] = []  # Segments out of the order, whose headers still stand.
+        self._tried: list[int] = []  # Segments taken from free since a header was last written.
+        self.has_failed = False  # Whether the medium failed in that time, rather than the heap.
+        self._failed_once: list[int] = []  # Segments that failed when they were last taken.
+        self.offset = 0  # Where the head takes its next record.
         self._head_bytes = medium.segment_bytes
-        self.seq = 0  # the last number given out
+        self.seq = 0  # The last number given out.
         self.synced_seq = 0
-        self.epoch = 0  # changes whenever records move
-        self.identity = 0  # random, and the same for the life of the store
-        self.erases = 0  # over all segments
-        self.garbage = 0  # bytes given up since compaction last started; an upper bound
-        self.urgent = False  # an acknowledgement may be waiting for the next sync
-        self.unsynced = 0  # bytes in pending
+        self.epoch = 0  # This changes whenever records move.
+        self.identity = 0  # A random number that the store keeps for life.
+        self.erases = 0  # The sum over all segments.
+        self.garbage = 0  # At most so many bytes have died since the last pass started.
+        self.urgent = False  # An acknowledgement may be waiting for the next sync.
+        self.unsynced = 0  # The bytes that wait in pending.
         self.pending = memoryview(bytearray(self.record_bytes))
         self._window = memoryview(bytearray(self.record_bytes))
         self._window_index = -1
@@ -84,11 +84,11 @@ class Log:
 
     def reserve(self, size: int, checkpointing: bool = False) -> None:
         """Do whatever I/O it takes for append() to have room for size bytes."""
-        if size > self.record_bytes:  # a long name together with a long state
+        if size > self.record_bytes:  # A long name and a long state can add up to that.
             self.sync()
             self.widen(size)
         if not self.fits(size):
-            self.close_head()  # for good, since a header can be written and yet report failure
+            self.close_head()  # A header can be written and yet report failure.
             self.sync()
             self.seq += 1
             index, erases = self.erase_free()
@@ -110,7 +110,7 @@ class Log:
 
     def sync(self) -> None:
         """Make appended records durable. After an OSError they are still there to try again."""
-        if self.doomed:  # the head may be a copy, which counts only once its source has gone
+        if self.doomed:  # The head may be a copy, which counts only once its source has gone.
             self.retire()
         if self.unsynced:
             self.write(self.order[-1], self.offset - self.unsynced, self.pending[: self.unsynced])
@@ -134,7 +134,7 @@ class Log:
             return None
         head = self.peek(index, offset, 2)
         size = head[0] | head[1] << 8
-        if size in (0, 0xFFFF):  # sealed by recovery, or erased
+        if size in (0, 0xFFFF):  # The rest is sealed by recovery, or erased.
             return None
         if FRAME_BYTES <= size <= self.segment_bytes - offset and self._is_whole(
             index, offset, size
@@ -165,7 +165,7 @@ class Log:
 
     def peek(self, index: int, offset: int, size: int) -> memoryview:
         """Return raw bytes of a segment, through the read-ahead window."""
-        if size > len(self._window):  # written under larger limits than today's
+        if size > len(self._window):  # The record was written under larger limits.
             self._window = memoryview(bytearray(size))
             self._window_index = -1
         window = self._window
@@ -176,7 +176,7 @@ class Log:
             return window[:size]
         start = self._window_start
         if index != self._window_index or offset < start or offset + size > self._window_end:
-            ahead = _READ_AHEAD_BYTES if offset else 0  # a header is read for its own sake
+            ahead = _READ_AHEAD_BYTES if offset else 0  # Nothing is read after a header.
             count = max(size, min(ahead, len(window), self.segment_bytes - offset))
             self._window_index = -1
             self.medium.read(index, offset, window[:count])
@@ -197,7 +197,7 @@ class Log:
 
     def forget(self, start: int, end: int) -> None:
         """Take the segments at these places out of the order."""
-        span = SPANS[start:end]  # first, so that a MemoryError leaves both as they were
+        span = SPANS[start:end]  # This comes first, so that a MemoryError changes neither row.
         splice(self.order, start, end)
         del self.bases[span]
 
@@ -251,11 +251,11 @@ class Log:
     def _set_aside_worn(self, sound: int) -> None:
         """Stop using a segment that has failed twice running, while others have worked."""
         for index in self._tried if self.has_failed else (sound,):
-            is_suspect = index in self._suspects
-            if is_suspect:
-                self._suspects.remove(index)
-            if index != sound and not is_suspect:
-                self._suspects.append(index)
+            failed_before = index in self._failed_once
+            if failed_before:
+                self._failed_once.remove(index)
+            if index != sound and not failed_before:
+                self._failed_once.append(index)
             elif index != sound and self.monitor and discard(self.free, index):
                 self.monitor.event("store/worn", "segment %d is worn out" % index, True)
         self._tried.clear()
@@ -265,7 +265,7 @@ class Log:
         """Free the doomed segments. Their erase counts stay readable."""
         while self.doomed:
             index = self.doomed[-1]
-            if min(self.peek(index, 0, 8)) < 0xFF:  # a worn block may have taken no write at all
+            if min(self.peek(index, 0, 8)) < 0xFF:  # A worn block may have taken no write.
                 for offset in 0, 4:
                     self.write(index, offset, _ZEROS)
                     self.medium.sync()

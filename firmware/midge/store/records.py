@@ -12,30 +12,41 @@ from midge.kernels import copy
 from midge.message import Message
 
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Iterable, Sequence
+    from typing import Protocol
 
     from midge.clock import Clock
     from midge.compat import Buffer
-    from midge.store.backlog import Backlog
 
-STATE = const(1)  # how far a backlog has been consumed
-RECEIPT = const(2)  # a STATE that counts only if the next record is whole
-DEFINE = const(3)  # a STATE, followed by the backlog's kind, name and settings
+    class Target(Protocol):
+        id: int
+
+    class Targets(Protocol):
+        """The backlogs that a message is for, each with the options for its delivery."""
+
+        def items(self) -> Iterable[tuple[Target, int]]: ...
+
+        def __len__(self) -> int: ...
+
+
+STATE = const(1)  # How far a backlog has been consumed.
+RECEIPT = const(2)  # A STATE that counts only if the next record is whole.
+DEFINE = const(3)  # A STATE, followed by the backlog's kind, name and settings.
 SUBSCRIBE = const(4)
 UNSUBSCRIBE = const(5)
 DELETE = const(6)
 CHECKPOINT = const(7)
-CHUNK = const(8)  # a piece of a large message
-MESSAGE = const(0x80)  # with its QoS in the low two bits, and these flags:
+CHUNK = const(8)  # A piece of a large payload.
+MESSAGE = const(0x80)  # Its QoS is in the low two bits, and these flags are added.
 _RETAIN = const(0x04)
-KEPT = const(0x08)  # it sets, or if empty clears, its topic's retained value
+KEPT = const(0x08)  # The message sets its topic's retained value, or if empty clears it.
 _EXPIRES = const(0x10)
 STAMPED = const(0x20)
 LARGE = const(0x40)
 
 FRAME_BYTES = const(7)
 TARGETS_AT = const(27)
-MESSAGE_BYTES = const(34)  # with one destination, beyond the topic, properties and payload
+MESSAGE_BYTES = const(34)  # What a message for one backlog adds to its own bytes.
 
 
 def record_size(parts: "Sequence[Buffer]") -> int:
@@ -97,7 +108,7 @@ def write_message(
     start: int,
     seq: int,
     message: Message,
-    targets: "dict[Backlog, int]",
+    targets: "Targets",
     extras: bytes,
     kept: bool,
     clock: "Clock",

@@ -5,6 +5,7 @@ each backlog's final position, counts what is still queued and indexes what is
 retained. Nothing is written until both are done.
 """
 
+from array import array
 from binascii import crc32
 from struct import unpack_from
 
@@ -13,6 +14,7 @@ from midge.compat import TYPE_CHECKING, const
 from midge.errors import StoreError
 from midge.store.catalog import key_of
 from midge.store.log import CRC_RESIDUE, DAMAGED, HEADER_BYTES
+from midge.store.moving import move
 from midge.store.records import (
     CHECKPOINT,
     CHUNK,
@@ -41,18 +43,18 @@ if TYPE_CHECKING:
 
     Replay = Callable[[memoryview, int, int], int]
 
-_SEGMENTS_MIN = const(16)  # with fewer, the reserve and one backlog's quota take them all
+_SEGMENTS_MIN = const(16)  # With fewer, the reserve and one backlog's quota take them all.
 _FILES_AT_FIRST = const(8)
-_DEFINE_BYTES = const(13)  # beyond the shortest STATE, the name and the settings
+_DEFINE_BYTES = const(13)  # What a DEFINE adds to the shortest STATE, the name and the settings.
 _ANY = const(0x3FFFFFFF)
-# How the kind and name start where a store may hold any number: sessions, and clients' losses.
+# A store may have any number of sessions and of clients' losses. Their kind and name start so.
 _OF_CLIENTS = b"S", b"GS", b"G-"
-_COPIES = const(3)  # of a catalog record that a log typically holds
+_COPIES = const(3)  # A log typically has so many copies of a catalog record.
 _TOO_LARGE = (
     "the store holds more sessions, filters or retained topics than this heap does; the rest stay "
     "on flash, unused, until a start that has room"
 )
-_SEALED = b"\0\0\0"  # written over a bad record, so that it is reported once
+_SEALED = b"\0\0\0"  # This is written over a bad record, so that it is reported once.
 
 
 class Recovery:
@@ -65,11 +67,11 @@ class Recovery:
         self._log = store.log
         self._catalog = store.catalog
         self._monitor = monitor
-        self._checkpointing: set[int] = set()  # segments that hold nothing but an unfinished one
+        self._checkpointing: set[int] = set()  # Segments with only an unfinished checkpoint.
         self._bad_tails: list[tuple[int, int]] = []
         self._lost_segments = 0
-        self._states: dict[int, int] = {}  # where each backlog's last STATE is
-        self._named: dict[bytes, Backlog] = {}  # by kind and name
+        self._states: dict[int, int] = {}  # Where each backlog's last STATE is.
+        self._named: dict[bytes, Backlog] = {}  # The backlogs by kind and name.
 
     def read(self) -> None:
         """Bring RAM up to date with the segments, changing none of them."""
@@ -126,14 +128,34 @@ class Recovery:
         log.retire()
         log.identity = log.identity or random_id()
         if log.order:
-            self._store.commit()  # which wins back what the cut took from the reserve
+            self._store.commit()  # This wins back what the cut took from the reserve.
         if medium.extent > medium.count:
-            from midge.store.moving import shrink
-
-            shrink(self._store)
+            self._shrink()
         if not log.order or self._lost_segments:
             log.reserve(0)
         log.monitor = self._monitor
+
+    def _shrink(self) -> None:
+        """Fit the store into its size and delete the surplus files, or raise and lose nothing."""
+        store, log, medium = self._store, self._log, self._log.medium
+        if len(log.order) + store.reserve() > medium.count:
+            store.compact()
+            least = len(log.order) + store.reserve()
+            if least > medium.count:
+                raise StoreError(
+                    "what the store holds needs a size of %d bytes; "
+                    "raise store.size, or drain it first" % (least * log.segment_bytes)
+                )
+        log.free[:] = array("H", (index for index in log.free if index < medium.count))
+        log.close_head()
+        log.reserve(0)  # Its header tells the next start that the surplus files are not missing.
+        for place, index in enumerate(log.order):
+            if index >= medium.count:
+                store.progress()
+                move(log, store.retained, place, log.segment_bytes)
+                log.sync()
+                discard(log.free, index)
+        medium.provide(medium.count)
 
     def _provide(self) -> None:
         log, medium = self._log, self._log.medium
@@ -158,7 +180,7 @@ class Recovery:
         self._store.progress()
         log, index, offset = self._log, self._log.order[place], HEADER_BYTES
         while offset < end:
-            data = log.pending[: end - offset]  # idle until the first append
+            data = log.pending[: end - offset]  # This buffer is idle until the first append.
             log.medium.read(index, offset, data)
             if done := replay(data, place, offset):
                 offset += done
@@ -250,7 +272,7 @@ class Recovery:
     def _has_room_for(self, backlog: "Backlog", compiled: bytes) -> bool:
         most = self._filter_bytes
         most += 0 if backlog.kind == b"S" else 2048  # Links and queues come first.
-        spare = min(32, most // 512)  # filters for new clients, as the trie may never grow again
+        spare = min(32, most // 512)  # New clients need room, and the trie may never grow.
         return self._filter_bytes == _ANY or self._catalog.trie.make_room(compiled, spare, most)
 
     def _leave(self, record: memoryview) -> bool:
@@ -266,7 +288,10 @@ class Recovery:
         kind, name = bytes(record[at : at + 1]), bytes(record[at + 3 : end])
         settings = bytes(record[end:-4])
         backlog = catalog.backlogs.get(backlog_id)
-        if backlog and (backlog.kind, backlog.name) != (kind, name):  # its deletion was lost
+        if backlog and (backlog.kind, backlog.name) != (
+            kind,
+            name,
+        ):  # The old one's deletion was lost.
             self._delete(backlog)
             backlog = None
         is_clients = kind in _OF_CLIENTS or kind + name[:1] in _OF_CLIENTS
@@ -277,7 +302,7 @@ class Recovery:
             return self._leave(record)
         news = not backlog or backlog.settings != settings
         if not backlog:
-            if kind + name in self._named:  # likewise
+            if kind + name in self._named:  # The old one's deletion was lost.
                 self._delete(self._named[kind + name])
             backlog = self._named[kind + name] = catalog.create(backlog_id)
         backlog.kind, backlog.name, backlog.settings = kind, name, settings
@@ -312,26 +337,26 @@ class Recovery:
                 continue
             if kind & LARGE:
                 weight = weight_of(data[start:stop])
-            held = 0
+            queued = 0
             at = start + TARGETS_AT
             end = at + 3 * (data[at - 6] | data[at - 5] << 8)
             while at < end:
                 backlog, options = backlogs.get(data[at] | data[at + 1] << 8), data[at + 2]
-                if backlog is not None and options & 3 and seq > backlog.position:  # the usual case
-                    held = weight
+                if backlog is not None and options & 3 and seq > backlog.position:
+                    queued = weight
                     backlog.add(seq, weight, options)
                 elif backlog is not None and backlog.holds(seq, options):
-                    held = weight
+                    queued = weight
                     backlog.add(seq, weight, options)
                     if seq in backlog.flight:
                         backlog.flight[seq] = weight if options & 3 else -weight
                 elif seq > self._catalog.released.get(data[at] | data[at + 1] << 8, seq):
-                    held = weight
+                    queued = weight
                 at += 3
             if kind & KEPT:
-                live += weight if self._retain(data[start:stop], index, offset + start) else held
+                live += weight if self._retain(data[start:stop], index, offset + start) else queued
             else:
-                live += held
+                live += queued
         log.seq = max(log.seq, seq)
         log.garbage -= live
         return stop
@@ -351,8 +376,8 @@ class Recovery:
 
 def _released_in(record: memoryview) -> int:
     """Return the number up to which a state says that its backlog holds nothing."""
-    held = unpack_from("<H", record, 11)[0] if len(record) > 15 else 0
-    return min([number_at(record, 21 + 6 * n) - 1 for n in range(held)] + [number_at(record, 5)])
+    skipped = unpack_from("<H", record, 11)[0] if len(record) > 15 else 0
+    return min([number_at(record, 21 + 6 * n) - 1 for n in range(skipped)] + [number_at(record, 5)])
 
 
 def _read_state(backlog: "Backlog", record: memoryview) -> None:

@@ -21,20 +21,20 @@ if TYPE_CHECKING:
 
 _TAG_BITS = const(8)
 _TAG_MASK = const(0xFF)
-TOPIC_BYTES = const(5)  # of a board's heap
-_BUCKET_ENTRIES = const(32)  # when the index is full
+TOPIC_BYTES = const(5)  # A topic takes so much of a board's heap.
+_BUCKET_ENTRIES = const(32)  # A bucket has about so many when the index is full.
 
 
 class RetainedIndex:
-    lacks_copies = False  # of some values that other nodes have, and this one wanted
+    lacks_copies = False  # Some values that other nodes have were dropped for want of room.
     is_whole = True  # Otherwise the heap is too small, and compaction keeps what is not in it.
 
     def __init__(self, log: "Log", topics_max: int) -> None:
         self._log = log
         self.count = 0
-        self.size = 0  # bytes of store that the values take
+        self.size = 0  # The bytes of store that the values take.
         self._buckets: list[list[int]] = [[]] * (topics_max // _BUCKET_ENTRIES + 1)
-        self.has_new_copies = True  # since the search for copies last started
+        self.has_new_copies = True  # Some have come since the search for copies last started.
         self._search: Iterator[memoryview] = iter(())
 
     def find(self, topic: bytes) -> "tuple[int, memoryview | None]":
@@ -61,7 +61,7 @@ class RetainedIndex:
         bucket, tag = self._hash(topic)
         entries = self._buckets[bucket]
         if slot < 0:
-            if 0 not in entries:  # one more block of heap; append() would double the list
+            if 0 not in entries:  # Add one block of heap. append() would double the list.
                 entries = self._buckets[bucket] = entries + [0, 0, 0, 0]
             slot = entries.index(0)
         return entries, slot, self._entry(index, offset, tag)
@@ -95,7 +95,7 @@ class RetainedIndex:
                     record = self._read(entry)
                     if record and self._hash(topic_of(record)) == (bucket, entry & _TAG_MASK):
                         yield record
-                    else:  # damaged since start-up
+                    else:  # The record has been damaged since start-up.
                         buckets[bucket][slot] = 0
                         self.count -= 1
 

@@ -3,10 +3,10 @@
 Messages and subscriptions leave a reserve of segments free, so a full store can
 still take acknowledgements and deletions, and can still be compacted.
 
-The reserve is counted in copies of the catalog. A sweep needs two for its
+The reserve is counted in copies of the catalog. A pass of compaction needs two for its
 checkpoint and one segment to copy into, and a commit's states need at most one
 copy: that is the floor, and the store compacts at once when it is below it.
-Two more copies are for the checkpoint that stays behind, so a finished sweep
+Two more copies are for the checkpoint that stays behind, so a finished pass
 always reaches the floor, however often the power fails on the way.
 
 Above the reserve lies the headroom, which long backlogs leave alone. Half of it is
@@ -21,6 +21,7 @@ from midge.store.backlog import DROP_OLDEST
 from midge.store.catalog import Catalog
 from midge.store.compaction import Compactor
 from midge.store.log import Log
+from midge.store.moving import move
 from midge.store.retained import RetainedIndex
 
 if TYPE_CHECKING:
@@ -32,13 +33,13 @@ if TYPE_CHECKING:
     from midge.store.medium import Medium
     from midge.topics.trie import Trie
 
-RECORD_OVERHEAD = const(256)  # beyond the packet: header, destinations and a receipt
-_AHEAD = const(2)  # segments: about what a busy turn writes
-FROM_RESERVE = const(-1)  # in place of the headroom to spare: a write that may even use the reserve
-_FAILURES = OSError, RuntimeError  # the last is a full stack
+RECORD_OVERHEAD = const(256)  # The most that a header, destinations and a receipt add to a packet.
+_AHEAD = const(2)  # A busy turn writes about so many segments.
+FROM_RESERVE = const(-1)  # In place of the headroom to leave: the write may even use the reserve.
+_FAILURES = OSError, RuntimeError  # A RuntimeError means that the stack is full.
 
 
-def _dearness(backlog: "Backlog") -> int:
+def _cost_of_dropping(backlog: "Backlog") -> int:
     """Order the backlogs by what it costs their owners if they give way."""
     return (backlog.when_full == DROP_OLDEST) - 2 * backlog.expendable
 
@@ -54,16 +55,16 @@ class Room:
         self.size = medium.count * medium.segment_bytes
         self.retained = RetainedIndex(log, min(limits.retained, self.size // 64))
         self.compactor = Compactor(self.catalog, self.retained)
-        self.is_short = False  # long backlogs are missing messages for want of it
-        self.is_busy = False  # tidy() has work, however little garbage there is
-        self._wanted = 0  # segments of headroom that a message has come close to needing
+        self.is_short = False  # Long backlogs are missing messages for want of room.
+        self.is_busy = False  # tidy() has work, however little garbage there is.
+        self._wanted = 0  # A message has come close to needing so many segments of headroom.
         self._is_wanted_guaranteed = False
-        self.headroom = medium.count // 8  # segments
-        # Told of each message that has given way, and whether it was Guaranteed.
+        self.headroom = medium.count // 8  # In segments.
+        # This is told of each message that has given way, and whether it was Guaranteed.
         self.on_shed: Callable[[Backlog, bool], object] = lambda backlog, was_guaranteed: None
-        self.progress: Callable[[], object] = int  # called during long work, to feed a watchdog
+        self.progress: Callable[[], object] = int  # Long work calls this, to feed a watchdog.
         self._monitor = monitor
-        self._failures = 0  # in a row
+        self._failures = 0  # The writes that have failed in a row.
         self._catalog_bytes_per_segment = log.segment_bytes * 7 // 8
 
     def has_room_for(self, message: Message, spared: int = 0) -> bool:
@@ -142,7 +143,7 @@ class Room:
         if not self.compactor.is_running:
             if is_guaranteed and self.log.garbage < self._worthwhile():
                 self._give_way(self._worthwhile())
-            if not self._is_sweep_due():
+            if not self._is_pass_due():
                 self.is_busy = False
                 return False
         self.is_busy = True
@@ -151,9 +152,9 @@ class Room:
             self._step()
         return True
 
-    def _is_sweep_due(self) -> bool:
+    def _is_pass_due(self) -> bool:
         log = self.log
-        # Raw flash lasts longest when swept late; files should not fill a disk with garbage.
+        # Raw flash lasts longest when compacted late; files should not fill a disk with garbage.
         half = log.garbage > log.segment_bytes * max(8, len(log.order) // 2)
         ripe = half or log.garbage >= max(self.size // 16, log.segment_bytes)
         margin = max(log.medium.count // 16 * ripe, _AHEAD)
@@ -164,14 +165,14 @@ class Room:
         return late or (half and not log.medium.wears)
 
     def _least(self, spared: int) -> int:
-        """Return the headroom to leave just now. A sweep gives back what its checkpoint took."""
+        """Return the headroom to leave just now. A pass gives back what its checkpoint took."""
         if not self.compactor.is_running or self.is_short:
             return spared
         return max(0, spared - 2 - 2 * (self.catalog.size // self._catalog_bytes_per_segment))
 
     def compact(self) -> None:
         """Give back all the room that can be had, however long it takes."""
-        for _ in range(2):  # the first may only finish an earlier sweep
+        for _ in range(2):  # The first may only finish an earlier pass.
             self._step()
             while self.compactor.is_running:
                 self._step()
@@ -199,7 +200,7 @@ class Room:
         try:
             medium.provide(min(extent + wanted, medium.count))
             last = medium.count
-        except OSError:  # the disk is full, so this is all the store there is
+        except OSError:  # The disk is full, so this is all the store there is.
             last = medium.extent
         log.add_free(extent, medium.extent)
         return last - extent
@@ -208,11 +209,9 @@ class Room:
         log, failures = self.log, self._failures
         # The head's block may be bad. Moving costs an erase, so it is tried ever more rarely.
         if log.unsynced and failures > 1 and not failures & (failures - 1):
-            from midge.store.moving import move
-
-            move(self, len(log.order) - 1, log.offset - log.unsynced)
+            move(log, self.retained, len(log.order) - 1, log.offset - log.unsynced)
         log.sync()
-        self._regain_floor()  # compaction may be what failed, and the states need its room
+        self._regain_floor()  # Compaction may be what failed, and the states need its room.
 
     def _regain_floor(self) -> None:
         log, compactor = self.log, self.compactor
@@ -244,7 +243,7 @@ class Room:
 
     def _find_room(self, size: int, guaranteed: bool, spared: int, growth: int = 0) -> bool:
         log = self.log
-        # While backlogs go without anyway, a sweep is left to the loop and pauses nobody.
+        # While backlogs go without anyway, a pass is left to the loop and pauses nobody.
         may_pause = not (self.is_short and spared == self.headroom)
         spared += size // log.segment_bytes
         # A head that was opened from the reserve takes no messages, or the reserve would erode.
@@ -260,17 +259,17 @@ class Room:
         return True
 
     def _worthwhile(self) -> int:
-        """Return the least garbage that repays a sweep, which reads the whole log."""
+        """Return the least garbage that repays a pass, which reads the whole log."""
         return len(self.log.order) * self.log.segment_bytes // 64
 
     def _give_way(self, wanted: int) -> bool:
         """Drop messages that were kept only as far as there is room, until so much is garbage."""
         log, before = self.log, self.log.garbage
         backlogs = self.catalog.backlogs.values()
-        for backlog in sorted(backlogs, key=_dearness):
+        for backlog in sorted(backlogs, key=_cost_of_dropping):
             if backlog.when_full == DROP_OLDEST and not backlog.expendable:
                 self._drop_copies(wanted)
-            keep = backlog.count_max  # a last-value queue has asked for so little that it keeps it
+            keep = backlog.count_max  # A last-value queue asks for so little that it keeps it.
             while log.garbage < wanted and backlog.count > keep and self.shed(backlog):
                 pass
         self._drop_copies(wanted)
@@ -281,13 +280,13 @@ class Room:
             pass
 
     def _step(self) -> None:
-        self.commit()  # what compaction takes for dead must be dead after a cut too
+        self.commit()  # What compaction takes for dead must be dead after a cut too.
         self.progress()
         self.is_busy = True
         try:
             self.compactor.step()
         except Exception as error:
-            self.log.garbage += self.log.segment_bytes  # so that tidy() takes over, from the loop
+            self.log.garbage += self.log.segment_bytes  # This has tidy() take over, from the loop.
             raise self._failure(error) if isinstance(error, _FAILURES) else error
 
     def _failure(self, error: Exception) -> StoreError:

@@ -22,7 +22,7 @@ def read_headers(log: "Log") -> "tuple[set[int], list[str]]":
     """
     medium = log.medium
     checkpointing, losses = set(), []
-    wear = empty_row(medium.extent)  # of each free segment, since the least worn goes first
+    wear = empty_row(medium.extent)  # The erases of each free segment. The least worn goes first.
     newer = newest = witnessed = 0
     for index in range(medium.extent):
         header = memoryview(bytes(log.peek(index, 0, HEADER_BYTES)))

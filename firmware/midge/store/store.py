@@ -159,7 +159,7 @@ class Store(Room):
             room = min(log.segment_bytes - log.offset, log.record_bytes - log.unsynced)
             piece, data = data[: room - CHUNK_OVERHEAD], data[room - CHUNK_OVERHEAD :]
             if not message.first_chunk:
-                message.first_chunk = 0  # Its place is made first, in case the heap has none.
+                message.first_chunk = 0  # The attribute may need heap, so it is made first.
                 self.compactor.pinned.append(log.seq + 1)
                 message.first_chunk = log.seq + 1
             self._append_chunk(message.first_chunk, piece)
@@ -173,7 +173,7 @@ class Store(Room):
                     self._make_room(CHUNK_OVERHEAD, False, FROM_RESERVE)
                     self._append_chunk(message.first_chunk, b"")
                 except StoreError:
-                    pass  # the mark only shortens compaction's search for the message
+                    pass  # The empty chunk only shortens compaction's search for the message.
 
     def define(
         self, backlog: "Backlog", kind: bytes, name: bytes, settings: bytes, is_vital: bool = False

@@ -1,4 +1,4 @@
-"""Whether one filter makes another redundant. Loaded only by the features that ask."""
+"""Whether one filter makes another redundant."""
 
 from midge.topics.filters import is_exception
 

@@ -14,10 +14,10 @@ from array import array
 from midge.compat import const
 from midge.kernels import CHAIN, LABEL, PARENT, ROOT, VALUE, stem_hash, walk
 
-_CHILD_SUM = const(4)  # of its children's names: so 0 for none, and an only child's name
+_CHILD_SUM = const(4)  # The sum of a node's children: 0 for none, or else an only child's name.
 _NODE_WORDS = const(5)
-_COUNTLESS = const(0x3FFFFFFF)  # a sum that has overflowed; such a node is never pruned
-_LABEL_BYTES = const(18)  # that a typical filter does not share with another
+_OVERFLOW = const(0x3FFFFFFF)  # The sum has overflowed. Such a node is never pruned.
+_LABEL_BYTES = const(18)  # A typical filter has so many bytes that no other shares.
 
 
 def zeros(count: int) -> "array[int]":
@@ -35,7 +35,7 @@ class Pool:
         self.words = zeros(4 * width)
         self.used = 0
         self._width = width
-        self._free = 0  # a chain of records given back: zero, but for the link in their first word
+        self._free = 0  # Records given back are all zeros, but for a link in their first word.
 
     def room(self) -> int:
         return len(self.words) // self._width - 1 - self.used
@@ -65,12 +65,12 @@ class Pool:
 class Tree:
     def __init__(self) -> None:
         self.nodes = Pool(_NODE_WORDS)
-        self.nodes.take()  # the root
+        self.nodes.take()  # This is the root.
         self.mask = 7
         self.buckets = zeros(self.mask + 1)
-        self.stems = 1  # bit n: some wildcard follows a stem of n bytes, modulo 16
+        self.stems = 1  # Bit n is set if a wildcard follows a stem of n bytes, modulo 16.
         self.text = bytearray(16)
-        self._text_at = 1  # where the search for room goes on; no label is at 0
+        self._text_at = 1  # The search for room goes on here. No label is at 0.
         self.trail = zeros(16)
         self.trail_words = 16
 
@@ -140,11 +140,11 @@ class Tree:
             parent, child = words[node + PARENT], words[node + _CHILD_SUM]
             if child:
                 if child >= len(words) or words[child + PARENT] != node:
-                    return  # it has several
+                    return  # The node has several children.
                 try:
                     start = self._store(self._label(node) + self._label(child))
                 except MemoryError:
-                    return  # two nodes where one would do, but still a sound tree
+                    return  # Two nodes remain where one would do, but the tree is sound.
                 self._detach(child)
                 self._erase_label(child)
                 self._attach(child, parent, start)
@@ -193,13 +193,13 @@ class Tree:
         words = self.nodes.words
         words[node + PARENT] = parent
         words[node + LABEL] = label
-        words[parent + _CHILD_SUM] = min(words[parent + _CHILD_SUM] + node, _COUNTLESS)
+        words[parent + _CHILD_SUM] = min(words[parent + _CHILD_SUM] + node, _OVERFLOW)
         self._file(node)
 
     def _detach(self, node: int) -> None:
         words = self.nodes.words
         parent = words[node + PARENT]
-        if words[parent + _CHILD_SUM] < _COUNTLESS:
+        if words[parent + _CHILD_SUM] < _OVERFLOW:
             words[parent + _CHILD_SUM] -= node
         unlink(self.buckets, self._bucket(node), words, node)
 

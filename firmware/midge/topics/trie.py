@@ -21,13 +21,13 @@ _SHORT_BYTES = const(24)
 class Trie:
     def __init__(self) -> None:
         self.count = 0
-        self._room = 0  # subscriptions for which room has been set aside
+        self._room = 0  # Room has been set aside for so many subscriptions.
         self.tree = Tree()
-        self.cells = Pool(_CELL_WORDS)  # one for each subscription
+        self.cells = Pool(_CELL_WORDS)  # Each subscription has one cell.
         self.hits = zeros(0)
         self.places = zeros(0)
         # For each subscriber, its filters as node << 1 | is an exception.
-        self._held: dict[int, list[int]] = {}
+        self._keys: dict[int, list[int]] = {}
 
     def set_aside(self, count: int) -> None:
         """Grow to hold so many typical subscriptions in all, and never shrink below that."""
@@ -84,10 +84,10 @@ class Trie:
         cells, nodes = self.cells.words, self.tree.nodes.words
         if not cell:
             try:
-                if subscriber in self._held:
-                    self._held[subscriber].append(key)
+                if subscriber in self._keys:
+                    self._keys[subscriber].append(key)
                 else:
-                    self._held[subscriber] = [key]
+                    self._keys[subscriber] = [key]
             except MemoryError:
                 self.tree.prune(key >> 1)
                 raise
@@ -108,7 +108,7 @@ class Trie:
     def filters(self, subscriber: int) -> "Iterator[tuple[bytes, int, int]]":
         """Yield (compiled, options, tag), oldest first. Remove nothing until it has finished."""
         cells = self.cells.words
-        for key in self._held.get(subscriber, ()):
+        for key in self._keys.get(subscriber, ()):
             cell = self._cell(key, subscriber)
             yield self._filter(key), cells[cell + HIT] & 0xFF, cells[cell + _TAG]
 
@@ -117,28 +117,28 @@ class Trie:
         place = self.count_of(subscriber)
         while place := min(place, self.count_of(subscriber)):
             place -= 1
-            yield self._filter(self._held[subscriber][place])
+            yield self._filter(self._keys[subscriber][place])
 
     def _filter(self, key: int) -> bytes:
         return b"\xfe" * (key & 1) + self.tree.path(key >> 1)[:-1]
 
     def count_of(self, subscriber: int) -> int:
-        return len(self._held.get(subscriber, ()))
+        return len(self._keys.get(subscriber, ()))
 
     def remove(self, compiled: bytes, subscriber: int) -> bool:
         """Unsubscribe, and return whether there was such a subscription."""
         key = self._key(compiled)
         if not self._cell(key, subscriber):
             return False
-        self._held[subscriber].remove(key)
-        if not self._held[subscriber]:
-            del self._held[subscriber]
+        self._keys[subscriber].remove(key)
+        if not self._keys[subscriber]:
+            del self._keys[subscriber]
         self._drop(key, subscriber)
         self._shrink()
         return True
 
     def remove_all(self, subscriber: int) -> None:
-        for key in self._held.pop(subscriber, ()):  # Nothing here can fail for want of heap.
+        for key in self._keys.pop(subscriber, ()):  # Nothing here can fail for want of heap.
             self._drop(key, subscriber)
         self._shrink()
 
@@ -167,9 +167,9 @@ class Trie:
             try:
                 small = Trie()
                 small.set_aside(self._room)
-                for subscriber in self._held:
+                for subscriber in self._keys:
                     for compiled, options, tag in self.filters(subscriber):
                         small.add(compiled, subscriber, options, tag)
             except MemoryError:
                 return
-            self.tree, self.cells, self._held = small.tree, small.cells, small._held
+            self.tree, self.cells, self._keys = small.tree, small.cells, small._keys

@@ -30,18 +30,18 @@ class Trial:
         self.consumer = Wire(rig, self._on_packet)
         self.consumer.connect(b"logger", True)
         self.consumer.subscribe(TOPIC, 1)
-        rig.settle()
+        rig.run_until_idle()
         topics = retained_bytes // 256  # Records of 256 bytes.
         for number in range(topics):
             self.publisher.publish(b"site/greenhouse/set/%04d" % number, bytes(201), 3, 1)
-            rig.settle()
+            rig.run_until_idle()
         assert rig.node.store.retained.count == topics
 
     def erases_per_message(self, count: int) -> float:
         before, self.received = sum(self.rig.flash.erases), 0
         for _ in range(count):
             self.publisher.publish(TOPIC, PAYLOAD, 2, 1)
-            self.rig.settle()
+            self.rig.run_until_idle()
         assert self.received == count
         return (sum(self.rig.flash.erases) - before) / count
 

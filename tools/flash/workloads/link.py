@@ -81,7 +81,7 @@ class Parent(Consumer):
         if not self.is_online():
             self.wire, self.inbox = PeerWire(rig, self.on_packet), []
             self.wire.tell("hello", VERSION)
-            rig.settle()
+            rig.run_until_idle()
         return self.wire if self.is_online() else None
 
     def send_down(self, rig: "Rig", sizes: "list[int]") -> None:
@@ -96,12 +96,12 @@ class Parent(Consumer):
             stamp = self.wire.encoder.encode(message, Clock(lambda: 0), 1, True)
             properties = pack("B", STAMP) + sized(stamp) + tag_for(number, size, _DOWN)
             self.wire.publish(_DOWN, payload_for(number, size), 2, number, properties)
-        rig.settle()
+        rig.run_until_idle()
 
     def answer(self, rig: "Rig", places: "list[int]") -> None:
         for _ in places if self.is_online() else ():  # A peer answers in order.
             self.wire.acknowledge(PUBACK, self.inbox.pop(0)[2])
-        rig.settle()
+        rig.run_until_idle()
 
     def on_packet(self, kind: int, flags: int, body: bytes) -> None:
         if kind == _CONTROL and (fields := loads(body))[0] == "join":
@@ -156,7 +156,7 @@ class Hop(Workload):
             device.answer(rig, [place for place in range(len(device.inbox)) if noise.below(4)])
         else:
             parent.hang_up()
-            rig.settle()
+            rig.run_until_idle()
 
     def audit(self, rig: "Rig") -> None:
         self.parent.drain(rig)

@@ -39,12 +39,12 @@ class Reader:
 
     def drain(self, rig: "Rig") -> "list[tuple[int, int, bytes]]":
         taken = []
-        rig.settle()
+        rig.run_until_idle()
         while self.inbox:
             taken += self.inbox
             while self.inbox:
                 self.answer(0, _DONE)
-            rig.settle()
+            rig.run_until_idle()
         self.wire.hang_up()
         return taken
 
@@ -64,7 +64,7 @@ class Jobs(Workload):
     def __init__(self) -> None:
         self._sizes: dict[int, int] = {}
         self._places: dict[int, int] = {}  # By number: where it may be.
-        self._settled: dict[int, int] = {}  # What _places becomes once the broker has committed.
+        self._once_committed: dict[int, int] = {}  # What _places then becomes.
         self._deliveries: dict[int, int] = {}
         self._accepted: list[int] = []
         self._publisher: Wire | None = None
@@ -80,16 +80,16 @@ class Jobs(Workload):
 
     def step(self, rig: "Rig", noise: "Noise") -> None:
         if not self._publisher:  # A new life, in which uncommitted answers may have been undone.
-            self._settled = {}
+            self._once_committed = {}
         if not (self._publisher and self._publisher.is_open):
             self._publisher = Wire(rig, self._on_answer)
             self._publisher.connect(b"publisher", False, True)
         noise.choice([self._publish] * 3 + [self._work] * 5 + [self._clear_dead])(rig, noise)
         rig.turn(noise.choice((0, 0, 1000)))
-        rig.settle()
+        rig.run_until_idle()
         if rig.is_committed() and not rig.node.monitor.counters.get("store/failed"):
-            self._places.update(self._settled)
-        self._settled = {}
+            self._places.update(self._once_committed)
+        self._once_committed = {}
 
     def audit(self, rig: "Rig") -> None:
         self._count_deliveries()
@@ -144,19 +144,19 @@ class Jobs(Workload):
             place = noise.below(len(worker.inbox))
             number, reason = worker.inbox[place][0], noise.choice((_DONE, _DONE, _RETRY, _REJECT))
             if reason != _RETRY:
-                self._settled[number] = _NOWHERE if reason == _DONE else _DEAD
-                self._places[number] |= self._settled[number]
+                self._once_committed[number] = _NOWHERE if reason == _DONE else _DEAD
+                self._places[number] |= self._once_committed[number]
             worker.answer(place, reason)
 
     def _clear_dead(self, rig: "Rig", noise: "Noise") -> None:
         reader = Reader(rig, b"$queue/dead", self._sizes)
-        rig.settle()
+        rig.run_until_idle()
         while reader.inbox and reader.wire.is_open:
             number = reader.inbox[0][0]
             assert self._places[number] != _NOWHERE, f"message {number} has come back"
-            self._places[number], self._settled[number] = _DEAD | _NOWHERE, _NOWHERE
+            self._places[number], self._once_committed[number] = _DEAD | _NOWHERE, _NOWHERE
             reader.answer(0, _DONE)
-        rig.settle()
+        rig.run_until_idle()
         reader.wire.hang_up()
 
     def _count_deliveries(self) -> None:

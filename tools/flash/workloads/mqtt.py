@@ -35,7 +35,7 @@ class Traffic(Workload):
 
     def step(self, rig: "Rig", noise: "Noise") -> None:
         if not self.publisher.connect(rig) or self.publisher.in_doubt:
-            rig.settle()  # It resends first, and the subscriptions must stay as they were.
+            rig.run_until_idle()  # It resends first, and the subscriptions must stay as they were.
         elif self._to_subscribe:
             place, topic = self._to_subscribe[-1]
             self.consumers[place].set_subscribed(rig, _TOPICS[topic], True)
@@ -56,7 +56,7 @@ class Traffic(Workload):
         accepted = publisher.accepted
         for topic in _TOPICS:
             publisher.publish(topic, 1, 1, False)
-        rig.settle()
+        rig.run_until_idle()
         assert publisher.accepted == accepted + len(_TOPICS), "a drained store refuses messages"
         for consumer in self.consumers:
             consumer.drain(rig)
@@ -68,7 +68,7 @@ class Traffic(Workload):
             self.publisher.publish(noise.choice(_TOPICS), size, noise.choice(self.levels), retain)
         rig.turn()  # Only one, so that the next step can fall in the middle of a compaction.
         if self.publisher.in_doubt or noise.below(2):
-            rig.settle()
+            rig.run_until_idle()
 
     def retain_rarely(self, rig: "Rig", noise: "Noise", consumer: Consumer) -> None:
         """Change one of many values, so that most lie still and get carried forward."""
@@ -84,7 +84,7 @@ class Traffic(Workload):
             rig.turn(1000 * (1 + rig.node.limits.lazy_seconds))
             if not (counters.get("store/failed") or counters.get("dropped/retained_store_full")):
                 self.publisher.note_flush(topic)
-        rig.settle()
+        rig.run_until_idle()
 
     def consume(self, rig: "Rig", noise: "Noise", consumer: Consumer) -> None:
         if consumer.connect(rig):
@@ -140,7 +140,7 @@ class Device:
         self.topic, self._qos = b"state/%d" % number, number % 3
         self._payload = b"offline" * (1, 1, 1, 340)[number]  # The last is stored in chunks.
         self.wire: Wire | None = None
-        self.has_left = False  # It said goodbye, and "online" may stay until it has settled.
+        self.has_left = False  # It said goodbye, and "online" may stay until the broker is idle.
         self.is_born = False  # On this connection, and acknowledged.
         self._was_online = False
 
@@ -151,11 +151,11 @@ class Device:
         will = b"\0" + sized(self.topic) + sized(self._payload)
         self.is_born, self.wire = False, Wire(rig, self._on_packet)
         self.wire.send(0x10, hello + will)
-        rig.settle()
+        rig.run_until_idle()
         if self.wire.is_open:
             self._was_online = _state_of(rig, self) == b"online"
             self.wire.publish(self.topic, b"online", 3, 1)
-            rig.settle()
+            rig.run_until_idle()
 
     def leave(self, rig: "Rig", politely: bool) -> None:
         self.is_born = False
@@ -165,7 +165,7 @@ class Device:
                 self.wire.send(0xE0, b"")
             else:
                 self.wire.hang_up()
-            rig.settle()
+            rig.run_until_idle()
 
     def _on_packet(self, kind: int, flags: int, body: bytes) -> None:
         if kind == PUBACK and body[2:] < b"\x80":
@@ -199,14 +199,14 @@ class Wills(Traffic):
                 if device.wire and device.wire.is_open:
                     device.wire.send(0xC0, b"")
             rig.turn(1100)
-            rig.settle()
+            rig.run_until_idle()
         for device in self.devices:
             if device.is_born and device.wire and device.wire.is_open:
                 assert _state_of(rig, device) == b"online", f"{device.topic!r} is up, but offline"
                 device.has_left &= "store/failed" in rig.node.monitor.counters
 
     def audit(self, rig: "Rig") -> None:
-        rig.settle()
+        rig.run_until_idle()
         for device in self.devices:
             is_true = device.has_left or _state_of(rig, device) != b"online"
             assert is_true, f"{device.topic!r} died with the board, but is online"
