@@ -31,12 +31,19 @@ else:
     from midge.io.hostloop import Loop
 
 # The features, in the order of their installation. Each line names a module that has
-# install(node, server, settings), and the settings that ask for it.
+# install(node, server, settings), the settings that ask for it (none: it is always on), and the
+# $ prefixes that are refused while it is off.
 FEATURES = (
-    ("midge.features.access.install", "users vpns"),
-    ("midge.features.messaging.install", "messaging queues replay"),
-    ("midge.board.ntp", "ntp"),
-    ("midge.features.health.install", "health"),
+    ("midge.features.admin", "", b""),
+    ("midge.features.snapshot", "", b""),
+    ("midge.features.access", "users vpns", b""),
+    (
+        "midge.features.messaging.install",
+        "messaging queues replay",
+        b"$queue $endpoint $new $latest $replay",
+    ),
+    ("midge.board.ntp", "ntp", b""),
+    ("midge.features.health.install", "health", b""),
 )
 
 # The carriers of links, by their type in the settings. Each module has
@@ -125,9 +132,13 @@ class Assembly:
         self.listeners = []
         node.hooks.on_close.append(server.drop_connections)
         self._join_mesh(settings)
-        for name, keys in FEATURES:
-            if any(settings.get(key) not in (None, False, []) for key in keys.split()):
+        for name, keys, levels in FEATURES:
+            if keys and all(settings.get(key) in (None, False, []) for key in keys.split()):
+                node.hooks.prefixes.reserve(keys.split()[0], *levels.split())
+            elif name.endswith((".install", ".ntp")):
                 _load(name).install(self, settings)
+            else:
+                _load(name).install(node, server, settings)
         for listener in settings.get("listeners", ()):
             self._listen(dict(listener), bool(settings.get("users")))
 
@@ -187,7 +198,7 @@ class Assembly:
         router, backlogs = self.node.router, find_unclaimed(self.node.router)
         for backlog in backlogs:
             adopt(router, backlog)
-        commands = self.server.commands
+        commands = self.node.hooks.commands
         if backlogs and "node/forget" not in commands:  # A bridge's also forgets boards.
             commands["node/forget"] = lambda request: forget(router, request.get("name", str))
 

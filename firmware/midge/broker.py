@@ -7,18 +7,13 @@ from midge.errors import SHORTAGES, MidgeError, StoreError
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
-    from typing import Any, Protocol
+    from typing import Any
 
     from midge.clock import Clock
     from midge.core.callbacks import Timer
+    from midge.core.prefixes import Cancellable
     from midge.local import Publication
     from midge.store.medium import Medium
-
-    class Cancellable(Protocol):
-        def cancel(self) -> None: ...
-
-
-_MESSAGING_PREFIXES = "$queue $endpoint $get $new $latest $replay"
 
 
 class Broker(Assembly):
@@ -74,13 +69,8 @@ class Broker(Assembly):
     ) -> "Cancellable":
         """Have callback(message) called for what matches; first, for what is retained."""
         texts = [filters] if isinstance(filters, str) else filters
-        for text in texts:
-            if text.split("/")[0] in _MESSAGING_PREFIXES.split():
-                if len(texts) > 1 or not hasattr(self, "messaging"):
-                    raise MidgeError("%s must stand alone, and needs messaging = true" % text)
-                consumer: Cancellable = self.messaging.subscribe(text, callback)
-                return consumer
-        return self.node.application.subscribe(texts, callback, retained)
+        special = self.node.hooks.prefixes.subscribe(texts, callback)
+        return special or self.node.application.subscribe(texts, callback, retained)
 
     def every(self, seconds: float, callback: "Callable[[], object]") -> "Timer":
         """Have callback() called after each period."""

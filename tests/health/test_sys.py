@@ -136,7 +136,7 @@ def test_admin_requests(tmp_path, connect):
     settings = {"store": {"path": str(tmp_path / "store")}, "listeners": [{"port": port}]}
     add_local_admin(settings)
     broker = Broker(settings)
-    broker.server.commands["double"] = lambda request: request.get("number", int) * 2
+    broker.node.hooks.commands["double"] = lambda request: request.get("number", int) * 2
 
     def ask():
         with Target(port=port).connect() as connection:

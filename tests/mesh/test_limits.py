@@ -232,7 +232,7 @@ def test_a_spool_outlives_its_link_until_it_is_empty_or_forgotten(mesh, chain):
     plug_in(mesh)
     assert inbox.payloads == [b"kept"]
     restart([], b"forgotten")
-    forget = esp.broker.server.commands["node/forget"]
+    forget = esp.broker.node.hooks.commands["node/forget"]
     with pytest.raises(MidgeError, match="no unclaimed backlog"):
         forget(Request("other"))
     assert forget(Request("uplink")) == 1

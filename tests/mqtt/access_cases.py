@@ -186,7 +186,7 @@ def case_admin_is_for_admins_and_the_cable():
     for users in ([], [user("root", admin=True), user("ann", publish=["$admin/#"])]):
         rig = Rig(users=users)
         calls = []
-        rig.broker.server.commands["poke"] = calls.append
+        rig.broker.node.hooks.commands["poke"] = calls.append
         allowed = [rig.connect(listener=CABLE)] + [login(rig, b"root")] * bool(users)
         for peer in (rig.connect(listener=ANONYMOUS), login(rig, b"ann")):
             assert peer.publish(b"$admin/poke") == peer.subscribe(b"$admin/#") == FORBIDDEN

@@ -1,11 +1,13 @@
 """The points at which a feature attaches to a node. It appends to a list, and replaces nothing."""
 
 from midge.compat import TYPE_CHECKING
+from midge.core.prefixes import Prefixes
 
 if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Protocol
 
+    from midge.core.commands import Request
     from midge.core.destination import Destination
     from midge.message import Message
     from midge.store.backlog import Backlog
@@ -17,6 +19,10 @@ if TYPE_CHECKING:
 
 class Hooks:
     def __init__(self) -> None:
+        # What each first level that starts with $ means.
+        self.prefixes = Prefixes()
+        # The handlers of $admin commands, by name.
+        self.commands: dict[str, Callable[[Request], object]] = {}
         # Ticked after every commit.
         self.services: list[Service] = []
         # Run once a second, before the commit.

@@ -14,7 +14,6 @@ from midge.errors import SHORTAGES, StoreError
 from midge.memory import Memory
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
     from typing import TypeAlias
 
     from midge.clock import Clock
@@ -40,13 +39,7 @@ FULL = const(0x97)  # The publisher has to keep it.
 SKIPPED = const(0x197)  # Some have missed it, and that is on record. MQTT 5 is told the low byte.
 
 
-def _ignore(*_: object) -> None:
-    pass
-
-
 class Router(Registry):
-    guards_inboxes = False  # see mqtt/inbox.py
-
     def __init__(
         self, name: str, store: "Store", clock: "Clock", limits: "Limits", monitor: "Monitor"
     ) -> None:
@@ -60,8 +53,6 @@ class Router(Registry):
         self._is_retaining = False  # the message being routed
         store.on_shed = self._on_shed
         self.refusal = ""  # why the last FULL was returned
-        # Sees each message on a $ topic first. Returns its reason code, or None to have it routed.
-        self.intercept: Callable[[Message, object], int | None] = _ignore
 
     def route(
         self,
@@ -107,7 +98,7 @@ class Router(Registry):
         self, message: "Message", origin: object, receipt: "Receipt | None"
     ) -> "int | None":
         """Return a reason code if the owner of the topic's $ prefix has dealt with the message."""
-        reason = self.intercept(message, origin)
+        reason = self.hooks.prefixes.within(message.topic).intercept(message, origin)
         if receipt and reason == ACCEPTED:
             receipt[0].set_marks(receipt[1])
         return reason

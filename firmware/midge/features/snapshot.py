@@ -9,6 +9,7 @@ from midge.core.subscriber import Subscriber
 from midge.errors import MidgeError
 from midge.mesh.fetch import Task, fetch
 from midge.message import Message
+from midge.mqtt.prefixes import ClientPrefix
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
@@ -21,8 +22,12 @@ _END = b"$end"
 _FETCH_SECONDS_MAX = const(30)
 
 
-class Snapshots:
-    """The server's Prefix for both."""
+def install(node: "Node", server: object, settings: object) -> None:
+    node.hooks.prefixes.add(Snapshots(node), b"$get", _END)
+
+
+class Snapshots(ClientPrefix):
+    needs = "messaging"
 
     def __init__(self, node: "Node") -> None:
         self._node = node

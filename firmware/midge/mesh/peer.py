@@ -250,10 +250,6 @@ class Peer(Connection):
 
             self._overflow = self._overflow or Overflow(self)
             self._overflow.want(compiled, level)
-        if compiled.startswith(b"$owner/"):
-            from midge.mqtt.inbox import contest
-
-            contest(self.node.router, compiled)
 
     def apply_properties(self, message: "Message", properties: "dict[int, Any]") -> None:
         super().apply_properties(message, properties)

@@ -9,8 +9,8 @@ from midge.errors import MidgeError, StoreError
 from midge.mqtt.connection import Connection
 from midge.mqtt.guest import GUEST
 from midge.mqtt.handshake import Connect, connack, read_version
+from midge.mqtt.prefixes import ClientPrefix
 from midge.mqtt.receipts import find_mark, with_id, without_id
-from midge.mqtt.session import GAP
 from midge.mqtt.subscribing import Subscribing
 from midge.mqtt.wire import MALFORMED, PROTOCOL_ERROR, ProtocolError, Reader, sized
 from midge.topics.filters import check_topic
@@ -93,9 +93,7 @@ class Client(Connection):
         elif first in (_PUBACK, _PUBREC, _PUBREL, _PUBCOMP):
             self._read_acknowledgement(session, first, reader)
         elif first in (_SUBSCRIBE, _UNSUBSCRIBE):
-            Subscribing(self.server, self, session, first == _SUBSCRIBE, reader).read_filters(
-                reader
-            )
+            Subscribing(self, session, first == _SUBSCRIBE, reader).read_filters(reader)
         elif first == _PINGREQ:
             reader.finish()
             self.send(b"\xd0\0")
@@ -208,10 +206,8 @@ class Client(Connection):
         """Give a message the topic that the router knows. Return False if no client may."""
         topic, limits = message.topic, self.node.limits
         if topic[0] == 0x24 and not topic.startswith(_BRIDGE_STATE):  # $
-            first = topic.split(b"/", 1)[0]
-            if first in (b"$SYS", b"$admin", b"$vpn", b"$share", b"$lend", b"$owner", GAP):
-                return False
-            if first == b"$inbox" and message.retain:  # it would outlast the inbox's owner
+            prefix = self.node.hooks.prefixes.of(topic)
+            if not prefix.may_publish or (message.retain and not prefix.may_retain):
                 return False
         if self.user.vpn is not None:
             message.topic = topic = self.user.inward(topic)
@@ -237,10 +233,8 @@ class Client(Connection):
             elif duplicate or not self._has_overrun or packet_id in before:
                 return self.acknowledge(_PUBREC, packet_id, ACCEPTED)  # 4.3.3: routed already
             # Otherwise it is new, under an id that a run only spans.
-        if self.user.is_admin and message.topic.startswith(b"$admin/"):
-            from midge.features.admin import answer
-
-            answer(self, message)
+        prefix = self.node.hooks.prefixes.of(topic) if topic[0] == 0x24 else None
+        if isinstance(prefix, ClientPrefix) and prefix.answer(session, message):
             reason = ACCEPTED
             if receipt:
                 backlog.set_marks(receipt[1])

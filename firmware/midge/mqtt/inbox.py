@@ -1,30 +1,52 @@
-"""Keeps an inbox to one user in the whole mesh. Loaded by the first inbox on a node with links.
+"""$inbox/CLIENT: replies that only one client can read, on whichever node of the mesh it is.
 
-Its session also holds a claim: the filter $owner/INBOX/USER, with checksums for the two names.
-No client can name that, and it spreads like any other filter. So where the trie branches after
-INBOX, two users want the same one.
+On a node with neighbours, the client's session also holds a claim: the filter $owner/INBOX/USER,
+with checksums for the two names. No client can name that filter, and it spreads like any other.
+So where the trie branches after INBOX, two users want the same inbox.
 """
 
 from binascii import crc32
 
-from midge.compat import TYPE_CHECKING, const
+from midge.compat import TYPE_CHECKING
 from midge.core.destination import name_of
+from midge.core.prefixes import CLOSED, Prefix
 from midge.core.router import NOBODY
 from midge.mqtt.wire import Forbidden
+from midge.topics.vpn import root_of
 
 if TYPE_CHECKING:
     from midge.core.destination import Destination
     from midge.core.router import Router
     from midge.message import Message
 
-_STEM_BYTES = const(16)
+
+class Inboxes(Prefix):
+    may_retain = False  # A retained reply would outlast the inbox's owner.
+
+    def __init__(self, router: "Router") -> None:
+        self._router = router
+        router.hooks.prefixes.add(self, b"$inbox")
+        router.hooks.prefixes.add(CLOSED, b"$owner")
+
+    def intercept(self, message: "Message", origin: object) -> "int | None":
+        """Two users can claim an inbox while a link is down, and then neither gets its messages."""
+        router, inbox = self._router, inbox_of(message.topic)
+        if not router.neighbours or router.trie.tree.find(_stem(inbox)) <= 0:
+            return None
+        router.monitor.blame("dropped/inbox_contested", name_of(origin), message.topic)
+        router.losses.note(b"", inbox, 1, message.qos > 0)
+        return NOBODY
 
 
 def inbox_of(topic: bytes) -> bytes:
     """Return the inbox that one of the router's topics is in, or nothing."""
-    levels = topic.split(b"/", 4)
-    at = 2 if levels[0] == b"$vpn" else 0
-    return b"/".join(levels[: at + 2]) if levels[at : at + 1] == [b"$inbox"] else b""
+    root = root_of(topic)
+    levels = topic[len(root) :].split(b"/", 2)
+    return root + b"/".join(levels[:2]) if levels[0] == b"$inbox" else b""
+
+
+def is_claim(compiled: bytes) -> bool:
+    return compiled.startswith(b"$owner/")
 
 
 def claim(session: "Destination", inbox: bytes, user: bytes) -> None:
@@ -39,23 +61,6 @@ def claim(session: "Destination", inbox: bytes, user: bytes) -> None:
     if trie.tree.find(stem) > 0:
         session.unsubscribe(compiled)
         raise Forbidden
-
-
-def contest(router: "Router", compiled: bytes) -> None:
-    """Check a neighbour's claim. Two can be made while a link is down, and then neither counts."""
-    if router.trie.tree.find(compiled[:_STEM_BYTES]) <= 0 or router.guards_inboxes:
-        return
-    earlier = router.intercept
-
-    def withhold(message: "Message", origin: object) -> "int | None":
-        inbox = inbox_of(message.topic)
-        if not inbox or router.trie.tree.find(_stem(inbox)) <= 0:
-            return earlier(message, origin)
-        router.monitor.blame("dropped/inbox_contested", name_of(origin), message.topic)
-        router.losses.note(b"", inbox, 1, message.qos > 0)
-        return NOBODY
-
-    router.intercept, router.guards_inboxes = withhold, True
 
 
 def _stem(inbox: bytes) -> bytes:

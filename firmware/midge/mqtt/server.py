@@ -1,36 +1,30 @@
 """The MQTT clients and sessions of a node: who is let in, who takes over, and when things end."""
 
 from midge.compat import TYPE_CHECKING, const, ticks_diff
+from midge.core.prefixes import READ_ONLY
 from midge.core.router import FULL
 from midge.errors import StoreError, StoreFull
 from midge.mqtt.absence import WEEK_SECONDS, Absences
 from midge.mqtt.client import Client
 from midge.mqtt.guest import CABLE, GUEST
-from midge.mqtt.session import KIND, SEAT, Session
+from midge.mqtt.inbox import Inboxes
+from midge.mqtt.session import GAP, KIND, SEAT, Session
+from midge.mqtt.share import Shares
 from midge.mqtt.wills import Wills
 from midge.mqtt.wire import ProtocolError
 
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from typing import Any, Protocol
+    from typing import Any
 
     from midge.core.destination import Destination
     from midge.core.node import Node
     from midge.features.access.gate import Gate
     from midge.features.access.vpn import Vpn
-    from midge.features.admin import Request
     from midge.mqtt.burst import Burst
     from midge.mqtt.guest import Guest
     from midge.mqtt.handshake import Connect
     from midge.mqtt.outbox import Stream
-
-    class Prefix(Protocol):
-        """Gives a meaning to the filters that have one first level, such as $share."""
-
-        def subscribe(self, session: Session, text: bytes, options: int, tag: int) -> int:
-            """Return the reason code for the SUBACK."""
-
-        def unsubscribe(self, session: Session, text: bytes) -> bool: ...
 
 
 _SHUTTING_DOWN = const(0x8B)
@@ -51,8 +45,10 @@ class Server:
     def __init__(self, node: "Node") -> None:
         self.node = node
         self.clients: dict[Client, None] = {}
-        self.prefixes: dict[bytes, Prefix] = {}
-        self.commands: dict[str, Callable[[Request], object]] = {}  # for $admin
+        self._shares = Shares()
+        node.hooks.prefixes.add(self._shares, b"$share")
+        node.hooks.prefixes.add(READ_ONLY, GAP)
+        Inboxes(node.router)
         # Told once a session has gained or lost its connection, and the reason code of a loss.
         self.on_presence: list[Callable[[Session, int], object]] = []
         self.sessions = {
@@ -69,21 +65,9 @@ class Server:
             self._seat(session)
 
     def _seat(self, session: Session) -> None:
-        for entry in list(self.node.router.trie.filters(session.id)):
-            if entry[0].startswith(SEAT):
-                self.prefix(b"$share").seat(session, *entry)
-
-    def prefix(self, first: bytes) -> "Any":
-        """Return the Prefix for a filter's first level, or None."""
-        if first == b"$share" and first not in self.prefixes:
-            from midge.mqtt.share import Shares
-
-            self.prefixes[first] = Shares()
-        elif first in (b"$get", b"$end") and first not in self.prefixes:
-            from midge.features.snapshot import Snapshots
-
-            self.prefixes[b"$get"] = self.prefixes[b"$end"] = Snapshots(self.node)
-        return self.prefixes.get(first)
+        filters = self.node.router.trie.filters(session.id)
+        for entry in [each for each in filters if each[0].startswith(SEAT)]:
+            self._shares.seat(session, *entry)
 
     def accept(self, stream: "Stream", listener: "dict[str, Any]") -> Client:
         """Take a connection. One more than the limit is heard, as it may be a takeover."""
@@ -148,8 +132,7 @@ class Server:
                 session.user = user
                 session.set_expiry(request.expiry)
                 self._absences.forget(session, False)
-                if b"$share" in self.prefixes:  # A lack of heap or flash may have cost it a seat.
-                    self._seat(session)
+                self._seat(session)  # A lack of heap or flash may have cost it a seat.
         except StoreError:
             raise ProtocolError(FULL, "store_full", client_id) from None
         if is_privileged or session.is_privileged:

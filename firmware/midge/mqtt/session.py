@@ -16,6 +16,7 @@ from midge.core.kinds import SESSION
 from midge.core.scan import Scan
 from midge.core.subscriber import Subscriber
 from midge.mqtt.guest import GUEST
+from midge.mqtt.inbox import claim
 from midge.mqtt.receipts import RELEASING
 from midge.mqtt.wire import SUBSCRIPTION_ID, Forbidden, varint
 from midge.topics.filters import MQTT, SMF, compile_filter
@@ -36,8 +37,6 @@ GAP = b"$gap"  # where a session is told what it has missed
 SHARED = const(0x20)  # the option of a message that came by way of one
 _UPPER_HALF = const(0x8000)
 _DUP = const(0x08)
-# The first levels of no plain filter.
-_CLOSED = (b"$vpn", b"$admin", b"$share", b"$queue", b"$lend", b"$owner")
 
 
 class Session(Subscriber):
@@ -89,14 +88,14 @@ class Session(Subscriber):
         compiled = self.compile(text)
         levels = self.user.outward(compiled.lstrip(b"\xfe")).split(b"/", 2)
         first = levels[0]
-        if first in _CLOSED or (first[:1] == b"$" and first[-1] == 0xFC):
+        if not self.router.hooks.prefixes.of(first).may_subscribe:
+            raise Forbidden
+        if first[:1] == b"$" and first[-1] == 0xFC:
             raise Forbidden
         if first == b"$inbox" and (whole or b"/".join(levels[:2]) != self.inbox()):
             raise Forbidden
         self.user.check(self, compiled, whole)
         if first == b"$inbox" and self.router.neighbours:
-            from midge.mqtt.inbox import claim
-
             claim(self, self.user.inward(self.inbox()), self.user.name)
         return compiled
 

@@ -1,4 +1,4 @@
-"""Shared subscriptions (4.8.2): $share/GROUP/FILTER. Loaded by the first one.
+"""Shared subscriptions (4.8.2): $share/GROUP/FILTER.
 
 Each member has a seat in the trie, with its own options, and the seats of a
 group take turns. The message then belongs to that member's session. The session
@@ -8,6 +8,7 @@ exactly as durable as the session.
 
 from midge.compat import TYPE_CHECKING
 from midge.core.destination import ECHO, Destination
+from midge.mqtt.prefixes import ClientPrefix
 from midge.mqtt.session import SEAT, SHARED
 from midge.mqtt.wire import PROTOCOL_ERROR, ProtocolError
 from midge.topics.filters import is_exception
@@ -74,7 +75,9 @@ class Seat(Destination):
         self.router.abandon(self.id)
 
 
-class Shares:
+class Shares(ClientPrefix):
+    may_publish = may_subscribe = False
+
     def __init__(self) -> None:
         self._groups: dict[bytes, Group] = {}
 

@@ -6,6 +6,7 @@ from midge.compat import TYPE_CHECKING, const
 from midge.core.destination import AS_PUBLISHED, ECHO, TAGGED
 from midge.core.router import FORBIDDEN, FULL
 from midge.errors import MidgeError
+from midge.mqtt.prefixes import ClientPrefix
 from midge.mqtt.wire import (
     MALFORMED,
     PROTOCOL_ERROR,
@@ -17,7 +18,6 @@ from midge.mqtt.wire import (
 
 if TYPE_CHECKING:
     from midge.mqtt.client import Client
-    from midge.mqtt.server import Prefix, Server
     from midge.mqtt.session import Session
     from midge.mqtt.wire import Reader
 
@@ -25,7 +25,6 @@ _NO_LOCAL = const(0x04)
 _NO_SUBSCRIPTION = const(0x11)
 _FAILURE = const(0x80)
 _FILTER_INVALID = const(0x8F)
-_MESSAGING = (b"$queue", b"$endpoint", b"$get", b"$new", b"$latest", b"$replay")
 
 
 class Subscribing:
@@ -33,13 +32,12 @@ class Subscribing:
 
     def __init__(
         self,
-        server: "Server",
         connection: "Client",
         session: "Session",
         adding: bool,
         reader: "Reader",
     ) -> None:
-        self._server, self._connection, self._session = server, connection, session
+        self._connection, self._session = connection, session
         self._adding = adding
         self._packet_id = reader.packet_id()
         self._tag = 0
@@ -85,9 +83,9 @@ class Subscribing:
         if self._connection.is_bridge:
             flags |= _NO_LOCAL | AS_PUBLISHED
         options = (flags ^ _NO_LOCAL) & (3 | ECHO | AS_PUBLISHED) | TAGGED * (self._tag > 0)
-        first = text.split(b"/", 1)[0]
-        prefix: Prefix | None = self._server.prefix(first)
-        if not prefix and first in _MESSAGING:  # which this node was not set up for
+        found = session.router.hooks.prefixes.of(text)
+        prefix = found if isinstance(found, ClientPrefix) else None
+        if found.needs and not prefix:
             return _FILTER_INVALID
         try:
             if not self._adding:
@@ -99,7 +97,7 @@ class Subscribing:
             compiled = session.grant(text)
             is_new = session.subscribe(compiled, options, self._tag)
         except ValueError:
-            if prefix or first == b"$smf":  # well-formed as far as MQTT goes
+            if prefix or text.startswith(b"$smf/"):  # well-formed as far as MQTT goes
                 return _FILTER_INVALID
             raise ProtocolError(MALFORMED) from None
         except Forbidden:

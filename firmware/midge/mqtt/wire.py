@@ -13,6 +13,7 @@ PROTOCOL_ERROR = const(0x82)
 
 PASSED = const(0)  # not a property: the key for those that go on to subscribers, as on the wire
 EXPIRY = const(0x02)
+RESPONSE_TOPIC = const(0x08)
 SUBSCRIPTION_ID = const(0x0B)
 TOPIC_ALIAS = const(0x23)
 STAMP = const(0x7F)  # Midge's own, between its nodes only

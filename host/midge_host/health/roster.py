@@ -7,6 +7,7 @@ stays where it was first heard until it is forgotten, and each branch gets only 
 from copy import copy
 
 from midge.core.node import Node
+from midge.core.prefixes import Prefix
 from midge.core.router import FORBIDDEN
 from midge.forward.forwarder import Forwarder
 from midge.forward.stamp import PARENT, hops
@@ -18,8 +19,10 @@ REPORTS = b"$SYS/node/"
 _NAMES_MAX = 250  # behind one child of the bridge
 
 
-class Roster:
+class Roster(Prefix):
     """Screens reports and presence before they are routed."""
+
+    may_publish = False
 
     def __init__(self, node: Node) -> None:
         self._node = node
@@ -30,7 +33,7 @@ class Roster:
                 name, presence = topic.removeprefix(PRESENCE), read_message(record, node.clock)
                 if presence.stamp and PARENT not in hops(presence):
                     self._places[name] = [*hops(presence), name]
-        self._next_intercept, node.router.intercept = node.router.intercept, self._intercept
+        node.hooks.prefixes.add(self, b"$SYS")
 
     def forget(self, name: bytes) -> set[bytes]:
         """Free a name and those behind it. Return the ones that were held beyond the children."""
@@ -47,14 +50,14 @@ class Roster:
         if rival := self._rivals.pop(name, None):
             self._node.agenda.later(self._node.router.route, rival)
 
-    def _intercept(self, message: Message, origin: object) -> int | None:
+    def intercept(self, message: Message, origin: object) -> int | None:
         if message.stamp and message.topic.startswith(REPORTS):
             name = message.topic.removeprefix(REPORTS).partition(b"/")[0]
             return None if self._claim(name, hops(message)) else FORBIDDEN
         name = message.topic.rpartition(b"/")[2]
         if message.stamp and message.topic == PRESENCE + name:
             return None if self._takes_presence(name, message) else FORBIDDEN
-        return self._next_intercept(message, origin)
+        return None
 
     def _takes_presence(self, name: bytes, presence: Message) -> bool:
         place = [*hops(presence), name]  # It is the parent that speaks.

@@ -1,1 +1,135 @@
-"""Users, their rules, and Message VPNs. Loaded only when the settings name any."""
+"""Users, their rules, and Message VPNs. This module reads them from the settings."""
+
+from midge.compat import TYPE_CHECKING
+from midge.errors import MidgeError
+from midge.features.access.gate import Gate
+from midge.features.access.user import User
+from midge.topics.filters import EITHER, compile_filter
+
+if TYPE_CHECKING:
+    from typing import Any
+
+    from midge.core.node import Node
+    from midge.features.access.password import Password
+    from midge.features.access.rules import Rule
+    from midge.features.access.vpn import Vpn
+    from midge.mqtt.server import Server
+
+_ANONYMOUS = "anonymous"  # an entry with this name holds the rules for clients that give none
+_QUOTAS = ("size", "retained", "subscriptions", "sessions")
+_KEYS = ("name", "password", "admin", "vpn", "publish", "subscribe", "client_ids")
+
+
+def install(node: "Node", server: "Server", settings: "dict[str, Any]") -> None:
+    server.gate = gate = Gate(server)
+    node.hooks.services.append(gate)
+    maker = _Maker(node, _make_vpns(node, settings.get("vpns") or ()))
+    anonymous: dict[str, Any] = {}
+    for entry in settings.get("users") or ():
+        name = entry.get("name", "")
+        if any(key not in _KEYS for key in entry):
+            raise MidgeError("user %r may only have %s" % (name, ", ".join(_KEYS)))
+        if not name or name[0] == "$" or name.encode() in gate.users:
+            raise MidgeError("each user needs a name of its own, that does not start with $")
+        if name == _ANONYMOUS:
+            if any(key not in ("name", "publish", "subscribe") for key in entry):
+                raise MidgeError("user %r may only have publish and subscribe" % name)
+            anonymous = entry
+            continue
+        user = gate.users[name.encode()] = maker.user(name, entry.get("vpn", ""), entry)
+        user.password = _read_password(entry)
+        for client_id in entry.get("client_ids", ()):
+            gate.reserved[user.inward(client_id.encode())] = user
+    gate.needs_login = bool(settings.get("users"))
+    gate.names_matter = not all(user.is_admin for user in gate.users.values())
+    for name in [""] + list(maker.vpns):
+        gate.guests[name] = maker.user("", name, anonymous)
+    for listener in settings.get("listeners", ()):
+        gate.expect(listener)
+    maker.finish()
+    _restore_owners(server, gate)
+    server.wills.allows = gate.allows_will
+
+
+def _read_password(entry: "dict[str, Any]") -> "Password":
+    from midge.features.access.password import Password
+
+    try:
+        return Password(entry.get("password", ""))
+    except ValueError:
+        text = "the password of user %r must be a hash; make one with `midge passwd`"
+        raise MidgeError(text % entry["name"]) from None
+
+
+def _make_vpns(node: "Node", entries: "Any") -> "dict[str, Vpn]":
+    vpns: dict[str, Any] = {}
+    if entries:
+        from midge.features.access.vpn import Quotas, Vpn
+
+        for entry in entries:
+            name = entry.get("name", "")
+            if not name or name in vpns or any(sign in name for sign in "/+#*$"):
+                raise MidgeError("each VPN needs a name of its own, without / + # * or $")
+            if any(key != "name" and key not in _QUOTAS for key in entry):
+                raise MidgeError("VPN %r may only have name, %s" % (name, ", ".join(_QUOTAS)))
+            vpns[name] = Vpn(node.router, name, entry, len(entries) + 1)
+        node.hooks.quotas.append(Quotas(vpns).allows)
+    return vpns
+
+
+class _Maker:
+    """Makes users. Those with the same filters share one rule."""
+
+    def __init__(self, node: "Node", vpns: "dict[str, Vpn]") -> None:
+        self._node = node
+        self.vpns = vpns
+        self._rules: dict[tuple[bytes, ...], Rule] = {}
+
+    def user(self, name: str, vpn: str, entry: "dict[str, Any]") -> User:
+        user = User(name.encode(), entry.get("admin") is True)
+        if vpn:
+            if vpn not in self.vpns or user.is_admin:
+                raise MidgeError("user %r needs a VPN that is in vpns, and not to be admin" % name)
+            user.vpn = self.vpns[vpn]
+        if "publish" in entry or "subscribe" in entry:
+            # Session.grant() keeps a client to its own inbox.
+            reads = ["$inbox/#", "$gap/#"] + ["$SYS/#"] * user.is_admin
+            user.reads = self._rule(user, entry.get("subscribe", []), reads)
+            user.writes = self._rule(user, entry.get("publish", []), [])
+        return user
+
+    def finish(self) -> None:
+        """Put the rules into the trie, on top of the limit on subscriptions."""
+        if self._rules:
+            from midge.features.access.rules import Screen
+
+            router = self._node.router
+            by_id = {}
+            for filters, rule in self._rules.items():
+                subscriber = router.new_id()
+                by_id[subscriber] = rule
+                router.limits.subscriptions += len(filters)
+                for compiled in filters:
+                    router.trie.add(compiled, subscriber, 0)
+            router.hooks.screens.append(Screen(router, by_id).apply)
+
+    def _rule(self, user: User, texts: "list[str]", more: "list[str]") -> "Rule":
+        from midge.features.access.rules import Rule
+
+        try:
+            if not isinstance(texts, list):
+                raise ValueError("write a list of filters")
+            filters = tuple(user.inward(compile_filter(t.encode(), EITHER)) for t in texts + more)
+        except ValueError as error:
+            raise MidgeError("a rule of user %r is wrong: %s" % (user.name.decode(), error))
+        return self._rules.setdefault(filters, Rule(filters))
+
+
+def _restore_owners(server: "Server", gate: Gate) -> None:
+    for client_id, session in server.sessions.items():
+        name = session.backlog.settings[4:]
+        session.user = owner = gate.owner_of(name, client_id) or User(name)
+        for key, seat in list(session.seats.items()):
+            if isinstance(owner, User) and not owner.may_read(seat.compiled, True):
+                session.unsubscribe(key)  # the rules have changed
+                seat.remove()

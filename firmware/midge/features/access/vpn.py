@@ -7,7 +7,7 @@ itself. A backlog belongs to the VPN if its name does.
 
 from midge.compat import TYPE_CHECKING, const
 from midge.store.records import MESSAGE_BYTES, read_message, topic_of
-from midge.topics.filters import is_exception
+from midge.topics.vpn import inward, name_in
 
 if TYPE_CHECKING:
     from midge.core.router import Router
@@ -17,20 +17,6 @@ if TYPE_CHECKING:
 
 _RECOUNT_SECONDS = const(60)
 _OWN_STAMP_BYTES = const(18)  # a longer stamp has a route, so it has come over a link
-
-
-def inward(name: str, text: bytes) -> bytes:
-    """Return a topic, name or compiled filter of a VPN as the router knows it."""
-    start = int(is_exception(text))
-    mark, text = text[:start], text[start:]
-    if text == b"\xfd":  # a # that does not match the hidden level itself
-        text = b"\xfc/\xfd"
-    return mark + b"$vpn/" + name.encode() + (b"$/" if text[:1] == b"$" else b"/") + text
-
-
-def name_in(text: bytes) -> str:
-    """Return the name of the VPN that the router's topic or name is in, or nothing."""
-    return text.split(b"/", 2)[1].rstrip(b"$").decode() if text.startswith(b"$vpn/") else ""
 
 
 def _weight(message: "Message") -> int:

@@ -20,10 +20,10 @@ if TYPE_CHECKING:
     from collections.abc import Iterator
     from typing import Any
 
+    from midge.core.commands import Request
     from midge.core.destination import Destination
     from midge.core.node import Node
     from midge.core.router import Router
-    from midge.features.admin import Request
     from midge.features.health.reporter import Reporter
     from midge.store.backlog import Backlog
 

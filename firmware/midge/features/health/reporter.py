@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
     from typing import Any
 
+    from midge.core.commands import Request
     from midge.core.destination import Destination
-    from midge.features.admin import Request
     from midge.features.health.figures import Figures
     from midge.mqtt.server import Server
     from midge.mqtt.session import Session
@@ -40,7 +40,7 @@ class Reporter:
         self.delay_ms = 0  # the longest turn so far
         server.node.hooks.on_interest.append(self.notice)
         server.on_presence.append(self._on_presence)
-        server.commands["loss/seen"] = self._mark_seen
+        server.node.hooks.commands["loss/seen"] = self._mark_seen
 
     def notice(self, destination: "Destination", compiled: bytes) -> None:
         """Note a filter that has been subscribed to."""

@@ -4,7 +4,6 @@ from midge import cbor
 from midge.clock import EPOCH
 from midge.compat import TYPE_CHECKING
 from midge.errors import MidgeError
-from midge.features.admin import describe
 from midge.features.messaging.consumer import address_of
 from midge.features.messaging.messaging import compile_filters, in_vpn
 from midge.store.records import read_message
@@ -13,7 +12,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any, TypeAlias
 
-    from midge.features.admin import Request
+    from midge.core.commands import Request
     from midge.features.messaging.messaging import Messaging
     from midge.features.messaging.queue import Queue
 
@@ -29,7 +28,7 @@ def _find(messaging: "Messaging", request: "Request") -> "Queue":
 
 def _list_queues(messaging: "Messaging", request: "Request") -> "Row":
     def describe_queue(queue: "Queue") -> "Row":
-        row = describe(queue)
+        row = request.describe(queue.backlog)
         row["consumers"] = len(queue.consumers)
         row["unacknowledged"] = sum(len(consumer.held) for consumer in queue.consumers)
         row["options"] = {k: v for k, v in queue.options.items() if k not in _INTERNAL}
@@ -48,7 +47,7 @@ def _declare(messaging: "Messaging", request: "Request") -> None:
 
 def _browse(messaging: "Messaging", request: "Request") -> "Row":
     """Show messages without taking them, each with as much of its payload as fits."""
-    backlog, node = _find(messaging, request).backlog, request.client.node
+    backlog, node = _find(messaging, request).backlog, messaging._router
     first = min(min(backlog.flight) - 1, backlog.position) if backlog.flight else backlog.position
     cursor = node.store.cursor(max(first, request.get("after", int, 0)))
     rows: list[Row] = []
@@ -98,7 +97,7 @@ def _record(messaging: "Messaging", request: "Request") -> "Row":
     log = messaging.replay_log()
     if "filters" in request.arguments:
         log.record(compile_filters(request.get("filters", list)), request.get("quota", int, 0))
-    return describe(log)
+    return request.describe(log.backlog)
 
 
 COMMANDS: "dict[str, Callable[[Messaging, Request], object]]" = {

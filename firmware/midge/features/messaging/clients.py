@@ -12,8 +12,10 @@ from midge.features.messaging.consumer import (
     address_of,
 )
 from midge.message import Message, user_property
+from midge.mqtt.prefixes import ClientPrefix
 from midge.mqtt.session import Session
 from midge.mqtt.wire import Forbidden
+from midge.topics.vpn import outward
 
 if TYPE_CHECKING:
     from midge.features.messaging.messaging import Messaging
@@ -132,14 +134,11 @@ class Outlet:
             self.is_blocked = False
 
 
-class Clients:
+class _Bindings(ClientPrefix):
     def __init__(self, messaging: "Messaging", server: "Server") -> None:
         self._messaging = messaging
-        for prefix in (b"$queue", b"$endpoint", b"$new", b"$latest", _END) + _ONE_OFF:
-            server.prefixes[prefix] = self
-        server.on_presence.append(self._on_presence)
         self._monitor = server.node.monitor
-        server.node.router.intercept = self._intercept
+        self.subscribe_callback = messaging.subscribe
 
     def subscribe(self, session: Session, text: bytes, options: int, tag: int) -> int:
         prefix, _, rest = text.partition(b"/")
@@ -194,10 +193,21 @@ class Clients:
                     text = "%r is no longer bound: %s" % (session.client_id, error)
                     self._monitor.event("refused/binding", text, True)
 
-    def _intercept(self, message: Message, origin: object) -> "int | None":
+
+class Clients(_Bindings):
+    may_subscribe = False  # A filter that matched a queue's address would copy its messages.
+
+    def __init__(self, messaging: "Messaging", server: "Server") -> None:
+        super().__init__(messaging, server)
+        others = _Bindings(messaging, server)
+        server.node.hooks.prefixes.add(others, b"$endpoint", b"$new", b"$latest", _END, *_ONE_OFF)
+        server.node.hooks.prefixes.add(self, b"$queue")
+        server.on_presence.append(self._on_presence)
+
+    def intercept(self, message: Message, origin: object) -> "int | None":
         """Take $queue/NAME/reject and /retry, and refuse what is sent to no queue."""
-        root, found, rest = message.topic.partition(PREFIX)
-        if not found or (root and not (root.startswith(b"$vpn/") and root.endswith(b"$/"))):
+        _, found, rest = outward(message.topic).partition(PREFIX)
+        if not found:
             return None
         message.retain = False  # or each link that repairs the value would queue it again
         name, _, verb = rest.partition(b"/")

@@ -24,7 +24,7 @@ def install(broker: "Broker", settings: "dict[str, Any]") -> None:
     messaging.has_links = bool(settings.get("uplink")) or "downlinks" in settings
     Clients(messaging, broker.server)
     for name in _COMMANDS.split():
-        broker.server.commands[name] = messaging.command(name)
+        broker.node.hooks.commands[name] = messaging.command(name)
     if settings.get("messaging"):  # so that a heap too small for them shows at once
         for part in _PARTS + _LINK_PARTS * messaging.has_links:
             __import__("midge." + ("" if part[:4] == "mesh" else "features.") + part)

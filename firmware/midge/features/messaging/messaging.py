@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from typing import Any
 
     from midge.broker import Broker
-    from midge.features.admin import Request
+    from midge.core.commands import Request
     from midge.features.messaging.application import Delivery, Requester
     from midge.features.messaging.consumer import Consumer
     from midge.features.messaging.replay_log import ReplayLog
@@ -36,7 +36,7 @@ def compile_filters(texts: "str | Sequence[str]") -> "list[bytes]":
 def in_vpn(vpn: str, text: bytes) -> bytes:
     if not vpn:
         return text
-    from midge.features.access.vpn import inward
+    from midge.topics.vpn import inward
 
     return inward(vpn, text)
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 async def install(bridge: "Bridge") -> None:
     settings, web = bridge.settings, bridge.settings.web
     collector = None
-    commands = bridge.broker.server.commands
+    commands = bridge.broker.node.hooks.commands
     if settings.health is not False:
         ledger = Ledger(Path(broker_settings(settings)["store"]["path"]) / "losses.json")
         collector = Collector(bridge.broker, _Outside(bridge).complete, ledger)

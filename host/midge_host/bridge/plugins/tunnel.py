@@ -7,14 +7,14 @@ further replies to the first request, and an error ends them.
 from os.path import realpath
 from typing import TYPE_CHECKING
 
+from midge.core.commands import Request
 from midge.errors import MidgeError
-from midge.features.admin import Request
 from midge.forward.forwarder import Forwarder
 from midge.link.link import Link
 from midge.mesh.peer import Peer
-from midge.mqtt.client import Client
 
 if TYPE_CHECKING:
+    from midge.core.commands import Caller
     from midge_host.bridge.app import Bridge
 
 _UNSENT_BYTES_MAX = 4 << 20
@@ -67,7 +67,7 @@ def _find_link(bridge: "Bridge", wanted: str) -> Link:
 
 
 async def install(bridge: "Bridge") -> None:
-    tunnels: dict[Client, _Tunnel] = {}
+    tunnels: dict[Caller, _Tunnel] = {}
 
     def open_tunnel(request: Request) -> dict[str, bool]:
         if request.client in tunnels:
@@ -85,5 +85,5 @@ async def install(bridge: "Bridge") -> None:
         for client in [client for client in tunnels if not client.is_open]:
             tunnels.pop(client).channel.close()
 
-    bridge.broker.server.commands.update({"tunnel/open": open_tunnel, "tunnel/send": send})
+    bridge.broker.node.hooks.commands.update({"tunnel/open": open_tunnel, "tunnel/send": send})
     bridge.node.hooks.chores.append(close_abandoned)
