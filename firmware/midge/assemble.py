@@ -10,6 +10,7 @@ from midge.core.unclaimed import adopt, forget
 from midge.errors import MidgeError
 from midge.limits import Limits
 from midge.mqtt.server import Server
+from midge.settings import normalise
 from midge.store.mount import open_medium
 
 if TYPE_CHECKING:
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from midge.features.messaging.messaging import Messaging
     from midge.io.tcp import Listener
     from midge.link.link import Link
+    from midge.settings import Settings, Table
     from midge.store.medium import Medium
 
 if TYPE_CHECKING or ON_MICROPYTHON:
@@ -74,14 +76,13 @@ class Assembly:
     watchdog: "Watchdog | None" = None
 
     def __init__(
-        self, settings: "dict[str, Any]", medium: "Medium | None", clock: "Clock | None"
+        self, given: "dict[str, Any]", medium: "Medium | None", clock: "Clock | None"
     ) -> None:
-        settings = dict(settings)
-        settings.setdefault("health", True)
+        settings = normalise(given)
         services: list[Service] = []
         if settings.get("wifi"):  # An ESP32's radio must take its memory before the heap does.
             services.append(_load("midge.board.wifi").Wifi(self, settings))
-        limits = _read_limits(settings.get("limits", {}))
+        limits = _read_limits(settings["limits"])
         if settings.get("watchdog"):
             self.watchdog = watchdog = _load("midge.board.watchdog").Watchdog(settings["watchdog"])
             services.append(watchdog)
@@ -92,7 +93,7 @@ class Assembly:
         def build(room: "tuple[int, int, int] | None") -> int:
             """Make the node, and return the bytes of heap that the store's tables take."""
             assert medium and clock
-            node = self.node = Node(settings.get("name", "midge"), medium, clock, limits)
+            node = self.node = Node(settings["name"], medium, clock, limits)
             node.hooks.services += services
             node.store.progress = progress
             free = sizing.free_bytes() if ON_MICROPYTHON else 0
@@ -105,8 +106,8 @@ class Assembly:
             return table_bytes
 
         try:
-            medium = medium or _open_store(settings.get("store", {}), progress)
-            if "packet_bytes" not in settings.get("limits", {}):  # One backlog must hold a packet.
+            medium = medium or _open_store(settings["store"], progress)
+            if "packet_bytes" not in settings["limits"]:  # One backlog must hold a packet.
                 quota = (medium.count * limits.backlog_percent // 100 - 1) * medium.segment_bytes
                 limits.packet_bytes = max(_LEAST_PACKET_BYTES, min(limits.packet_bytes, quota))
             if ON_MICROPYTHON:
@@ -124,7 +125,7 @@ class Assembly:
             if self.watchdog:
                 self.watchdog.release()
 
-    def _attach(self, settings: "dict[str, Any]") -> None:
+    def _attach(self, settings: "Settings") -> None:
         node, server = self.node, self.server
         self.loop = Loop(node.clock)
         if node.limits.burst_bytes:
@@ -139,10 +140,10 @@ class Assembly:
                 _load(name).install(self, settings)
             else:
                 _load(name).install(node, server, settings)
-        for listener in settings.get("listeners", ()):
-            self._listen(dict(listener), bool(settings.get("users")))
+        for listener in settings["listeners"]:
+            self._listen(listener)
 
-    def _join_mesh(self, settings: "dict[str, Any]") -> None:
+    def _join_mesh(self, settings: "Settings") -> None:
         uplink = None
         if settings.get("uplink") is not None:
             uplink = _load("midge.mesh.uplink").Uplink(self.node, self.server, settings)
@@ -159,24 +160,13 @@ class Assembly:
             try:
                 if kind == "link":  # A simulation or an application has made the link itself.
                     attach(carrier["link"])
-                elif kind in CARRIERS:
-                    _load(CARRIERS[kind]).open_links(self.node, self.loop, carrier, attach)
                 else:
-                    raise ValueError("use one of " + ", ".join(sorted(CARRIERS)))
+                    _load(CARRIERS[kind]).open_links(self.node, self.loop, carrier, attach)
             except (OSError, ValueError) as error:
                 where = carrier.get("device", carrier.get("port", carrier.get("id", "")))
                 raise MidgeError("cannot open the %s link %s: %s" % (kind, where, error)) from None
 
-    def _listen(self, settings: "dict[str, Any]", has_users: bool) -> None:
-        if settings.get("tls") or settings.get("websocket"):
-            raise MidgeError("only a bridge serves TLS and WebSocket")
-        host = settings.setdefault("host", "127.0.0.1")
-        settings.setdefault("port", 1883)
-        is_numeric = host.replace(".", "").isdigit()
-        is_loopback = host in ("localhost", "::1") or (is_numeric and host.startswith("127."))
-        if not (is_loopback or has_users or settings.get("anonymous")):
-            text = "the listener on %s is open to the network; add users, or set anonymous = true"
-            raise MidgeError(text % host)
+    def _listen(self, settings: "Table") -> None:
         listener = _load("midge.io.tcp").Listener(self.loop, self.server, settings)
         self.listeners.append(listener)
         self.node.hooks.on_close.append(listener.close)
@@ -218,10 +208,6 @@ def _read_limits(values: "dict[str, int]") -> Limits:
         heap.claim()
         sizing.fit_buffers(limits)
     for name, value in values.items():
-        if name.startswith("_") or not hasattr(limits, name):
-            raise MidgeError("there is no limit called %r" % name)
-        if not isinstance(value, int) or value < 0:
-            raise MidgeError("limits.%s is %r, but must be a whole number" % (name, value))
         setattr(limits, name, value)
     return limits
 
@@ -233,7 +219,7 @@ def _system_clock() -> Clock:
     return clock
 
 
-def _open_store(settings: "dict[str, Any]", progress: "Callable[[], object]") -> "Medium":
+def _open_store(settings: "Table", progress: "Callable[[], object]") -> "Medium":
     path, heap_bytes = settings.get("path", "midge-store"), heap.size() if ON_MICROPYTHON else 0
     medium: Medium = _reading_the_store(
         open_medium, path, settings.get("size"), progress, heap_bytes

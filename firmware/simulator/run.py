@@ -18,11 +18,12 @@ def main(descriptor: int) -> None:
     signals = _catch_signals()
     with open(descriptor) as file:
         settings = json.load(file)
-    application, cable = settings.pop("application"), settings.get("cable")
+    application, cable = settings.pop("application"), settings.pop("cable", None)
+    has_clock = settings.pop("has_clock")
     if "control" in settings:
         from simulator import clock
 
-        clock.take_over(settings["control"])
+        clock.take_over(settings.pop("control"))
     from midge.errors import MidgeError
 
     failure = SystemExit(1)
@@ -30,7 +31,7 @@ def main(descriptor: int) -> None:
         from midge.launch import open_broker, serve
 
         broker = open_broker(settings)
-        if settings["has_clock"]:
+        if has_clock:
             import time  # not before now, as it may have been replaced
 
             broker.set_time(int(time.time()))

@@ -27,7 +27,7 @@ def test_each_boards_file_can_be_flashed(init, model):
     board = load_board(model or "pico")
     flashed = for_board(load_settings("midge.toml").for_broker(), board)
     assert flashed["uplink"]["export"] == ["#"]
-    assert ("wifi" in flashed) == ("listeners" in flashed) == board.has_wifi
+    assert ("wifi" in flashed) == bool(flashed["listeners"]) == board.has_wifi
 
 
 @pytest.mark.parametrize("name", ["shed", "green.house", "bridge"])

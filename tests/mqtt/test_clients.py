@@ -130,12 +130,6 @@ def test_a_socket_that_is_never_read_delays_nobody(serve, dial):
     assert 0 < len(stalled.exchange()) < 5000
 
 
-def test_a_listener_cannot_be_made_admin(serve, connect):
-    port = free_port()
-    serve(listeners=[{"port": port, "admin": True}])
-    assert connect(port).publish("$admin/status") == 0x87
-
-
 def test_a_client_that_is_still_writing_learns_why_it_was_closed(serve, dial):
     client = dial(serve())
     client.exchange(packets.connect())

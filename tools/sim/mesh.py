@@ -86,6 +86,7 @@ class Site:
         if self.upward:
             via = [self._plug(end, self.name) for end in self.upward]
             settings["uplink"] = dict(settings.get("uplink", {}), via=via)
+        settings.setdefault("role", "board" if self.upward else "bridge")
         settings["downlinks"] = [self._plug(end, child) for end, child in self.downward]
         self.broker = Broker(settings, nor_medium(self.flash), Clock(lambda: timeline.now))
         self.broker.node.log = self.log.append

@@ -88,7 +88,8 @@ def _upstream(url: str, taken: set[str]) -> Upstream:
 def broker_settings(settings: Settings) -> dict[str, Any]:
     """Return what the core is given. The bridge serves the links and the other listeners."""
     core = settings.for_broker()
-    core["downlinks"] = []
+    core["role"] = "bridge"
+    core.pop("downlinks", None)
     core.pop("watchdog", None)
     core["limits"] = _LIMITS | core.get("limits", {})
     core["messaging"] = True  # `dead` is a queue

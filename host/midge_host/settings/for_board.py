@@ -5,6 +5,7 @@ from typing import Any
 
 from midge.board import hostname
 from midge.message import Message
+from midge.settings import normalise
 from midge.store.log import HEADER_BYTES
 from midge.store.records import message_size
 from midge_host.common.boards import Board
@@ -20,8 +21,6 @@ _ACCESS_POINT_ADDRESS = "192.168.4.1"  # on both ports
 def for_board(settings: dict[str, Any], board: Board) -> dict[str, Any]:
     """Return the settings to flash, or refuse what this board cannot do."""
     settings = {"watchdog": _WATCHDOG_SECONDS} | settings
-    if "ntp" in settings.get("wifi", {}):
-        settings["ntp"] = settings["wifi"].pop("ntp")
     # The cable is how the command line reaches a board, even one that exports nothing.
     uplink = settings.get("uplink") or {"via": [{"type": "console"}], "export": []}
     settings["uplink"] = uplink | {"via": [_completed(each, board) for each in uplink["via"]]}
@@ -43,7 +42,7 @@ def for_board(settings: dict[str, Any], board: Board) -> dict[str, Any]:
         )
     if wants_network and "wifi" not in settings:
         raise CommandError("listeners and UDP links need a network; add a [wifi] table")
-    return settings
+    return dict(normalise(settings))
 
 
 def addresses(settings: dict[str, Any]) -> Iterator[tuple[str, str]]:

@@ -21,7 +21,9 @@ _LINK_PARTS = "messaging.borrower", "messaging.loans", "mesh.fetch"
 def install(broker: "Broker", settings: "dict[str, Any]") -> None:
     node, replay = broker.node, settings.get("replay")
     broker.messaging = messaging = Messaging(broker)
-    messaging.has_links = bool(settings.get("uplink")) or "downlinks" in settings
+    messaging.has_links = settings["role"] == "bridge" or bool(
+        settings.get("uplink") or settings.get("downlinks")
+    )
     Clients(messaging, broker.server)
     for name in _COMMANDS.split():
         broker.node.hooks.commands[name] = messaging.command(name)
