@@ -216,7 +216,7 @@ class Site:
         node, server = self.node, self.broker.server
         catalog, trie, log = node.store.catalog, node.router.trie, node.store.log
         durable = [backlog for backlog in catalog.backlogs.values() if backlog.kind]
-        aliases = node.router.neighbours[0].port._alias_bytes
+        aliases = node.router.neighbours[0].connection._alias_bytes
         return {
             "clients": (len(server.clients), server.online),
             "sessions": sorted(server.sessions),

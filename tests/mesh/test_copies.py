@@ -23,14 +23,14 @@ def test_a_copy_goes_with_its_last_subscriber(mesh, chain, wanted, owner, reader
     sites = chain(3, uplink=SILENT)
     fill(sites[owner])
     inbox = sites[reader].listen(wanted)
-    mesh.settle()
+    mesh.run_until_quiet()
     assert sites[1].retained("zig/1") == b"1"
     inbox.cancel()
-    mesh.settle()
+    mesh.run_until_quiet()
     assert [site.retained("zig/1") for site in sites].count(None) == 2
     sites[owner].publish("zig/1", b"new", retain=True)
     inbox = sites[reader].listen("zig/1")
-    mesh.settle()
+    mesh.run_until_quiet()
     assert inbox.payloads == [b"new"]
 
 
@@ -38,7 +38,7 @@ def test_copies_serve_through_an_outage_and_a_power_cut(mesh, chain):
     root, esp = chain(2)
     fill(root)
     esp.listen("zig/#")
-    mesh.settle(6000)
+    mesh.run_until_quiet(6000)
     unplug(mesh)
     esp.boot()
     inbox = esp.listen("zig/#")
@@ -58,7 +58,7 @@ def test_each_subscriber_gets_every_value_once_though_they_do_not_fit(
     inboxes = []
     for wanted in "zig/#", "zig/#", "zig/+", "zig/39", "zig/39":
         inboxes.append(sites[reader].listen(wanted))
-        mesh.settle(6000)
+        mesh.run_until_quiet(6000)
     everything, last = sorted(VALUES.items()), [("zig/39", b"39")]
     assert [heard(inbox) for inbox in inboxes] == [everything] * 3 + [last] * 2
     assert all(message.retain for inbox in inboxes for message in inbox.received)
@@ -69,13 +69,13 @@ def test_copies_give_way_and_nothing_is_deleted_or_offered_for_ever(mesh, chain)
     esp.broker.node.limits.retained = 10
     fill(root)
     inbox = pico.listen("zig/#")
-    mesh.settle()
+    mesh.run_until_quiet()
     for number in range(8):
         assert esp.broker.publish(f"own/{number}", b"on", retain=True)
         pico.publish(f"deep/{number}", b"on", retain=True)
     for topic in VALUES:
         root.publish(topic, b"again", retain=True)
-    mesh.settle(6000)
+    mesh.run_until_quiet(6000)
     assert all(site.retained(topic) == b"again" for topic in VALUES for site in (root, pico))
     assert all(root.retained(f"{stem}/{n}") for stem in ("own", "deep") for n in range(8))
     assert len(inbox.payloads) == 2 * len(VALUES) and all(inbox.payloads)
@@ -88,20 +88,20 @@ def test_an_old_value_does_not_come_up_through_a_node_that_dropped_its_copy(mesh
     root, esp, pico = chain(3)
     pico.publish("a", b"old", retain=True)
     watcher = esp.listen("a")
-    mesh.settle()
+    mesh.run_until_quiet()
     root.publish("a", b"new", retain=True)
-    mesh.settle()
+    mesh.run_until_quiet()
     watcher.cancel()
-    mesh.settle()
+    mesh.run_until_quiet()
     pico.boot()
-    mesh.settle(3000)
+    mesh.run_until_quiet(3000)
     assert root.retained("a") == b"new"
 
 
 def test_values_and_deletions_that_a_full_spool_skipped_are_right_afterwards(mesh, chain):
     root, esp = chain(2, uplink={"quota": 2000})
     fill(esp)
-    mesh.settle(3000)
+    mesh.run_until_quiet(3000)
     unplug(mesh)
     while esp.broker.publish("reading", bytes(20)):
         pass
@@ -110,5 +110,5 @@ def test_values_and_deletions_that_a_full_spool_skipped_are_right_afterwards(mes
         esp.publish(topic, value or b"", retain=True)
     esp.boot()
     plug_in(mesh)
-    mesh.settle(3000)
+    mesh.run_until_quiet(3000)
     assert {topic: root.retained(topic) for topic in VALUES} == wanted

@@ -22,7 +22,7 @@ def unplug(mesh, index=0):
 
 def plug_in(mesh, index=0):
     mesh.cables[index].weather.cut = False
-    mesh.settle()
+    mesh.run_until_quiet()
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -44,13 +44,13 @@ def test_a_thousand_meshes_of_up_to_fifty_nodes():
 @pytest.mark.parametrize(
     ("part", "stand_in", "complaint"),
     [
-        ("peer.Peer._find", lambda *_: 0, "repeated"),
-        ("forwarder.Forwarder.rewind", lambda self: self.wake(), "lost|settle|late"),
-        ("reconciler.Reconciler.work", lambda _: False, "differs"),
+        ("mesh.peer.Peer._find", lambda *_: 0, "repeated"),
+        ("forward.forwarder.Forwarder.rewind", lambda self: self.wake(), "lost|quiet|late"),
+        ("mesh.reconciler.Reconciler.work", lambda _: False, "differs"),
     ],
 )
 def test_the_storm_notices_a_missing_part(monkeypatch, part, stand_in, complaint):
-    monkeypatch.setattr(f"midge.mesh.{part}", stand_in)
+    monkeypatch.setattr(f"midge.{part}", stand_in)
     with pytest.raises(AssertionError, match=complaint):
         for seed in range(40):
             storm(seed, nodes_max=4)
@@ -63,10 +63,10 @@ def test_a_seed_repeats_exactly():
 def test_nothing_echoes_back(mesh, chain):
     sites = chain(3)
     inboxes = [site.listen("#") for site in sites]
-    mesh.settle()
+    mesh.run_until_quiet()
     for site in sites:
         site.publish("a", site.name.encode())
-    mesh.settle()
+    mesh.run_until_quiet()
     assert [sorted(inbox.payloads) for inbox in inboxes] == [[b"esp", b"pico", b"root"]] * 3
 
 
@@ -116,7 +116,7 @@ def test_lost_acknowledgements_make_no_duplicates(mesh, chain, restarted):
     assert esp.spool().backlog.count == 10
     esp.boot()
     sites[restarted].boot()
-    mesh.settle()
+    mesh.run_until_quiet()
     assert root.inboxes["inbox 0"].payloads == numbers(10)
 
 
@@ -127,7 +127,7 @@ def test_a_wiped_board_with_an_old_name_is_not_taken_for_a_repeat(mesh, chain):
         esp.wipe()
         for payload in numbers(count):
             esp.publish("tank", payload)
-        mesh.settle()
+        mesh.run_until_quiet()
     assert inbox.payloads == numbers(5) + numbers(20)
 
 
@@ -140,7 +140,7 @@ def test_only_guaranteed_commands_for_durable_subscribers_are_saved(
 ):
     root, _, pico = chain(3)
     inbox = pico.listen("pump", durable=durable)
-    mesh.settle()
+    mesh.run_until_quiet()
     mesh.cables[0].weather.cut = True
     mesh.run(7000 * noticed)
     root.publish("pump", b"noon", qos)
@@ -148,7 +148,7 @@ def test_only_guaranteed_commands_for_durable_subscribers_are_saved(
     root.boot()
     plug_in(mesh)
     root.publish("pump", b"midnight", qos)
-    mesh.settle()
+    mesh.run_until_quiet()
     assert inbox.payloads == [b"noon"] * arrives + [b"midnight"]
 
 
@@ -172,7 +172,7 @@ def test_a_full_spool_stops_nothing_and_its_gap_follows_what_it_held(mesh, chain
     unplug(mesh, 1)
     stored = [payload for payload in numbers(100) if pico.broker.publish("tank", payload)]
     plug_in(mesh, 1)
-    mesh.settle()
+    mesh.run_until_quiet()
     assert local.payloads == numbers(100)
     assert 5 < len(stored) < 100 and above.payloads[:-1] == stored
     assert above.received[-1].topic == b"$SYS/mesh/gap/pico"
@@ -216,12 +216,12 @@ def test_a_state_topic_sends_only_its_newest_value(mesh, chain):
 def test_the_largest_message_crosses_two_hops_both_ways(mesh, chain):
     root, _, pico = chain(3, root={"blocks": 128}, blocks=128)
     above, below = root.listen("up"), pico.listen("down")
-    mesh.settle()
+    mesh.run_until_quiet()
     payload = mesh.dice.data(root.broker.node.limits.packet_bytes)
     pico.publish("up", payload)
-    mesh.settle()
+    mesh.run_until_quiet()
     root.publish("down", payload)
-    mesh.settle()
+    mesh.run_until_quiet()
     assert above.payloads == below.payloads == [payload]
 
 
@@ -265,7 +265,7 @@ def test_each_hop_adds_its_sender_to_the_origin(mesh, chain):
     forged.stamp = stamp.make(1, 2, 0, 3, b"barn")
     esp.attempt(lambda: esp.broker.node.application.route(forged))
     pico.publish("a", b"")
-    mesh.settle()
+    mesh.run_until_quiet()
     origins = [dict(stamp.describe(m, root.broker.node))["origin"] for m in inbox.received]
     assert origins == ["esp/barn", "esp/pico"]
 
@@ -273,11 +273,11 @@ def test_each_hop_adds_its_sender_to_the_origin(mesh, chain):
 def test_a_nodes_own_topics_and_its_exceptions_stay_at_home(mesh, chain):
     root, esp = chain(2, uplink={"export": ["#", "!secret/#", "$SYS/#", "$admin/#"]})
     inbox = root.listen("#", "secret/x", "$SYS/event/#", "$admin/#")
-    mesh.settle()
+    mesh.run_until_quiet()
     for topic in "secret/x", "$SYS/event/x", "$admin/x", "public":
         esp.publish(topic, b"value", retain=True)
     esp.publish("secret/x", b"", retain=True)
-    mesh.settle()
+    mesh.run_until_quiet()
     assert [message.topic for message in inbox.received if message.stamp] == [b"public"]
 
 
@@ -291,5 +291,5 @@ def test_a_power_cut_in_the_middle_of_a_long_drain_makes_no_duplicates(mesh, cha
     for count in 100, 400, 700:
         assert mesh.run(20000, lambda count=count: len(inbox.received) > count)
         esp.boot()
-    mesh.settle()
+    mesh.run_until_quiet()
     assert inbox.payloads == numbers(1000)

@@ -25,10 +25,10 @@ def test_a_message_uses_only_the_links_towards_its_subscribers(mesh):
     cables = [mesh.join(site, root) for site in (left, right, idle)]
     mesh.start()
     inbox = right.listen("wanted/*")
-    mesh.settle()
+    mesh.run_until_quiet()
     left.publish("wanted/x", bytes(1500))
     left.publish("unwanted", bytes(1500))
-    mesh.settle()
+    mesh.run_until_quiet()
     assert inbox.payloads == [bytes(1500)]
     sent = [(c.child.wire.bytes_sent // 1500, c.parent.wire.bytes_sent // 1500) for c in cables]
     assert sent == [(1, 0), (0, 1), (0, 0)]
@@ -37,14 +37,14 @@ def test_a_message_uses_only_the_links_towards_its_subscribers(mesh):
 def test_interest_is_merged_on_the_way_down_and_withdrawn_with_its_last_subscriber(mesh, chain):
     root, esp, pico = chain(3, uplink=SILENT)
     narrow, again = root.listen("a/b", "a/+/c", "z"), esp.listen("z")
-    mesh.settle()
+    mesh.run_until_quiet()
     assert texts(pico) == ["a/+/c", "a/b", "z"]
     wide = esp.listen("a/#")
-    mesh.settle()
+    mesh.run_until_quiet()
     assert texts(pico) == ["a/#", "z"]
     for inbox, left in (wide, ["a/+/c", "a/b", "z"]), (narrow, ["z"]), (again, []):
         inbox.cancel()
-        mesh.settle()
+        mesh.run_until_quiet()
         assert texts(pico) == left
 
 
@@ -54,7 +54,7 @@ def test_a_watcher_hides_no_filter_from_the_root(mesh, chain, wide, depth):
     sites = chain(3)
     sites[2].listen("cmd/valve")
     sites[depth].listen(wide, durable=True)
-    mesh.settle()
+    mesh.run_until_quiet()
     assert texts(sites[0], "esp") == sorted([wide, "cmd/valve"])
 
 
@@ -62,7 +62,7 @@ def test_a_clean_filter_does_not_hide_a_durable_one(mesh, chain):
     root, esp = chain(2, uplink=SILENT)
     root.listen("a/#")
     root.listen("a/b", durable=True)
-    mesh.settle()
+    mesh.run_until_quiet()
     assert texts(esp) == ["a/#", "a/b"]
     mesh.cables[0].weather.cut = True
     esp.boot()
@@ -72,18 +72,18 @@ def test_a_clean_filter_does_not_hide_a_durable_one(mesh, chain):
 def test_a_durable_filter_that_ended_during_an_outage_is_withdrawn(mesh, chain):
     root, esp = chain(2)
     inbox = esp.listen("a", durable=True)
-    mesh.settle()
+    mesh.run_until_quiet()
     root.cut_power()
     inbox.cancel()
     root.boot()
-    mesh.settle()
+    mesh.run_until_quiet()
     assert texts(root, "esp") == []
 
 
 def test_no_message_is_missed_while_a_wide_filter_comes_and_goes(mesh, chain):
     root, esp = chain(2, uplink=SILENT)
     inbox = root.listen("a/b")
-    mesh.settle()
+    mesh.run_until_quiet()
     for number in range(600):
         if number % 200 == 0:
             wide = root.listen("a/#")
@@ -91,7 +91,7 @@ def test_no_message_is_missed_while_a_wide_filter_comes_and_goes(mesh, chain):
             wide.cancel()
         esp.publish("a/b", b"%d" % number)
         mesh.run(1)
-    mesh.settle()
+    mesh.run_until_quiet()
     assert inbox.payloads == [b"%d" % number for number in range(600)]
 
 
@@ -100,7 +100,7 @@ def test_a_new_filter_precedes_a_direct_request_at_every_hop(mesh, chain):
     root.broker.subscribe("ask", lambda _: root.broker.publish("$inbox/me/1", b"reply", 0))
     inbox = pico.listen("$inbox/me/#")
     pico.publish("ask", b"", 0)
-    mesh.settle()
+    mesh.run_until_quiet()
     assert inbox.payloads == [b"reply"]
 
 
@@ -108,7 +108,7 @@ def test_two_hundred_filters_at_once_all_arrive(mesh, chain):
     root, esp = chain(2)
     filters = sorted(f"room/{number}/+" for number in range(200))
     esp.listen(*filters)
-    mesh.settle()
+    mesh.run_until_quiet()
     assert texts(root, "esp") == filters
 
 
@@ -134,7 +134,7 @@ def test_a_child_always_holds_a_smallest_cover_of_its_parents_filters(changes):
             mesh.run(100 * pause)
         elif inboxes:
             inboxes.pop(change % len(inboxes))[0].cancel()
-    mesh.settle()
+    mesh.run_until_quiet()
     trie, told = root.broker.node.router.trie, asked(esp).items()
     wanted = {(entry[0], level) for inbox, level in inboxes for entry in trie.filters(inbox.id)}
     assert set(told) <= wanted

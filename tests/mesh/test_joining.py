@@ -91,7 +91,9 @@ def test_a_parent_learns_when_a_child_has_handed_over_its_backlog(mesh, chain):
     for _ in range(500):
         esp.publish("a", bytes(64))
     root.boot()
-    assert mesh.run(20000, lambda: root.spool("esp").port and root.spool("esp").port.is_drained)
+    assert mesh.run(
+        20000, lambda: root.spool("esp").connection and root.spool("esp").connection.is_drained
+    )
     assert esp.spool().backlog.count == 0
 
 
@@ -120,9 +122,9 @@ def test_nonsense_from_a_peer_costs_at_most_the_connection(nonsense, upward):
     mesh.join(esp, root)
     mesh.start()
     inbox = root.listen("a")
-    sender, port = (esp, esp.spool().port) if upward else (root, root.spool("esp").port)
-    sender.attempt(lambda: port.send(nonsense))
+    sender, peer = (esp, esp.spool().connection) if upward else (root, root.spool("esp").connection)
+    sender.attempt(lambda: peer.send(nonsense))
     mesh.run(100)
     esp.publish("a", b"after")
-    mesh.settle()
+    mesh.run_until_quiet()
     assert inbox.payloads == [b"after"]

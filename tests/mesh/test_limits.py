@@ -34,11 +34,11 @@ def dead_messages(site, address=b"$queue/dead"):
 def test_what_a_child_cannot_take_moves_to_the_dead_queue(mesh, chain, topic, size, messaging):
     root, esp = chain(2, root=dict(ROOMY, messaging=messaging), limits={"packet_bytes": 4000})
     inbox, payload = esp.listen("a/#", durable=True), mesh.dice.data(size)
-    mesh.settle()
+    mesh.run_until_quiet()
     for _ in range(2):
         root.publish(topic, payload)
         root.publish("a/b", b"next")
-    mesh.settle()
+    mesh.run_until_quiet()
     assert inbox.payloads == [b"next"] * 2
     assert "beyond the limits of b'esp'" in root.log[0]
     assert dead_messages(root) == [(topic, payload)] * 2
@@ -48,9 +48,9 @@ def test_what_a_child_cannot_take_moves_to_the_dead_queue(mesh, chain, topic, si
 def test_a_vpns_dead_message_stays_in_that_vpn(mesh, chain, messaging):
     root, esp = chain(2, root={"messaging": messaging}, limits={"packet_bytes": 4000})
     esp.listen("$vpn/red/a", durable=True)
-    mesh.settle()
+    mesh.run_until_quiet()
     root.publish("$vpn/red/a", bytes(5000))
-    mesh.settle()
+    mesh.run_until_quiet()
     assert dead_messages(root, b"$vpn/red$/$queue/dead") == [("$vpn/red/a", bytes(5000))]
 
 
@@ -58,10 +58,10 @@ def test_a_vpns_dead_message_stays_in_that_vpn(mesh, chain, messaging):
 def test_a_clean_subscriber_only_misses_what_its_node_cannot_take(mesh, chain, topic, size):
     root, esp = chain(2, root=ROOMY, limits={"packet_bytes": 4000})
     inbox = esp.listen("a/#")
-    mesh.settle()
+    mesh.run_until_quiet()
     root.publish(topic, bytes(size))
     root.publish("a/b", b"next")
-    mesh.settle()
+    mesh.run_until_quiet()
     assert inbox.payloads == [b"next"]
     assert root.broker.node.monitor.counters["dropped/too_large_for_link"] == 1
 
@@ -69,10 +69,10 @@ def test_a_clean_subscriber_only_misses_what_its_node_cannot_take(mesh, chain, t
 def test_a_full_dead_queue_does_not_stop_the_link(mesh, chain):
     root, esp = chain(2, root={"messaging": True}, limits={"packet_bytes": 4000})
     inbox, gaps = esp.listen("a", durable=True), esp.listen("$SYS/mesh/gap/+")
-    mesh.settle()
+    mesh.run_until_quiet()
     for payload in bytes(20000), b"before", b"x" * 20000, b"after":
         root.publish("a", payload)
-    mesh.settle()
+    mesh.run_until_quiet()
     assert inbox.payloads == [b"before", b"after"]
     assert [json.loads(gap)["count"] for gap in gaps.payloads] == [1]
     (loss,) = root.broker.node.router.losses.unseen()
@@ -87,7 +87,7 @@ def test_what_the_parent_cannot_take_stops_nothing_here(mesh, chain):
     wordy.properties = b"\x03\x03\x20" + b"x" * 800
     for message in wordy, Message(b"a", bytes(4001), 1), Message(b"a", b"next", 1):
         esp.attempt(lambda message=message: esp.broker.node.application.route(message))
-    mesh.settle()
+    mesh.run_until_quiet()
     assert (local.payloads, above.payloads) == ([b"", bytes(4001), b"next"], [b"next"])
     assert dead_messages(esp) == [("a", b""), ("a", bytes(4001))]
 
@@ -97,17 +97,17 @@ def test_a_middle_node_keeps_what_its_parent_cannot_take(mesh, chain):
     inbox = root.listen("a")
     pico.publish("a", bytes(5000))
     pico.publish("a", b"next")
-    mesh.settle()
+    mesh.run_until_quiet()
     assert (inbox.payloads, dead_messages(esp)) == ([b"next"], [("a", bytes(5000))])
 
 
 def test_a_message_larger_than_a_childs_store_blocks_nothing(mesh, chain):
     root, esp = chain(2, blocks=16)
     inbox = esp.listen("a", durable=True)
-    mesh.settle()
+    mesh.run_until_quiet()
     root.publish("a", bytes(66000))
     root.publish("a", b"next")
-    mesh.settle()
+    mesh.run_until_quiet()
     assert (inbox.payloads, dead_messages(root)) == ([b"next"], [("a", bytes(66000))])
 
 
@@ -117,7 +117,7 @@ def test_a_message_larger_than_a_whole_quota_still_crosses(mesh, chain):
     esp.spool().backlog.quota = 1000
     for payload in payloads:
         pico.publish("a", payload)
-    mesh.settle()
+    mesh.run_until_quiet()
     assert inbox.payloads == payloads
 
 
@@ -126,11 +126,11 @@ def test_filters_that_do_not_fit_are_widened(mesh, chain):
     esp.broker.node.limits.subscriptions = 12
     topics = [f"{stem}/{n}" for stem in ("room/a", "room/b", "$inbox/me") for n in range(30)]
     inbox = pico.listen(*topics, "lone", "$queue/a", "$queue/b", durable=True)
-    mesh.settle()
+    mesh.run_until_quiet()
     wide = pico.listen("room/a/#", "$inbox/me/#", durable=True)
-    mesh.settle()
+    mesh.run_until_quiet()
     wide.cancel()
-    mesh.settle()
+    mesh.run_until_quiet()
     assert esp.broker.node.router.trie.count < 20
     held = [entry[0] for entry in esp.broker.node.router.trie.filters(esp.spool("pico").id)]
     assert sorted(f for f in held if f.startswith(b"$queue")) == [b"$queue/a", b"$queue/b"]
@@ -150,7 +150,7 @@ def test_widening_makes_no_clean_filter_durable(mesh, chain):
     root, esp = chain(2, root={"limits": {"subscriptions": 8}})
     esp.listen("valve/a", durable=True)
     esp.listen(*(f"sensor{n}" for n in range(20)))
-    mesh.settle()
+    mesh.run_until_quiet()
     assert [compiled for compiled, level in asked(root, "esp").items() if level == 3] == [
         b"valve/a"
     ]
@@ -162,7 +162,7 @@ def test_widening_hides_no_filter_from_an_upstream_broker(mesh, chain):
     esp.broker.node.limits.subscriptions = esp.broker.node.router.trie.count + 6
     topics = [f"room/{n}" for n in range(6)] + [f"{stem}/valve" for stem in "abcdefg"]
     pico.listen("#", *topics)
-    mesh.settle()
+    mesh.run_until_quiet()
     anchored = [compiled for compiled in asked(root, "esp") if is_anchored(compiled)]
     assert all(any(matches(each, topic.encode()) for each in anchored) for topic in topics)
 
@@ -172,9 +172,9 @@ def test_a_filter_that_has_stood_in_still_brings_its_retained_values(mesh, chain
     root.publish("room/x", b"value", retain=True)
     for number in range(20):
         esp.listen(f"room/{number}")
-        mesh.settle()
+        mesh.run_until_quiet()
     inbox = esp.listen("room/#")
-    mesh.settle()
+    mesh.run_until_quiet()
     assert inbox.payloads == [b"value"]
 
 
@@ -186,9 +186,9 @@ def test_a_filter_waits_for_room_in_the_store(mesh, chain, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(root.broker.node.store, "subscribe", full)
         esp.listen("a")
-        mesh.settle()
+        mesh.run_until_quiet()
         assert texts(root, "esp") == []
-    mesh.settle()
+    mesh.run_until_quiet()
     assert texts(root, "esp") == ["a"]
 
 
@@ -197,7 +197,7 @@ def test_limits_that_are_nonsense_stop_only_that_link(mesh, chain, monkeypatch, 
     root, esp = chain(2)
     root.listen("$inbox/a")
     esp.listen("a", durable=True)
-    mesh.settle()
+    mesh.run_until_quiet()
     monkeypatch.setattr(Peer, "terms", lambda *_: [bounds, 8, [[], []], False])
     esp.boot()
     root.publish("a", b"")

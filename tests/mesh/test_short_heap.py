@@ -74,7 +74,7 @@ def test_nothing_acknowledged_is_lost_or_repeated(seed):
     mesh.join(pico, esp, baud=115200)
     mesh.start()
     above, below = root.listen("up", durable=True), pico.listen("down", durable=True)
-    mesh.settle()
+    mesh.run_until_quiet()
     for site in sites:
         make_fail(site, chance, tried, is_on)
     payloads = [b"%d" % n + bytes(3000 * (n % 40 == 7)) for n in range(150)]
@@ -88,7 +88,7 @@ def test_nothing_acknowledged_is_lost_or_repeated(seed):
     is_on.clear()
     for site in sites:
         site.listen("state/#")
-    mesh.settle(8000)
+    mesh.run_until_quiet(8000)
     assert len(tried) > 100
     assert above.payloads == below.payloads == payloads
     states = [[site.retained(f"state/{n}") for n in range(3)] for site in sites]

@@ -49,7 +49,7 @@ def test_a_message_for_a_queue_elsewhere_waits_out_an_outage(mesh):
         mesh.right.publish("$queue/typo", b"2")
     mesh.right.boot()
     mesh.cable.weather.cut = False
-    mesh.settle()
+    mesh.run_until_quiet()
     assert numbers(consume(mesh.left, "$queue/jobs")) == [1]
 
 
@@ -65,7 +65,7 @@ def test_requests_from_any_node_are_shared_among_responders_on_all(mesh):
         )
         site.wake()
         mesh.run(400)
-    mesh.settle()
+    mesh.run_until_quiet()
     assert answers == [(n, b"%d" % n) for n in range(30)]
     assert [len(heard) for heard in served] == [10, 10, 10]
     assert depth(mesh) == 0
@@ -112,11 +112,11 @@ def test_a_large_message_is_lent_rejected_and_read_from_afar(mesh):
 def test_state_surveys_endpoints_and_replay_reach_other_nodes(mesh):
     mesh.left.publish("tank/level", b"7", retain=True)
     mesh.right.attempt(lambda: mesh.right.broker.messaging.record("door"))
-    mesh.settle()
+    mesh.run_until_quiet()
     assert numbers(consume(mesh.right, "$get/tank/+")) == [7]
     latest, endpoint = consume(mesh.right, "$latest/door"), consume(mesh.right, "$endpoint/e/door")
     mesh.left.publish("door", b"1")
-    mesh.settle()
+    mesh.run_until_quiet()
     replayed = consume(mesh.right, "$replay/all/door")
     assert numbers(latest) == numbers(endpoint) == numbers(replayed) == [1]
 
@@ -160,7 +160,7 @@ def test_get_waits_as_long_as_the_links_need(weather, within_ms):
         for topic, value in values.items():
             top.publish(topic, value, retain=True)
         assert get(bottom, "s/+", within_ms) == values
-        top.mesh.settle()
+        top.mesh.run_until_quiet()
     assert get(bottom, "none", within_ms) == {}
     assert [len(site.broker.node.hooks.services) for site in top.mesh.sites] == services
 
@@ -182,7 +182,7 @@ def test_get_answers_from_its_own_node_when_the_link_fails():
 
 def test_a_log_elsewhere_may_record_what_is_sent_to_a_queue(mesh):
     mesh.root.attempt(lambda: mesh.root.broker.messaging.record("$queue/>"))
-    mesh.settle()
+    mesh.run_until_quiet()
     mesh.left.publish("$queue/jobs", b"1")
-    mesh.settle()
+    mesh.run_until_quiet()
     assert numbers(consume(mesh.root, "$replay/all/$queue/jobs")) == [1]

@@ -64,10 +64,10 @@ def test_copies_of_retained_values_leave_a_vpn_its_quota():
     mesh.join(board, root, baud=115200)
     mesh.start()
     board.listen("$vpn/a/#")
-    mesh.settle()
+    mesh.run_until_quiet()
     for number in range(3):
         root.publish(f"$vpn/a/theirs/{number}", b"x", 1, True)
-    mesh.settle()
+    mesh.run_until_quiet()
     assert board.retained("$vpn/a/theirs/2") == b"x"
     kept = [board.broker.publish(f"$vpn/a/{number}", b"x", 1, True) for number in range(3)]
     assert kept == [True, True, False]
@@ -94,6 +94,6 @@ def test_a_birth_follows_its_will_across_a_link_that_was_down(will_qos, retain):
         board.attempt(lambda: board.broker.server.accept(Sink(), {}).feed(hello))
         mesh.run(5000)
     root.boot()
-    mesh.settle()
+    mesh.run_until_quiet()
     assert b"offline" in inbox.payloads and inbox.payloads[-1] == b"online"
     assert root.retained("state") == (b"online" if retain else None)

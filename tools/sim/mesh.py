@@ -187,7 +187,7 @@ class Mesh:
     def start(self) -> None:
         for site in self.sites:
             site.boot()
-        self.settle()
+        self.run_until_quiet()
 
     def is_quiet(self) -> bool:
         """Tell whether every child has joined, and no spool has anything left to send."""
@@ -198,7 +198,7 @@ class Mesh:
             for site in self.sites
         )
 
-    def settle(self, ms: int = 1000, patience_ms: int = 600_000) -> None:
+    def run_until_quiet(self, ms: int = 1000, patience_ms: int = 600_000) -> None:
         """Run until the mesh has been found quiet twice, `ms` apart."""
         was_quiet, deadline = False, self.timeline.now + patience_ms
         while self.timeline.now < deadline:
@@ -206,4 +206,4 @@ class Mesh:
             if was_quiet and self.is_quiet():
                 return
             was_quiet = self.is_quiet()
-        raise AssertionError("the mesh does not settle")
+        raise AssertionError("the mesh does not fall quiet")

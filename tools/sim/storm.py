@@ -12,7 +12,7 @@ _EVENT_FILTERS = "e/#", "e/+/x", "e/a/+", "e/a/x", "e/b/>", "e/c*/y", "e/b/y"
 _EVENT_TOPICS = [f"e/{first}/{second}" for first in ("a", "b", "cc") for second in "xy"]
 _STATE_TOPICS = [f"s/{number}" for number in range(5)]
 _STEPS = 120
-_FAULT_MS = 12000  # the longest outage
+_FAULT_MS = 12000  # No outage is longer than this.
 
 
 def storm(seed: int, nodes_max: int = 50) -> Counter[str]:
@@ -32,7 +32,7 @@ class _Storm:
         self.counts: Counter[str] = Counter()
         self.attempted: set[bytes] = set()
         self.acknowledged: list[tuple[str, bytes]] = []
-        self.values: dict[str, list[bytes]] = defaultdict(lambda: [b""])  # that each may end with
+        self.values: dict[str, list[bytes]] = defaultdict(lambda: [b""])  # Any of them may be last.
         depths: dict[Site, int] = {}
         for number in range(2 + int((nodes_max - 1) * chance.random() ** 3)):
             parents = [site for site in mesh.sites if depths[site] < 6]
@@ -56,7 +56,7 @@ class _Storm:
             filters = chance.sample(_EVENT_FILTERS, chance.randint(1, 3))
             site.listen(*filters, durable=True)
             subscriptions.append((site, list(site.inboxes)[-1], filters))
-        mesh.settle()
+        mesh.run_until_quiet()
 
         for cable in mesh.cables:
             weather = cable.weather
@@ -73,7 +73,7 @@ class _Storm:
                 site.boot()
         for cable in mesh.cables:
             cable.weather.cut, cable.weather.loss, cable.weather.damage = False, 0, 0
-        mesh.settle(4000)
+        mesh.run_until_quiet(4000)
         for site, name, filters in subscriptions:
             self._check_events(site.inboxes[name], filters)
         self._check_state()
@@ -156,8 +156,10 @@ class _Storm:
         sites = self.mesh.sites
         for site in sites:
             site.listen("s/#")
-        self.mesh.settle(4000)
+        self.mesh.run_until_quiet(4000)
         for topic, values in self.values.items():
-            held = {site.name: site.retained(topic) for site in sites}
-            assert len(set(held.values())) == 1, f"{topic} differs: {held}"
-            assert (held["n0"] or b"") in values, f"{topic} is {held['n0']!r}, not one of {values}"
+            found = {site.name: site.retained(topic) for site in sites}
+            assert len(set(found.values())) == 1, f"{topic} differs: {found}"
+            assert (found["n0"] or b"") in values, (
+                f"{topic} is {found['n0']!r}, not one of {values}"
+            )

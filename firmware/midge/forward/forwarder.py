@@ -1,62 +1,36 @@
 """One neighbour's spool and filters: a child's, the parent's or an upstream broker's.
 
 A message leaves the spool only when the neighbour has acknowledged it, and
-never goes back to the neighbour that it came from. The port moves the packets.
+never goes back to the neighbour that it came from. A NeighbourConnection moves the packets.
 
 What a durable subscriber wants waits through any outage, and so do Direct
 messages on their way up. Everything else is forgotten with the connection.
 """
-
-from struct import unpack
 
 from midge.compat import TYPE_CHECKING, const
 from midge.core.destination import DROP, KEEP, NOW
 from midge.core.subscriber import Subscriber
 from midge.errors import MidgeError, StoreError
 from midge.forward.interest import DIRECT, DURABLE, Interest, may_cross
-from midge.forward.stamp import PARENT, came_from, is_handed_back
+from midge.forward.stamp import PARENT, is_handed_back
 from midge.store.backlog import SKIP
 from midge.store.records import read_message
-from midge.topics.filters import EITHER, check_topic, compile_filter, is_exception, matches
+from midge.topics.filters import EITHER, compile_filter, is_exception, matches
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
-    from typing import Any, Protocol
+    from typing import Any
 
     from midge.core.destination import Destination
     from midge.core.node import Node
+    from midge.forward.connection import NeighbourConnection
     from midge.forward.state import StateTopics
     from midge.link.link import Link
     from midge.message import Message
 
-    class Port(Protocol):
-        merges: bool  # a wide filter is advertised in place of the narrower ones that it covers
-
-        def wake(self) -> None:
-            """Have the forwarder's work() called after the commit."""
-
-        def has_room(self, qos: int) -> bool:
-            """Tell whether it takes a held message (1), or anything else (0)."""
-
-        def forward(self, message: Message, held: bool) -> None:
-            """Send a message. Once a held one is acknowledged, release its number."""
-
-        def wants(self, compiled: bytes) -> bool:
-            """Tell whether this filter may be advertised at all."""
-
-        def advertise(self, compiled: bytes, level: int) -> None: ...
-
-        def sweep(self, done: bool) -> None:
-            """Bracket a pass over all filters. One that it leaves out is withdrawn."""
-
-        def ask_again(self, asker: Destination, compiled: bytes) -> None:
-            """Have the retained values that are not kept here sent again; all, with no filter."""
-
-
-LASTING = const(0x20)  # an option bit: the message outlives the connection
-GAP = b"$SYS/mesh/gap/"  # and the name of the node whose spool has missed messages
-_RELEASES_MAX = const(256)  # that a power cut may undo; a peer's marks make that harmless
-_HEAD_BYTES = const(61)  # of a PUBLISH with a long stamp, beyond its topic, route and properties
+LASTING = const(0x20)  # This option bit makes a message outlive the connection.
+GAP = b"$SYS/mesh/gap/"  # The last level names the node whose spool has missed messages.
+_RELEASES_MAX = const(256)  # A power cut may undo this many. A peer's marks make that harmless.
 
 
 def _tell_neighbours(destination: "Destination", compiled: bytes) -> None:
@@ -67,19 +41,18 @@ def _tell_neighbours(destination: "Destination", compiled: bytes) -> None:
 
 class Forwarder(Subscriber):
     online = False
-    port: "Port | None" = None
+    connection: "NeighbourConnection | None" = None
     interest: "Interest | None" = None
-    link: "Link | None" = None  # under the port, if that is a peer
+    link: "Link | None" = None  # Only a connection to another Midge node runs over a link.
     peer_name = b""
-    direct_mark: "Sequence[int]" = ()  # like the backlog's marks, but for Direct messages
-    # Filters for what the neighbour sends whether or not it is asked; None if it has not said.
+    # The neighbour sends what these filters match without being asked. None means unknown.
     unasked: "Sequence[bytes] | None" = None
-    overran = False  # the spool has missed messages, and so perhaps retained values
+    has_sent_gap = False  # The spool has missed messages, and so perhaps retained values.
     gap_options = LASTING | 1
     _state: "StateTopics | None" = None
-    connected_at = _delivered_to = 0  # sequence numbers
+    connected_at = _delivered_to = 0  # These are sequence numbers.
     _releases = 0
-    _saves_direct = False  # for the message being routed
+    _saves_direct = False  # pick() tells plan() this about the message that is being routed.
 
     def __init__(
         self, node: "Node", kind: bytes, name: bytes, settings: "dict[str, Any] | None"
@@ -97,9 +70,9 @@ class Forwarder(Subscriber):
         if _tell_neighbours not in node.hooks.on_interest:
             node.hooks.on_interest.append(_tell_neighbours)
         self.leads_up = settings is not None
-        self._node_name = node.name
-        self.hop = PARENT if self.leads_up else name  # in the route of what comes from it
-        self.deleted_at = self.backlog.newest  # for all that is known of what the spool holds
+        self.node_name = node.name.encode()
+        self.hop = PARENT if self.leads_up else name  # This names the neighbour in a stamp's route.
+        self.deleted_at = self.backlog.newest  # Any recovered message may be a deletion.
         settings = settings or {}
         self.backlog.quota = settings.get("quota", self.backlog.quota)
         self.set_when_full(settings.get("when_full", SKIP))
@@ -108,18 +81,18 @@ class Forwarder(Subscriber):
         if settings.get("state"):
             from midge.forward.state import StateTopics
 
-            self._state = StateTopics(self, settings["state"])
+            self._state = StateTopics(node.store, self.backlog, settings["state"])
         self.disconnect()
         for compiled in self.export:
             if not self.want(compiled, self.level(compiled)):
                 router.monitor.event("link/filter_refused", "no room to export %r" % compiled, True)
         router.neighbours.append(self)
 
-    def connect(self, port: "Port", delivered_to: int = 0) -> None:
+    def connect(self, connection: "NeighbourConnection", delivered_to: int = 0) -> None:
         """Start sending, after the messages that the neighbour is known to have."""
         self.disconnect()
-        self.port, self.online = port, True
-        self.interest = Interest(self, port)
+        self.connection, self.online = connection, True
+        self.interest = Interest(self, connection)
         self.connected_at, self._delivered_to = self.router.store.last_seq(), delivered_to
         self.rewind()
 
@@ -129,7 +102,7 @@ class Forwarder(Subscriber):
         for compiled, _, level in list(self.router.trie.filters(self.id)):
             if level != DURABLE:
                 self.want(compiled, 0)
-        self.port = None  # last, as a peer repeats all this until it has been done
+        self.connection = None  # This comes last, as a peer repeats the call while it is set.
 
     def remove(self) -> None:
         super().remove()
@@ -151,13 +124,6 @@ class Forwarder(Subscriber):
             return False
         return True
 
-    def carries(self, message: "Message") -> bool:
-        """Tell whether a message is within the limits that a peer stated when they last met."""
-        packet_bytes, buffer_bytes, topic_bytes, levels = unpack("<4I", self.backlog.settings)
-        head = _HEAD_BYTES + len(message.topic) + len(message.stamp) + len(message.properties)
-        fits = message.size <= packet_bytes and head <= buffer_bytes
-        return fits and check_topic(message.topic, topic_bytes, levels)
-
     def release(self, seq: int) -> None:
         """Let go of a message. A long drain does not wait for a commit after every window."""
         self._releases = (self._releases + 1) % _RELEASES_MAX
@@ -165,7 +131,7 @@ class Forwarder(Subscriber):
         self.wake()
 
     def has_delivered(self, seq: int) -> bool:
-        """Tell whether the spool holds nothing up to this number."""
+        """Tell whether every message up to this number has left the spool."""
         backlog = self.backlog
         is_sent = backlog.cursor.seq >= min(seq, backlog.newest)
         return is_sent and not (backlog.flight and min(backlog.flight) <= seq)
@@ -175,25 +141,22 @@ class Forwarder(Subscriber):
         self.wake()
 
     def wake(self) -> None:
-        if self.port:
-            self.port.wake()
+        if self.connection:
+            self.connection.wake()
 
     def starve(self) -> bool:
-        return True  # Only Direct messages go out unstored, and the peer sees to its own stream.
+        return True  # Only Direct messages go out unstored, and the connection closes itself.
 
     def pick(self, message: "Message", options: int, origin: object) -> "Destination | None":
         self._saves_direct = self.leads_up and options & LASTING > 0
         is_wanted = origin is not self and (self.online or options & LASTING)
         if not (is_wanted and may_cross(message.topic)):
             return None
-        is_peer = message.is_repair and self.backlog.settings
-        if is_peer and (self.leads_up or came_from(message, self.hop)):
-            peer: Any = self.port
-            if peer:  # It is offered instead, as the neighbour may have a newer value.
-                peer.reconciler.offer(message.topic)
-                peer.wake()
-            return None
-        return self
+        return None if message.is_repair and self.offer_instead(message) else self
+
+    def offer_instead(self, repair: "Message") -> bool:
+        """Offer a repaired retained value in place of sending it, or return False."""
+        return False
 
     def plan(self, message: "Message", qos: int) -> int:
         backlog = self.backlog
@@ -201,7 +164,7 @@ class Forwarder(Subscriber):
             return KEEP
         is_large = message.first_chunk or message.size > 2 * self.router.limits.buffer_bytes
         if self.link and message.topic.startswith(b"$SYS/node/") and not is_large:
-            return NOW  # ahead of the spool, or a node that is catching up would seem silent
+            return NOW  # Behind the spool, a node that is catching up would seem silent.
         if not (self._saves_direct or message.retain):
             return super().plan(message, 0)
         # A refusal could put what is in flight behind a retained value, and so undo it.
@@ -212,11 +175,10 @@ class Forwarder(Subscriber):
 
     def tombstone(self, message: "Message") -> int:
         self.deleted_at = self.router.store.last_seq() + 1
-        # Peers set the backlog's settings when they first meet; a stranger has nothing to forget.
-        return LASTING | 1 if self.backlog.settings and not self.hides(message.topic) else 0
+        return 0
 
     def gap_topic(self) -> bytes:
-        return GAP + self._node_name.encode()
+        return GAP + self.node_name
 
     def lose(self, cause: str, topic: bytes, is_guaranteed: bool) -> None:
         """Record a message that was wanted beyond the link, and will not get there."""
@@ -226,8 +188,13 @@ class Forwarder(Subscriber):
         self.router.losses.save()
 
     def ask_for_retained(self, asker: "Destination", compiled: bytes) -> None:
-        if self.port and asker is not self and may_cross(compiled) and compiled[:1] != b"\xfe":
-            self.port.ask_again(asker, compiled)
+        if (
+            self.connection
+            and asker is not self
+            and may_cross(compiled)
+            and compiled[:1] != b"\xfe"
+        ):
+            self.connection.ask_again(asker, compiled)
 
     def take_retained(self, message: "Message") -> None:
         """Decide whether a value from the neighbour gets a copy here."""
@@ -256,21 +223,22 @@ class Forwarder(Subscriber):
         return is_excepted or not may_cross(topic)
 
     def has_room(self, qos: int) -> bool:
-        return self.port is not None and self.port.has_room(qos)
+        return self.connection is not None and self.connection.has_room(qos)
 
     def deliver(self, message: "Message", options: int) -> None:
-        assert self.port
-        self.port.forward(message, False)
+        assert self.connection
+        self.connection.forward(message, False)
 
     def work(self) -> bool:
         router, backlog = self.router, self.backlog
         for _ in range(router.limits.turn_records):
-            port = self.port
+            connection = self.connection
             if self.interest and self.has_room(0) and self.interest.step():
                 continue
             is_pruning = self.interest and self.interest.prune()
-            has_room = port and port.has_room(1) and not backlog.window_is_full(router.store.window)
-            if not (port and has_room and backlog.unread()):
+            has_room = connection and connection.has_room(1)
+            has_room = has_room and not backlog.window_is_full(router.store.window)
+            if not (connection and has_room and backlog.unread()):
                 if is_pruning:
                     continue
                 return False
@@ -280,7 +248,7 @@ class Forwarder(Subscriber):
             if record:
                 message = read_message(record, router.clock)
                 if self._is_due(message, backlog.options):
-                    port.forward(message, True)
+                    connection.forward(message, True)
                 else:
                     backlog.release(message.seq)
         return True
@@ -293,10 +261,10 @@ class Forwarder(Subscriber):
             self.lose("dropped/link_down", message.topic, options & 3 > 0)
             return False
         if message.topic.startswith(GAP) and not message.stamp:
-            self.overran = True
-        is_weak = message.retain and is_handed_back(message)
-        if is_weak and not self.router.retainer.get(message.own().topic):
-            return False  # deleted while it waited
+            self.has_sent_gap = True
+        may_be_old = message.retain and is_handed_back(message)
+        if may_be_old and not self.router.retainer.get(message.own().topic):
+            return False  # The value was deleted while it waited.
         if self._state and self._state.is_superseded(message):
             self.router.monitor.count("dropped/superseded")
             return False

@@ -1,8 +1,8 @@
 """Tells one neighbour which filters are wanted on this side of it.
 
-What it was told is not remembered, as the trie already holds the
-answer: a changed filter is looked up again and its verdict sent. Where the port merges,
-a filter that a wider one covers is withdrawn, but only once the wider one has been sent.
+What the neighbour was told is not remembered, as the trie has the answer: a changed filter is
+looked up again, and its level is sent. Where the connection merges filters, one that a wider
+one covers is withdrawn, but only once the wider one has been sent.
 
 A copy of one of the neighbour's retained values goes with the last filter that kept it fresh.
 """
@@ -15,17 +15,28 @@ from midge.topics.covers import covers
 from midge.topics.filters import is_exact, is_exception, matches
 
 if TYPE_CHECKING:
-    from collections.abc import Iterator
+    from collections.abc import Iterator, Sequence
+    from typing import Protocol
 
-    from midge.forward.forwarder import Forwarder, Port
+    from midge.core.router import Router
+    from midge.forward.connection import NeighbourConnection
     from midge.message import Message
 
-# How much a filter is wanted. 0 is not at all.
+    class Neighbour(Protocol):
+        id: int
+        router: Router
+        hop: bytes
+        unasked: Sequence[bytes] | None
+
+        def drop_copy(self, topic: bytes) -> None: ...
+
+
+# A filter's level says how much it is wanted. Level 0 withdraws it.
 DIRECT = const(1)
-CONNECTED = const(2)  # Guaranteed, while the link is up
+CONNECTED = const(2)  # Guaranteed messages are wanted, but only while the link is up.
 DURABLE = const(3)
 
-_CHANGES_MAX = const(32)  # beyond these, a full pass is as quick
+_CHANGES_MAX = const(32)  # With more changes than this, a full pass is as quick.
 
 
 def may_cross(topic: bytes) -> bool:
@@ -42,24 +53,22 @@ def is_anchored(compiled: bytes) -> bool:
 
 
 class Interest:
-    """Lives as long as one connection, and starts with a full pass."""
+    """It lasts as long as one connection, and starts with a pass over all filters."""
 
     _must_prune = False
     _pruning: "Iterator[memoryview] | None" = None
 
-    def __init__(self, forwarder: "Forwarder", port: "Port") -> None:
-        self._forwarder = forwarder
-        self._router = forwarder.router
-        self._port = port
-        self._changes: list[bytes] | None = None  # None: everything
+    def __init__(self, neighbour: "Neighbour", connection: "NeighbourConnection") -> None:
+        self._neighbour, self._router, self._connection = neighbour, neighbour.router, connection
+        self._changes: list[bytes] | None = None  # None asks for a full pass.
         self._steps: Iterator[None] | None = None
         self._last = (b"", 0)
-        self._hiding: dict[bytes, None] = {}  # filters that were sent in place of narrower ones
+        self._hiding: dict[bytes, None] = {}  # These were sent in place of narrower filters.
         self._has_hurried = False
 
     def changed(self, compiled: bytes) -> None:
         """Have a filter looked up again, or all of them if it is empty."""
-        changes, self._changes = self._changes, None  # which is right, too, if the heap runs out
+        changes, self._changes = self._changes, None  # A MemoryError then leads to a full pass.
         if changes is not None and compiled:
             if self._concerns(compiled) and compiled not in changes:
                 changes.append(compiled)
@@ -67,15 +76,15 @@ class Interest:
                 self._changes = changes
         self._has_hurried = False
         if self._changes != []:
-            self._port.wake()
+            self._connection.wake()
 
     def hurry(self) -> None:
         """Send new filters at once, and leave the withdrawals to step()."""
         if self._changes and not self._has_hurried:
             self._has_hurried = True
             for compiled in self._changes:
-                if self._port.has_room(0):
-                    self._settle(compiled, False)
+                if self._connection.has_room(0):
+                    self._advertise(compiled, False)
 
     def is_idle(self) -> bool:
         return not self._steps and self._changes == []
@@ -92,7 +101,7 @@ class Interest:
 
     def keeps_fresh(self, message: "Message") -> bool:
         """Tell whether the neighbour will say when a retained value of its own side changes."""
-        topic, unasked = message.topic, self._forwarder.unasked
+        topic, unasked = message.topic, self._neighbour.unasked
         if unasked is None or any(matches(compiled, topic) for compiled in unasked):
             return True
         filters = self.matching(topic)
@@ -114,35 +123,41 @@ class Interest:
     def _drop_if_stale(self, topic: bytes) -> None:
         retainer = self._router.retainer
         message = retainer.get(topic)
-        if message and came_from(message, self._forwarder.hop) and not self.keeps_fresh(message):
+        if message and came_from(message, self._neighbour.hop) and not self.keeps_fresh(message):
             self._router.store.retained.lacks_copies |= bool(self.matching(topic))
-            self._forwarder.drop_copy(topic)
+            self._neighbour.drop_copy(topic)
 
     def _concerns(self, compiled: bytes) -> bool:
-        return not is_exception(compiled) and may_cross(compiled) and self._port.wants(compiled)
+        return (
+            not is_exception(compiled) and may_cross(compiled) and self._connection.wants(compiled)
+        )
 
     def _run(self) -> "Iterator[None]":
         wide = self._changes.pop(0) if self._changes else b""
         if wide:
-            self._settle(wide, False)
+            self._advertise(wide, False)
         else:
             self._changes, self._hiding, self._last = [], {}, (b"", 0)
-            self._port.sweep(False)
-        if not wide or wide in self._hiding or (self._port.merges and self._may_cover_others(wide)):
+            self._connection.mark_pass(False)
+        if (
+            not wide
+            or wide in self._hiding
+            or (self._connection.merges and self._may_cover_others(wide))
+        ):
             self._hiding.pop(wide, None)
             for number in list(self._router.destinations):
-                # A list of them would be strewn over the whole heap, and leave no gap for a frame.
+                # A list of the filters would be strewn over the heap, and leave no gap for a frame.
                 for narrow in self._router.trie.newest_first(number):
                     if not wide or (narrow != wide and covers(wide, narrow)):
-                        self._settle(narrow, bool(wide))
+                        self._advertise(narrow, bool(wide))
                     yield
         if wide:
-            self._settle(wide, True)
+            self._advertise(wide, True)
         else:
-            self._port.sweep(True)
+            self._connection.mark_pass(True)
         if wide and is_exact(wide):
             self._drop_if_stale(wide)
-        elif self._forwarder.unasked is not None and not (wide and wide in self.matching(wide)):
+        elif self._neighbour.unasked is not None and not (wide and wide in self.matching(wide)):
             self._must_prune = True
 
     def _may_cover_others(self, wide: bytes) -> bool:
@@ -152,23 +167,23 @@ class Interest:
         stem = wide[: wide.replace(b"\xfd", b"\xfc").find(b"\xfc") + 1].rfind(b"/") + 1
         return node > 0 and len(tree.path(tree.nodes.words[node + PARENT])) >= stem
 
-    def _settle(self, compiled: bytes, may_be_known: bool) -> None:
+    def _advertise(self, compiled: bytes, may_be_known: bool) -> None:
         if self._concerns(compiled):
             wanted = self.matching(compiled)
             widest, level = compiled, wanted.get(compiled, 0)
-            for other, other_level in wanted.items() if self._port.merges else ():
+            for other, other_level in wanted.items() if self._connection.merges else ():
                 if 0 < level <= other_level and covers(other, widest):
                     widest, level = other, other_level
             if (widest, level) != self._last and (level or may_be_known):
                 self._last = widest, level
-                self._port.advertise(widest, level)
+                self._connection.advertise(widest, level)
             if widest != compiled:
                 self._hiding[widest] = None
                 if may_be_known:
-                    self._port.advertise(compiled, 0)
+                    self._connection.advertise(compiled, 0)
 
     def matching(self, compiled: bytes) -> "dict[bytes, int]":
-        """Return the levels of the filters that match this one's text, as all that cover it do."""
+        """Return the levels of the filters that match this text. They include all that cover it."""
         trie, wanted = self._router.trie, {}
         tree, cells = trie.tree, trie.cells.words
         for step in range(0, tree.walk(compiled, 0, len(compiled)), 2):
@@ -185,8 +200,8 @@ class Interest:
 
     def _level(self, compiled: bytes, hit: int) -> int:
         destination = self._router.destinations.get(hit >> 8)
-        if not destination or destination is self._forwarder or not destination.spreads:
+        if not destination or destination.id == self._neighbour.id or not destination.spreads:
             return 0
-        if destination in self._router.neighbours:  # its tag is the level that it asked for
+        if destination in self._router.neighbours:  # A neighbour's tag is the filter's level.
             return (self._router.trie.get(compiled, destination.id) or (0, 0))[1]
         return DIRECT if not hit & 3 else DURABLE if destination.backlog.kind else CONNECTED

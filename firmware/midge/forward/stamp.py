@@ -15,15 +15,15 @@ if TYPE_CHECKING:
     from midge.core.node import Node
     from midge.message import Message
 
-PARENT = b".."  # its name in a route
-UPSTREAM = b"@"  # starts the name of an upstream broker
+PARENT = b".."  # This stands for the parent in a route.
+UPSTREAM = b"@"  # This starts the name of an upstream broker.
 
-_STAMP = const("<IIIHI")  # boot id, uptime, date, the sequence number's low and high parts
+_STAMP = const("<IIIHI")  # It packs boot id, uptime, date, and a sequence number in two parts.
 _ROUTE_AT = const(18)
-_HOP = const("<BIHI")  # QoS, then the sender's own boot id and sequence number for the message
+_HOP = const("<BIHI")  # It packs the QoS, then the sender's own boot id and sequence number.
 _HOP_BYTES = const(11)
 _STAMP_BYTES_MAX = const(255)
-_ZERO = const(0x80)  # of a signed step
+_ZERO = const(0x80)  # This is added to a signed step, so that it fits a byte.
 
 
 def make(boot: int, uptime: int, date: int, seq: int, route: bytes) -> bytes:
@@ -72,7 +72,7 @@ def is_handed_back(message: "Message") -> bool:
     return PARENT in route[route.count(PARENT) :]
 
 
-if not ON_MICROPYTHON:  # only a host spells stamps out, and a board is spared the code
+if not ON_MICROPYTHON:  # Only a host spells stamps out, so a board is spared the code.
     import time
 
     from midge.clock import EPOCH
@@ -94,13 +94,13 @@ class Coder:
     """One direction of a peer connection. A stamp that is close to the last takes three bytes."""
 
     def __init__(self) -> None:
-        self._source = (-1, 0, 0, b"")  # sender's boot id; origin's boot id, boot date and route
-        self._counts = (0, 0, 0)  # sender's sequence number; origin's, and its uptime
+        self._source = (-1, 0, 0, b"")  # Sender's boot id; origin's boot id, boot date and route.
+        self._counts = (0, 0, 0)  # Sender's sequence number; origin's number and uptime.
 
-    def encode(self, message: "Message", clock: "Clock", qos: int, held: bool) -> bytes:
+    def encode(self, message: "Message", clock: "Clock", qos: int, spooled: bool) -> bytes:
         boot, uptime, date, seq, route = read(message, clock)
         last_hop, last_seq, last_uptime = self._counts
-        hop_boot, hop = (message.boot, message.seq) if held else (clock.boot, last_hop)
+        hop_boot, hop = (message.boot, message.seq) if spooled else (clock.boot, last_hop)
         seq = seq if message.qos else last_seq
         source = hop_boot, boot, date and date - uptime, route
         is_same = source == self._source

@@ -10,17 +10,17 @@ from midge.topics.filters import EITHER, compile_filter
 from midge.topics.trie import Trie
 
 if TYPE_CHECKING:
-    from midge.forward.forwarder import Forwarder
     from midge.message import Message
+    from midge.store.backlog import Backlog
+    from midge.store.store import Store
 
-_TOPICS_MAX = const(64)  # that are noted at once; further ones send every value
-_STRIDE = const(4)  # records looked at in one step, so that looking outruns publishing
+_TOPICS_MAX = const(64)  # Topics beyond this many send every value.
+_STRIDE = const(4)  # A step reads this many records, so that looking ahead outruns publishing.
 
 
 class StateTopics:
-    def __init__(self, forwarder: "Forwarder", texts: "list[str]") -> None:
-        self._backlog = forwarder.backlog
-        self._cursor = forwarder.router.store.cursor(self._backlog.cursor.seq)
+    def __init__(self, store: "Store", backlog: "Backlog", texts: "list[str]") -> None:
+        self._backlog, self._cursor = backlog, store.cursor(backlog.cursor.seq)
         self._newest: dict[bytes, int] = {}
         self._filters = Trie()
         for text in texts:

@@ -6,9 +6,11 @@ from midge.compat import ON_MICROPYTHON, TYPE_CHECKING, const
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
-    from typing import Any
+    from typing import Any, TypeAlias
 
     from midge.io.loop import Loop
+
+    Action: TypeAlias = Callable[[], object]
 
 _READ = const(1)
 _WRITE = const(4)
@@ -21,7 +23,7 @@ class Alarm:
         self._loop = loop
         self._event = asyncio.Event()
         self.ring = self._event.set
-        self._cancellers: dict[tuple[Any, int], Callable[[], object]] = {}
+        self._cancellers: dict[tuple[object, int], Action] = {}
         loop.on_change = self._follow
         for stream, (_, events) in loop.watched.items():
             self._follow(stream, events)
@@ -30,7 +32,7 @@ class Alarm:
         self._event.clear()
         if not timeout_ms:
             return await asyncio.sleep(0)
-        # Not wait_for(), which loses a cancellation that comes together with a ring.
+        # wait_for() would lose a cancellation that comes together with a ring.
         timer = asyncio.create_task(self._ring_after(timeout_ms))
         try:
             await self._event.wait()
@@ -46,7 +48,7 @@ class Alarm:
         while self._cancellers:
             self._cancellers.popitem()[1]()
 
-    def _follow(self, stream: "Any", events: int) -> None:
+    def _follow(self, stream: object, events: int) -> None:
         # Both directions start again, as MicroPython forgets a stream when one waiter is cancelled.
         for direction in (_READ, _WRITE):
             if (stream, direction) in self._cancellers:
@@ -58,19 +60,19 @@ class Alarm:
 
 if ON_MICROPYTHON:
 
-    def _ring_when_ready(stream: "Any", direction: int, ring: "Any") -> "Iterator[None]":
-        queue = getattr(asyncio, "core")._io_queue  # noqa: B009 - private, and in no stub
+    def _ring_when_ready(stream: object, direction: int, ring: "Action") -> "Iterator[None]":
+        queue = getattr(asyncio, "core")._io_queue  # noqa: B009 - It is private, and in no stub.
         while True:
             yield queue.queue_read(stream) if direction == _READ else queue.queue_write(stream)
             ring()
 
-    def _listen(stream: "Any", direction: int, ring: "Any") -> "Callable[[], object]":
+    def _listen(stream: "Any", direction: int, ring: "Action") -> "Action":
         watcher: Any = _ring_when_ready(stream, direction, ring)
         return asyncio.create_task(watcher).cancel
 
 else:
 
-    def _listen(stream: "Any", direction: int, ring: "Any") -> "Callable[[], object]":
+    def _listen(stream: "Any", direction: int, ring: "Action") -> "Action":
         loop = asyncio.get_running_loop()
         if direction == _READ:
             loop.add_reader(stream, ring)

@@ -12,7 +12,7 @@ _READ, _WRITE = 1, 4
 
 
 class Loop:
-    """See loop.py."""
+    """It has the methods of the Loop in loop.py."""
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
@@ -38,7 +38,7 @@ class Loop:
         self._ready = []
         if self.watched:
             self._ready = self._selector.select(timeout_ms / 1000)
-        elif timeout_ms:  # Windows cannot select on nothing
+        elif timeout_ms:  # Windows cannot select on nothing.
             time.sleep(timeout_ms / 1000)
         self._clock.update()
 

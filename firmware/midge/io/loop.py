@@ -15,12 +15,12 @@ class Loop:
     def __init__(self, clock: "Clock") -> None:
         self._clock = clock
         self._poll: Any = select.poll()
-        self.watched: dict[Any, tuple[Callable[[int], object], int]] = {}
-        self.on_change: Callable[[Any, int], object] | None = None
-        self._ready: list[Any] = []  # streams and their events, with room for all that are watched
+        self.watched: dict[object, tuple[Callable[[int], object], int]] = {}
+        self.on_change: Callable[[object, int], object] | None = None
+        self._ready: list[Any] = []  # Streams alternate with events, and every stream has room.
         self._ready_end = 0
 
-    def watch(self, stream: "Any", on_ready: "Callable[[int], object]", events: int = 1) -> None:
+    def watch(self, stream: object, on_ready: "Callable[[int], object]", events: int = 1) -> None:
         """Call on_ready(events) whenever stream can be read (1), written (4) or has failed."""
         if len(self._ready) <= 2 * len(self.watched):
             self._ready += None, 0
@@ -29,7 +29,7 @@ class Loop:
         if self.on_change:
             self.on_change(stream, events)
 
-    def forget(self, stream: "Any") -> None:
+    def forget(self, stream: object) -> None:
         """Stop watching. Do this before closing the stream."""
         if self.watched.pop(stream, None):
             self._poll.unregister(stream)
@@ -41,7 +41,7 @@ class Loop:
         if self._ready_end and self._ready[self._ready_end - 2] is not None:
             # A handler raised. Those after it go first, or one that always does would starve them.
             return self._clock.update()
-        # Noted first and handled later, as ipoll() does not survive a change to what it watches.
+        # Streams are handled later, as ipoll() does not survive a change to what it watches.
         self._ready_end = 0
         for entry in self._poll.ipoll(timeout_ms):
             self._ready[self._ready_end] = entry[0]

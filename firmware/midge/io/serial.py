@@ -51,9 +51,9 @@ class SerialCarrier:
         self._source: Any = source  # The stubs of the three runtimes' streams disagree.
         self._sink: Any = sink
         self._readable: Any = select.poll()
-        self._readable.register(source, _READ)
+        self._readable.register(self._source, _READ)
         self._writable: Any = select.poll()
-        self._writable.register(sink, _WRITE)
+        self._writable.register(self._sink, _WRITE)
         self._byte = bytearray(1)
         self._inbox = memoryview(bytearray(_TURN_BYTES))
         self._wait_ms = 0

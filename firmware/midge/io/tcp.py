@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from typing import Any
 
     from midge.compat import Buffer
+    from midge.io.hostloop import Socket as Connected  # It has the methods of MicroPython's.
     from midge.io.loop import Loop
     from midge.mqtt.outbox import Stream
     from midge.mqtt.server import Server
@@ -24,8 +25,8 @@ else:
 _READ = const(1)
 _WRITE = const(4)
 _IPPROTO_TCP = const(6)
-_TCP_NODELAY = getattr(socket, "TCP_NODELAY", 1)  # the unix port has no name for it
-_STRANGERS = const(3)  # that a board takes at once beyond its limit of clients
+_TCP_NODELAY = getattr(socket, "TCP_NODELAY", 1)  # The unix port has no name for it.
+_EXTRA_CONNECTIONS = const(3)  # A board accepts this many at once beyond its limit of clients.
 _TURN_TO_SPEAK_MS = const(1000)
 
 
@@ -47,7 +48,7 @@ def free_sockets(most: int) -> int:
 
 
 class TcpStream:
-    def __init__(self, listener: "Listener", sock: "Any") -> None:
+    def __init__(self, listener: "Listener", sock: "Connected") -> None:
         sock.setblocking(False)
         sock.setsockopt(_IPPROTO_TCP, _TCP_NODELAY, 1)
         self._listener = listener
@@ -85,7 +86,7 @@ class TcpStream:
             elif count == 0 or not events & _READ:
                 self._client.close()
 
-    def _read(self, held: bytes) -> "Any":
+    def _read(self, held: bytes) -> "int | None":
         """Return the count of bytes: 0 if the peer has gone, and None if there are none yet."""
         try:
             return self._socket.readinto(self._inbox[len(held) :] if held else self._inbox)
@@ -94,11 +95,10 @@ class TcpStream:
 
 
 class Listener:
-    guard: "Callable[[Any], Stream] | None" = None  # between a stream and its socket
-    _lingering: "Any" = None
+    guard: "Callable[[Any], Stream] | None" = None  # It wraps each socket's output.
+    _lingering: "Connected | None" = None
     _lingering_output: "Stream | None" = None
-    _lingers_to = 0  # uptime
-    _accepted_at = 0
+    _lingers_to = _accepted_at = 0  # The first is an uptime, and the second a time in ticks.
 
     def __init__(self, loop: "Loop", server: "Server", settings: "dict[str, Any]") -> None:
         if settings.get("vpn") and not server.gate:
@@ -144,7 +144,7 @@ class Listener:
             self._socket.close()
             self._socket = None
 
-    def linger(self, sock: "Any", output: "Stream | None" = None) -> None:
+    def linger(self, sock: "Connected | None", output: "Stream | None" = None) -> None:
         """Close a socket once its peer has, or in a second or two. Only one at a time waits.
 
         Closing it with input on the way would send a reset, which destroys the DISCONNECT.
@@ -161,7 +161,7 @@ class Listener:
         node = self.server.node
         try:
             if node.clock.uptime > self._lingers_to or (
-                events and not self._lingering.readinto(node.inbox)
+                events and self._lingering and not self._lingering.readinto(node.inbox)
             ):
                 self.linger(None)
         except OSError:
@@ -169,7 +169,8 @@ class Listener:
 
     def _on_ready(self, events: int) -> None:
         node = self.server.node
-        is_crowded = self.guard and len(self.server.clients) >= node.limits.clients + _STRANGERS
+        extra = len(self.server.clients) - node.limits.clients
+        is_crowded = self.guard and extra >= _EXTRA_CONNECTIONS
         if is_crowded and 0 <= ticks_diff(node.clock.now, self._accepted_at) < _TURN_TO_SPEAK_MS:
             return  # When all devices restart, the rest wait in the backlog, which takes no heap.
         sock, self._accepted_at = None, node.clock.now
@@ -179,6 +180,6 @@ class Listener:
         except (OSError, MemoryError) as error:
             self.server.node.monitor.count("refused/accept_failed")
             if getattr(error, "errno", 0) not in (errno.EAGAIN, errno.ECONNABORTED):
-                self.server.make_room()  # the stack is out of sockets, or the heap is full
+                self.server.make_room()  # The stack is out of sockets, or the heap is full.
             if sock:
                 sock.close()

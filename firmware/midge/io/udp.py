@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from midge.core.node import Node
     from midge.io.loop import Loop
     from midge.link.link import Link
+    from midge.link.switchboard import Address
 
     class Settings(TypedDict, total=False):
         host: str
@@ -34,15 +35,15 @@ def open_links(
     (_listen if "keys" in settings else _call)(node, loop, settings, attach)
 
 
-def _look_up(host: str, port: int) -> object:
+def _look_up(host: str, port: int) -> "Address":
     return socket.getaddrinfo(host, port, socket.AF_INET, socket.SOCK_DGRAM)[0][-1]
 
 
 class _Socket:
     frame_bytes = FRAME_BYTES
-    receive: "Callable[[bytes, object, int], object]"
+    receive: "Callable[[bytes, Address, int], object]"
 
-    def __init__(self, node: "Node", loop: "Loop", address: object = None) -> None:
+    def __init__(self, node: "Node", loop: "Loop", address: "Address" = None) -> None:
         self._node = node
         self._links: list[Link] = []
         self._socket: Any = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
@@ -57,7 +58,7 @@ class _Socket:
         self._links.append(link)
         return link
 
-    def sendto(self, datagram: bytes, address: object) -> None:
+    def sendto(self, datagram: bytes, address: "Address") -> None:
         try:
             if address:
                 self._socket.sendto(datagram, address)
@@ -89,7 +90,7 @@ def _call(
     from midge.link.caller import Caller
 
     sock, next_look_up = _Socket(node, loop), 0
-    address: object = None
+    address: Address = None
     if node.limits.send_bytes < 512:  # A small heap soon has no gaps for the copies of long frames.
         sock.frame_bytes = _SHORT_FRAME_BYTES
 
@@ -123,7 +124,7 @@ def _listen(
     own_address = _look_up(settings.get("host", "0.0.0.0"), settings.get("port", _PORT))
     sock, quiet_until = _Socket(node, loop, own_address), 0
 
-    def complain(name: bytes, address: object) -> None:
+    def complain(name: bytes, address: "Address") -> None:
         nonlocal quiet_until
         if node.clock.uptime < quiet_until:
             return node.monitor.count("link/wrong_key")

@@ -15,7 +15,7 @@ from midge.link.sealed import (
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-_SILENCE_MS = const(1100)  # two of the link's probes unanswered
+_SILENCE_MS = const(1100)  # In this time, two of the link's probes have gone unanswered.
 _KNOCK_MS = const(300)
 
 
@@ -30,7 +30,7 @@ class Caller(SealedLink):
     ) -> None:
         super().__init__(name, key, send, frames, frame_bytes)
         self._own_name = name
-        self._knock_at: int | None = None  # when the wait for the next knock began
+        self._knock_at: int | None = None  # The wait for the next knock began at this time.
         self._knock_after = _KNOCK_MS
 
     def feed(self, datagram: bytes, now: int) -> None:

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from midge.compat import Buffer
 
     class Sink(Protocol):
-        """What sits on a channel. An MQTT connection is one."""
+        """The user of a channel, such as an MQTT connection."""
 
         def feed(self, data: bytes) -> None: ...
         def writable(self) -> None: ...
@@ -28,32 +28,32 @@ if TYPE_CHECKING:
 
 
 # A frame starts with one of these, or with the number of the channel whose bytes it carries.
-_HELLO = const(0xF0)  # asks for an answer
+_HELLO = const(0xF0)  # A hello asks for an answer, and a welcome does not.
 _WELCOME = const(0xF1)
 _ACK = const(0xF2)
-_FIRST_CLIENT = const(0x22)  # 0x21 is the peer channel
+_FIRST_CLIENT = const(0x22)  # Channel 0x21 is for the peers themselves.
 _LAST_CLIENT = const(0x5F)
 
-_GREETING = const("<BIIHB")  # kind, my nonce, yours, bytes a frame, frames in flight
+_GREETING = const("<BIIHB")  # Kind, sender's nonce, receiver's nonce, frame size, window.
 _GREETING_BYTES = const(12)
-_HEADER = const("<BHHH")  # kind, sequence number, next one expected, bit map of later ones held
+_HEADER = const("<BHHH")  # Kind, sequence number, next one expected, bit map of early frames.
 _HEADER_BYTES = const(7)
 _CRC_BYTES = const(4)
 _SEQUENCE = const(0xFFFF)
-_NONCE = const(0x7FFFFFF)  # keeps a checksum's seed a small integer on a board
+_NONCE = const(0x7FFFFFF)  # This keeps a checksum's seed a small integer on a board.
 
-_PROBE_MS = const(500)  # of silence before a hello
-_RESEND_MS = const(1500)  # the longest that backing off delays a resend
+_PROBE_MS = const(500)  # A hello follows this long a silence.
+_RESEND_MS = const(1500)  # Backing off delays a resend by at most this.
 _DEAD_MS = const(6000)
-_FUTILE_RESENDS = const(24)  # in a row, after which the link starts again
+_FUTILE_RESENDS = const(24)  # The link starts again after this many resends in a row.
 
-# A queued frame is a list of these. TURN counts transmissions, and so orders them.
+# A queued frame is a list with these indexes. ORDER counts transmissions, or is one of two states.
 _NUMBER = const(0)
 _DATA = const(1)
-_TURN = const(2)
-_SENT_AT = const(3)  # None once resent, as its round trip is then ambiguous
-_WAITING = const(0)  # a TURN: not sent yet, or lost
-_ARRIVED = const(-1)  # a TURN
+_ORDER = const(2)
+_SENT_AT = const(3)  # It is None after a resend, as the round trip is then ambiguous.
+_WAITING = const(0)  # The frame has not been sent yet, or was lost.
+_ARRIVED = const(-1)
 
 
 class Channel:
@@ -62,7 +62,7 @@ class Channel:
     def __init__(self, link: "Link", number: int, sink: "Sink | None") -> None:
         self.link = link
         self.number = number
-        self.sink = sink  # None once closed at this end
+        self.sink = sink  # It is None once this end has closed the channel.
 
     def write(self, buffer: "Buffer", count: int) -> int:
         """Take what fits. After a short count, sink.writable() says when there is room."""
@@ -78,14 +78,14 @@ class Channel:
 class Link:
     """One end of a link, which takes at most `frames` frames of `frame_bytes` at a time."""
 
-    name: "bytes | None" = None  # of the far end, where the carrier has proved it
-    trusted = False  # a cable, which offers the REPL anyway
-    slack_ms = 5  # added to the measured round trip before a resend
+    name: "bytes | None" = None  # The far end has this name, if the carrier has proved it.
+    trusted = False  # A cable is trusted, as it offers the REPL anyway.
+    slack_ms = 5  # A resend waits this much longer than the measured round trip.
     on_up: "Callable[[Link], None] | None" = None
-    on_channel: "Callable[[Channel], Sink | None] | None" = None  # opened by the far end
+    on_channel: "Callable[[Channel], Sink | None] | None" = None  # The far end opened it.
     # A board's carriers call deliver() themselves, from where the stack has more room.
     delivers_at_once = True
-    must_reset = False  # a channel may have missed bytes, or a reset was cut short
+    must_reset = False  # A channel may have missed bytes, or a reset was cut short.
     frames_sent = frames_resent = frames_damaged = resets = 0
 
     def __init__(self, send: "Callable[[bytes], None]", frame_bytes: int, frames: int) -> None:
@@ -108,9 +108,9 @@ class Link:
         self._channels = {}
         self.queue: list[list] = []  # type: ignore[type-arg]
         self._blocked: list[Channel] = []
-        self._held: dict[int, bytes] = {}  # arrived early, by sequence number
-        self._first = self._expected = 0  # sequence numbers: of queue[0]; the next to deliver
-        self._turn = self._timeouts = self._futile = self._waiting_since = 0
+        self._received: dict[int, bytes] = {}  # These frames await delivery, by sequence number.
+        self._first = self._expected = 0  # These number queue[0], and the next frame to deliver.
+        self._order = self._timeouts = self._futile = self._waiting_since = 0
         self._ack_due = False
         self.round_trip_ms = self._jitter_ms = 0
         self.must_reset = False
@@ -135,12 +135,12 @@ class Link:
             if not (
                 last
                 and last[_NUMBER] == channel.number
-                and last[_TURN] == _WAITING
+                and last[_ORDER] == _WAITING
                 and last[_SENT_AT] is not None
                 and 0 < len(last[_DATA]) < self._frame_bytes
             ):
                 # Only frames that wait for a lost one may take the queue past one window.
-                unconfirmed = sum(frame[_TURN] != _ARRIVED for frame in queue)
+                unconfirmed = sum(frame[_ORDER] != _ARRIVED for frame in queue)
                 if unconfirmed > self._frames or len(queue) >= 2 * self._frames:
                     if channel not in self._blocked:
                         self._blocked.append(channel)
@@ -148,7 +148,7 @@ class Link:
                 last = [channel.number, b"", _WAITING, 0]
             piece = data[taken : taken + self._frame_bytes - len(last[_DATA])]
             last[_DATA] += piece
-            if not (queue and queue[-1] is last):  # not before: an empty frame closes a channel
+            if not (queue and queue[-1] is last):  # Queued while empty, it would close the channel.
                 queue.append(last)
             taken += len(piece)
         return taken
@@ -172,12 +172,12 @@ class Link:
             self._greeted(frame, now)
         elif self.up:
             self._heard_at = now
-            kind, sequence, expected, held = struct.unpack_from(_HEADER, frame)
-            self._confirm(expected, held, now)
+            kind, sequence, expected, early = struct.unpack_from(_HEADER, frame)
+            self._confirm(expected, early, now)
             if kind != _ACK:
                 self._ack_due = True
                 if (sequence - self._expected) & _SEQUENCE < 2 * self._frames:
-                    self._held[sequence] = frame
+                    self._received[sequence] = frame
                 if self.delivers_at_once:
                     self.deliver()
 
@@ -188,7 +188,7 @@ class Link:
             self.reset()
         wait = _PROBE_MS - silence
         if wait > 0:
-            self.probed_at = None  # or it would outlive the range of ticks
+            self.probed_at = None  # An old time would outlive the range of ticks.
         else:
             if self.probed_at is None or ticks_diff(now, self.probed_at) >= _PROBE_MS:
                 self.probed_at = now
@@ -199,7 +199,7 @@ class Link:
                 wait = min(wait, self._transmit(now))
             if self._ack_due:
                 self._emit(_ACK, 0, b"")
-        except MemoryError:  # a frame that cannot be built is one more lost frame
+        except MemoryError:  # A frame that cannot be built is one more lost frame.
             return self.slack_ms
         return wait
 
@@ -208,15 +208,15 @@ class Link:
         try:
             self._send(frame + _checksum(frame, 0))
         except MemoryError:
-            pass  # the next probe asks again
+            pass  # The next probe asks again.
 
     def _greeted(self, frame: bytes, now: int) -> None:
         kind, theirs, mine, frame_bytes, frames = struct.unpack_from(_GREETING, frame)
         if theirs == self._nonce or theirs > _NONCE or not (frame_bytes and frames):
-            return  # our own hello, echoed, or nonsense
+            return  # It is an echo of our own hello, or nonsense.
         if self.up and theirs != self._theirs:
             if mine and mine != self._nonce:
-                return  # delayed from an earlier session
+                return  # The greeting was delayed from an earlier session.
             self.reset()
         rising = mine == self._nonce and not self.up
         if rising:
@@ -233,15 +233,15 @@ class Link:
     def deliver(self) -> None:
         """Hand the frames that have arrived in order to their channels."""
         try:
-            while self._expected in self._held and not self.must_reset:
-                frame = self._held.pop(self._expected)
+            while self._expected in self._received and not self.must_reset:
+                frame = self._received.pop(self._expected)
                 self._expected = (self._expected + 1) & _SEQUENCE
                 data = frame[_HEADER_BYTES:-_CRC_BYTES]
                 sink = self._sink_for(frame[0], data)
                 if sink:
                     sink.feed(data)
                 if len(self.queue) > 4 * _LAST_CLIENT:
-                    self.reset()  # the far end keeps opening channels and confirms no close
+                    self.reset()  # The far end keeps opening channels, and confirms no close.
         except MemoryError:
             self.must_reset = True
 
@@ -265,18 +265,18 @@ class Link:
             channel.sink.close()
         channel.close()
 
-    def _confirm(self, expected: int, held: int, now: int) -> None:
+    def _confirm(self, expected: int, early: int, now: int) -> None:
         queue = self.queue
         delivered = (expected - self._first) & _SEQUENCE
         if delivered > len(queue):
-            return  # overtaken by a later acknowledgement
-        arrived = (held << 1 << delivered) | ((1 << delivered) - 1)
+            return  # A later acknowledgement has overtaken this one.
+        arrived = (early << 1 << delivered) | ((1 << delivered) - 1)
         newest = 0
         for frame in queue:
-            if arrived & 1 and frame[_TURN] != _ARRIVED:
-                if frame[_TURN] > newest:
-                    newest, sent_at = frame[_TURN], frame[_SENT_AT]
-                frame[_TURN] = _ARRIVED
+            if arrived & 1 and frame[_ORDER] != _ARRIVED:
+                if frame[_ORDER] > newest:
+                    newest, sent_at = frame[_ORDER], frame[_SENT_AT]
+                frame[_ORDER] = _ARRIVED
             arrived >>= 1
         del queue[:delivered]
         self._first = expected
@@ -286,8 +286,8 @@ class Link:
                 self._timeouts = 0
                 self._measure(ticks_diff(now, sent_at))
             for frame in queue:
-                if _WAITING < frame[_TURN] < newest:  # overtaken, so presumed lost
-                    frame[_TURN], frame[_SENT_AT] = _WAITING, None
+                if _WAITING < frame[_ORDER] < newest:  # An overtaken frame is presumed lost.
+                    frame[_ORDER], frame[_SENT_AT] = _WAITING, None
         if newest or delivered:
             # The channel that was served first goes last next time, so none starves.
             blocked, self._blocked = self._blocked, []
@@ -303,12 +303,12 @@ class Link:
         self.round_trip_ms = max(1, sample - error * 3 // 4)
 
     def _transmit(self, now: int) -> int:
-        flying = [frame for frame in self.queue if frame[_TURN] > _WAITING]
+        flying = [frame for frame in self.queue if frame[_ORDER] > _WAITING]
         patience = (self.round_trip_ms or _PROBE_MS) + 4 * self._jitter_ms + self.slack_ms
         patience = max(patience, min(patience << (self._timeouts >> 1), _RESEND_MS))
         if not flying:
             self._waiting_since = now
-            self._turn &= _NONCE
+            self._order &= _NONCE
         elif ticks_diff(now, self._waiting_since) >= patience:
             # One frame is enough: its acknowledgement shows which others were lost.
             self._waiting_since = now
@@ -317,12 +317,12 @@ class Link:
             self._futile += 1
             self.must_reset |= self._futile >= _FUTILE_RESENDS
             frame = flying.pop(0)
-            frame[_TURN], frame[_SENT_AT] = _WAITING, None
+            frame[_ORDER], frame[_SENT_AT] = _WAITING, None
         room = self._frames - len(flying)
         for index, frame in enumerate(self.queue[: 2 * self._frames]):
-            if room and frame[_TURN] == _WAITING:
+            if room and frame[_ORDER] == _WAITING:
                 room -= 1
-                self._turn = frame[_TURN] = self._turn + 1
+                self._order = frame[_ORDER] = self._order + 1
                 self.frames_sent += 1
                 if frame[_SENT_AT] is None:
                     self.frames_resent += 1
@@ -332,10 +332,10 @@ class Link:
         return patience - ticks_diff(now, self._waiting_since)
 
     def _emit(self, kind: int, sequence: int, data: bytes) -> None:
-        held = 0
-        for early in self._held:
-            held |= 1 << ((early - self._expected - 1) & _SEQUENCE)
-        frame = struct.pack(_HEADER, kind, sequence, self._expected, held) + data
+        early = 0
+        for number in self._received:
+            early |= 1 << ((number - self._expected - 1) & _SEQUENCE)
+        frame = struct.pack(_HEADER, kind, sequence, self._expected, early) + data
         self._ack_due = False
         self._send(frame + _checksum(frame, self._nonce + 2 * self._theirs))
 

@@ -15,17 +15,17 @@ from midge.link.link import Link
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-KNOCK = 0xC1  # child's nonce, parent's nonce or zeros, child's name, tag
-CHALLENGE = 0xC2  # child's nonce, parent's nonce, tag
-SEALED = 0xC3  # session id, counter, IV, ciphertext, tag
+KNOCK = 0xC1  # It has the child's nonce, the parent's nonce or zeros, the child's name and a tag.
+CHALLENGE = 0xC2  # It has the child's nonce, the parent's nonce and a tag.
+SEALED = 0xC3  # It has a session id, a counter, an IV, the ciphertext and a tag.
 NONCE_BYTES = TAG_BYTES = 16
 
 _BLOCK = const(16)
 _IV_AT = const(9)
 _CIPHERTEXT_AT = const(25)
-_REORDER = const(29)  # datagrams that may overtake one that is still accepted
+_REORDER = const(29)  # A datagram is still accepted after this many have overtaken it.
 _COUNTER_MAX = const(0x3FFFFFFF)
-FRAME_BYTES = 1024  # a datagram stays inside any MTU
+FRAME_BYTES = 1024  # A datagram then stays inside any MTU.
 _KEY_CHARACTERS = const(16)
 
 
@@ -38,7 +38,7 @@ def is_signed(mac: Hmac, datagram: bytes) -> bool:
 
 
 class SealedLink(Link):
-    datagrams_refused = 0  # forged, damaged or replayed
+    datagrams_refused = 0  # These were forged, damaged or replayed.
 
     def __init__(
         self,
@@ -54,8 +54,8 @@ class SealedLink(Link):
         self.send_datagram = send
         self._secret = hkdf(key.encode(), b"midge link 1", name, 32)
         self.handshake = Hmac(hkdf(self._secret, b"", b"handshake", 32))
-        self.nonce = os.urandom(NONCE_BYTES)  # ours, for the next session
-        self.session = b""  # the first bytes of each of its datagrams
+        self.nonce = os.urandom(NONCE_BYTES)  # This is our nonce for the next session.
+        self.session = b""  # Each datagram of the session starts with these bytes.
 
     def start_session(self, nonces: bytes, child: bool) -> None:
         keys = hkdf(self._secret, nonces, b"session", 100)
@@ -64,7 +64,7 @@ class SealedLink(Link):
         self._sending, self._receiving = (up, down) if child else (down, up)
         self.session = session
         self._counter = self.newest = 0
-        self._seen = 1  # bit n: the counter n before the newest
+        self._seen = 1  # Bit n stands for the counter that is n before the newest.
 
     def _seal(self, frame: bytes) -> None:
         # Out of counters, this end falls silent, and the child then asks for new keys.

@@ -13,13 +13,13 @@ if TYPE_CHECKING:
 
 _START = const(b"\x1e")
 _END = const(b"\x15")
-# Each is sent as 0x1F and itself plus 0x40. A few replace() calls beat a loop over the bytes
+# Each of these bytes is sent as 0x1F and itself plus 0x40. A few replace() calls beat a loop
 # on every runtime, and copy nothing when there is nothing to replace.
 _ESCAPES = [
     (bytes((byte,)), bytes((0x1F, byte + 0x40)))
     for byte in b"\x1f\x1e\x15\x1b\r\n\x01\x02\x03\x04\x05\x06"
 ]
-_OVERHEAD = const(12)  # bytes of a frame beyond its data, and one for the delimiters
+_OVERHEAD = const(12)  # A frame has 11 bytes besides its data, and one counts for the delimiters.
 _FRAME_BYTES = const(512)
 
 
@@ -31,7 +31,7 @@ class SerialLink(Link):
     """
 
     trusted = True
-    slack_ms = 100  # a flash erase, or a host's scheduler, delays an answer by this much
+    slack_ms = 100  # A flash erase, or a host's scheduler, delays an answer by this much.
 
     def __init__(
         self,

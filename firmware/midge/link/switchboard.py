@@ -10,7 +10,9 @@ from midge.link.sealed import CHALLENGE, KNOCK, NONCE_BYTES, TAG_BYTES, SealedLi
 
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from typing import Any
+    from typing import Any, TypeAlias
+
+    Address: TypeAlias = Any  # Each network stack has its own form, which is only handed back.
 
 _SESSION_BYTES = const(5)
 _NAME_AT = const(33)
@@ -18,11 +20,11 @@ _NAME_AT = const(33)
 
 class _Line(SealedLink):
     def __init__(
-        self, name: bytes, key: str, sendto: "Callable[[bytes, Any], object]", frames: int
+        self, name: bytes, key: str, sendto: "Callable[[bytes, Address], object]", frames: int
     ) -> None:
         super().__init__(name, key, self._send_to_child, frames)
         self.name = name
-        self.address: Any = None
+        self.address: Address = None
         self._sendto = sendto
 
     def _send_to_child(self, datagram: bytes) -> None:
@@ -41,9 +43,9 @@ class Switchboard:
     def __init__(
         self,
         keys: "dict[str, str]",
-        sendto: "Callable[[bytes, Any], object]",
+        sendto: "Callable[[bytes, Address], object]",
         attach: "Callable[[SealedLink], None]",
-        on_refused: "Callable[[bytes, Any], None]",
+        on_refused: "Callable[[bytes, Address], None]",
         frames: int = 8,
     ) -> None:
         self._sendto = sendto
@@ -54,7 +56,7 @@ class Switchboard:
             line = self._by_name[name.encode()] = _Line(name.encode(), key, sendto, frames)
             attach(line)
 
-    def receive(self, datagram: bytes, address: "Any", now: int) -> None:
+    def receive(self, datagram: bytes, address: "Address", now: int) -> None:
         """Take one datagram from the network."""
         line = self._by_session.get(datagram[:_SESSION_BYTES])
         if line:
@@ -67,7 +69,7 @@ class Switchboard:
         elif len(datagram) > _NAME_AT + TAG_BYTES and datagram[0] == KNOCK:
             self._knocked(datagram, address)
 
-    def _knocked(self, knock: bytes, address: "Any") -> None:
+    def _knocked(self, knock: bytes, address: "Address") -> None:
         name = knock[_NAME_AT:-TAG_BYTES]
         line = self._by_name.get(name)
         if not (line and is_signed(line.handshake, knock)):
@@ -75,7 +77,7 @@ class Switchboard:
             self._on_refused(name, address)
             return
         nonces = knock[1 : 1 + NONCE_BYTES] + line.nonce
-        if knock[1:_NAME_AT] == nonces:  # it answers our challenge, so it is no recording
+        if knock[1:_NAME_AT] == nonces:  # The knock answers our challenge, so it is no recording.
             self._by_session.pop(line.session, None)
             line.start_session(nonces, False)
             self._by_session[line.session] = line

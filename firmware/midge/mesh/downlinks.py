@@ -4,8 +4,8 @@ from midge.clock import random_id
 from midge.compat import TYPE_CHECKING, const
 from midge.core.kinds import DOWNLINK
 from midge.errors import MidgeError
-from midge.forward.forwarder import Forwarder
 from midge.mesh.peer import CHANNEL, VERSION, Peer
+from midge.mesh.spool import PeerSpool
 from midge.message import Message
 
 if TYPE_CHECKING:
@@ -16,37 +16,32 @@ if TYPE_CHECKING:
     from midge.link.link import Link
 
 PRESENCE = b"$SYS/mesh/presence/"
-_DEPTH_MAX = const(8)  # ancestors of a node
+_DEPTH_MAX = const(8)  # A node has at most this many ancestors.
 _NAME_BYTES = const(32)
 _NAME_CHARACTERS = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789-_."
-_NEWS_SECONDS = const(600)  # a board's crystal drifts by less than 0.1 s in this time
+_NEWS_SECONDS = const(600)  # A board's crystal drifts by less than 0.1 s in this time.
 
 
 class Downlinks:
-    on_change: "Callable[[bytes, bool], object] | None" = None  # a child's name; is it online?
+    on_change: "Callable[[bytes, bool], object] | None" = None  # It gets a name and its presence.
 
     def __init__(self, node: "Node") -> None:
         self._node = node
         names = [backlog.name for backlog in node.backlogs(DOWNLINK)]
-        self.children = {name: Forwarder(node, DOWNLINK, name, None) for name in names}
+        self.children = {name: PeerSpool(node, DOWNLINK, name, None) for name in names}
         self._peers: dict[Link, Peer | None] = {}
-        self._boots: dict[Peer, int] = {}  # of the children that have joined
+        self._boots: dict[Peer, int] = {}  # These are the boot ids of the joined children.
         self._complaints: dict[Link, str] = {}
-        self._path: list[int] = []  # the boot ids of this node's ancestors
+        self._path: list[int] = []  # These are the boot ids of this node's ancestors.
         self._told: object = None
         node.hooks.services.append(self)
         node.hooks.chores.append(self._each_second)
-        for name in names:  # later, so that the spools which lead up have been claimed
+        for name in names:  # This waits until the spools that lead up have been claimed.
             node.agenda.later(self._announce, name)
 
     def attach(self, link: "Link") -> None:
         self._peers[link] = None
         link.on_up = self._greet
-
-    def detach(self, link: "Link") -> None:
-        link.reset()
-        del self._peers[link]
-        self._complaints.pop(link, "")
 
     def forget(self, name: bytes) -> None:
         """Drop an absent child's spool, filters and presence."""
@@ -86,8 +81,8 @@ class Downlinks:
             if name not in self.children:
                 self.children[name] = self._spool_for(name)
             forwarder = self.children[name]
-            if isinstance(forwarder.port, Peer):  # it has moved to another carrier
-                forwarder.port.close()
+            if isinstance(forwarder.connection, Peer):  # The child has moved to another carrier.
+                forwarder.connection.close()
             peer.start(forwarder, fields[0], fields[1:])
         except MidgeError as error:
             if self._complaints.get(peer.link) != str(error):
@@ -101,11 +96,11 @@ class Downlinks:
         peer.tell("welcome", node.name.encode(), peer.terms(forwarder, False), ())
         node.agenda.later(self._announce, name)
 
-    def _spool_for(self, name: bytes) -> Forwarder:
-        for spool in self._node.router.neighbours:  # left by a join that ran out of heap
-            if isinstance(spool, Forwarder) and not spool.leads_up and spool.hop == name:
+    def _spool_for(self, name: bytes) -> PeerSpool:
+        for spool in self._node.router.neighbours:  # A join that ran out of heap may have left one.
+            if isinstance(spool, PeerSpool) and not spool.leads_up and spool.hop == name:
                 return spool
-        return Forwarder(self._node, DOWNLINK, name, None)
+        return PeerSpool(self._node, DOWNLINK, name, None)
 
     def on_closed(self, peer: Peer) -> None:
         if self._peers.get(peer.link) is peer:
@@ -116,7 +111,7 @@ class Downlinks:
 
     def _check(self, link: "Link", name: bytes, boot: int) -> None:
         node = self._node
-        port = self.children[name].port if name in self.children else None
+        peer = self.children[name].connection if name in self.children else None
         if name.strip(_NAME_CHARACTERS) or not name.strip(b".") or len(name) > _NAME_BYTES:
             raise MidgeError("a name has up to 32 letters, digits, '-', '_' or '.'")
         if link.name not in (None, name):
@@ -125,7 +120,7 @@ class Downlinks:
             raise MidgeError("the links form a cycle")
         if len(self._path) >= _DEPTH_MAX:
             raise MidgeError("the tree is more than %d links deep" % _DEPTH_MAX)
-        if isinstance(port, Peer) and port.is_open and self._boots.get(port) != boot:
+        if isinstance(peer, Peer) and peer.is_open and self._boots.get(peer) != boot:
             raise MidgeError("another board of that name is connected; rename one")
 
     def _greet(self, link: "Link") -> None:
@@ -157,5 +152,5 @@ class Downlinks:
         for link, peer in self._peers.items():
             if peer:
                 peer.retry()
-            elif link.up and random_id() & 1:  # at random, so that a cycle breaks in one place
+            elif link.up and random_id() & 1:  # Chance makes a cycle break in only one place.
                 self._greet(link)

@@ -1,19 +1,18 @@
 """Finds out when the retained values for a node's filters have all come down to it.
 
 A child says "fetch" after its filters. Its parent first does the same, and answers
-"fetched" after the last value. Loaded by the first $get on a node or below it.
+"fetched" after the last value. The first $get on a node or below it loads this module.
 """
 
 from midge.compat import TYPE_CHECKING, const
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
-    from typing import Any
 
     from midge.core.node import Node
-    from midge.mesh.peer import Peer
+    from midge.mesh.reconciler import Reconciler
 
-_UPSTREAM_SECONDS = const(2)  # MQTT has no end marker, so a broker above the bridge gets this long
+_UPSTREAM_SECONDS = const(2)  # MQTT has no end marker, so an upstream broker gets this long.
 _IDLE_MS = const(1000)
 
 
@@ -34,44 +33,43 @@ class Task:
 def fetch(node: "Node") -> "Iterator[None]":
     """Yield until the values from above are here, or their link is down."""
     deadline = node.clock.uptime + _UPSTREAM_SECONDS
-    neighbours: list[Any] = node.router.neighbours
-    for forwarder in [neighbour for neighbour in neighbours if neighbour.leads_up]:
-        peer = forwarder.port
-        if forwarder.link:
-            while forwarder.link and forwarder.port is peer and not peer.reconciler.has_asked():
+    for spool in [neighbour for neighbour in node.router.neighbours if neighbour.leads_up]:
+        reconciler: Reconciler | None = getattr(spool, "reconciler", None)
+        if reconciler:
+            while reconciler.peer.is_open and not reconciler.has_asked():
                 yield
-            number = peer.fetch_asked = peer.fetch_asked + 1
-            peer.tell("fetch", number)
-            while forwarder.port is peer and peer.fetch_answered < number:
+            number = reconciler.fetch_asked = reconciler.fetch_asked + 1
+            reconciler.peer.tell("fetch", number)
+            while reconciler.peer.is_open and reconciler.fetch_answered < number:
                 yield
         else:
-            while forwarder.online and node.clock.uptime < deadline:
+            while spool.online and node.clock.uptime < deadline:
                 yield
 
 
-def on_control(peer: "Peer", kind: str, number: int) -> None:
-    if (kind == "fetched") != peer.forwarder.leads_up:
+def on_control(node: "Node", reconciler: "Reconciler", kind: str, number: int) -> None:
+    if (kind == "fetched") != reconciler.forwarder.leads_up:
         raise ValueError
     if kind == "fetched":
-        peer.fetch_answered = number
-    elif number > peer.fetch_asked:
-        if peer.fetch_answered == peer.fetch_asked:  # or else one is under way, and takes this too
-            Task(peer.node, _answer(peer))
-        peer.fetch_asked = number
+        reconciler.fetch_answered = number
+    elif number > reconciler.fetch_asked:
+        if reconciler.fetch_answered == reconciler.fetch_asked:  # A running task would take it up.
+            Task(node, _answer(node, reconciler))
+        reconciler.fetch_asked = number
 
 
-def _answer(peer: "Peer") -> "Iterator[None]":
-    forwarder = peer.forwarder
-    while peer.fetch_answered < peer.fetch_asked:
-        number = peer.fetch_asked
-        for _ in fetch(peer.node):
+def _answer(node: "Node", reconciler: "Reconciler") -> "Iterator[None]":
+    forwarder, peer = reconciler.forwarder, reconciler.peer
+    while reconciler.fetch_answered < reconciler.fetch_asked:
+        number = reconciler.fetch_asked
+        for _ in fetch(node):
             if not peer.is_open:
                 return
             yield
         newest = forwarder.backlog.newest
-        while not (forwarder.has_delivered(newest) and peer.reconciler.is_idle()):
+        while not (forwarder.has_delivered(newest) and reconciler.is_idle()):
             if not peer.is_open:
                 return
             yield
-        peer.fetch_answered = number
+        reconciler.fetch_answered = number
         peer.tell("fetched", number)

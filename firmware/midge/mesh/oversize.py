@@ -1,6 +1,6 @@
-"""What becomes of a message that is beyond a neighbour's limits. Loaded by the first one.
+"""Sets aside a message that is beyond a neighbour's limits. The first such message loads this.
 
-If it is owed to a durable subscriber, it moves to the queue `dead`, and the link goes on.
+If a durable subscriber is owed the message, it moves to the queue `dead`, and the link goes on.
 If there is no room there either, it is recorded as a gap.
 """
 
@@ -8,20 +8,22 @@ from midge.compat import TYPE_CHECKING
 from midge.core.dead_letters import ADDRESS, add_dead_letter
 from midge.errors import StoreError
 from midge.forward.forwarder import LASTING
+from midge.topics.vpn import inward, name_in
 
 if TYPE_CHECKING:
     from midge.forward.forwarder import Forwarder
-    from midge.mesh.peer import Peer
     from midge.message import Message
 
 
-def set_aside(peer: "Peer", message: "Message", held: bool, is_repair: bool) -> bool:
+def set_aside(
+    forwarder: "Forwarder", message: "Message", spooled: bool, is_repair: bool, topic_fits: bool
+) -> bool:
     """Return False if the flash is failing, so that the message has to stay in the spool."""
-    forwarder, monitor, topic = peer.forwarder, peer.node.monitor, message.topic
-    options, seq = forwarder.backlog.options if held else 0, message.seq
-    if message.retain and not message.size and not peer.fits(topic):
-        pass  # the deletion of a value that the neighbour cannot have
-    elif is_repair:  # A gap would have it offered again.
+    monitor, topic = forwarder.router.monitor, message.topic
+    options, seq = forwarder.backlog.options if spooled else 0, message.seq
+    if message.retain and not message.size and not topic_fits:
+        pass  # It deletes a value that the neighbour cannot have.
+    elif is_repair:  # Recording a gap would have the value offered again.
         monitor.blame("dropped/too_large_for_link", forwarder.backlog.name, topic)
     elif options & LASTING and options & 3 and _keep_as_dead_letter(forwarder, message):
         text = "a message on %r is beyond the limits of %r; see `midge queue browse dead`"
@@ -30,16 +32,13 @@ def set_aside(peer: "Peer", message: "Message", held: bool, is_repair: bool) -> 
         forwarder.lose("dropped/too_large_for_link", topic, options & 3 > 0)
     if options & 3:
         try:
-            peer.node.store.commit()  # or a later mark could skip this one after a power cut
+            forwarder.router.store.commit()  # Else a later mark could skip it after a power cut.
         except StoreError:
             return False
-    forwarder.release(seq if held else 0)
+    forwarder.release(seq if spooled else 0)
     return True
 
 
 def _keep_as_dead_letter(forwarder: "Forwarder", message: "Message") -> bool:
-    levels = message.topic.split(b"/")
-    # A VPN's message stays in that VPN.
-    root = b"$vpn/" + levels[1].rstrip(b"$") + b"$/" if levels[0] == b"$vpn" else b""
-    router, source = forwarder.router, forwarder.peer_name
-    return add_dead_letter(router, message, source, b"too_large", root + ADDRESS)
+    address = inward(name_in(message.topic), ADDRESS)  # A VPN's message stays in that VPN.
+    return add_dead_letter(forwarder.router, message, forwarder.peer_name, b"too_large", address)

@@ -4,8 +4,8 @@ A spooled message names its place in the sender's log, and the receiver stores
 that mark together with the message. On reconnecting, each end says its marks,
 and the other skips what is already there. So a hop makes no duplicates.
 
-After one refusal the receiver refuses everything until the sender has gone
-back and says so with DUP. That keeps the order without pausing the channel.
+After one refusal the receiver refuses everything until the sender has rewound
+its spool and says so with DUP. That keeps the order without pausing the channel.
 
 A peer that runs out of heap closes, and the next one starts again from the marks.
 """
@@ -28,9 +28,9 @@ if TYPE_CHECKING:
 
     from midge.core.destination import Destination
     from midge.core.node import Node
-    from midge.forward.forwarder import Forwarder
     from midge.link.link import Link
     from midge.mesh.overflow import Overflow
+    from midge.mesh.spool import PeerSpool
     from midge.message import Message
     from midge.mqtt.outbox import Stream
     from midge.mqtt.wire import Reader
@@ -49,7 +49,9 @@ _PUBLISH = const(0x30)
 _PUBACK = const(0x40)
 _CONTROL = const(0xF0)
 _DUP = const(0x08)
-_REPAIR = const(3)  # in place of a QoS: a retained value, which the receiver may have by now
+_REPAIR = const(3)  # In place of a QoS, this marks a retained value that the reconciler sends.
+_PASS = const("sweep")  # This control packet begins or ends a pass over all filters.
+_HEAD_BYTES = const(61)  # A PUBLISH has at most this much besides its topic, route and properties.
 _LIMIT_MAX = const(0x3FFFFFFF)
 
 
@@ -62,33 +64,32 @@ def _check_filter(compiled: bytes) -> None:
 
 class Peer(Connection):
     publish_properties = Connection.publish_properties + bytes((STAMP,))
-    forwarder: "Forwarder"  # these are set by start()
+    forwarder: "PeerSpool"  # start() sets the forwarder and the reconciler.
     reconciler: Reconciler
     started = merges = False
-    knows_again = False  # the far end understands that control packet
-    is_drained = False  # the child has handed over all that it held when it joined
-    _refusing = _refused = _stuck = _went_back = False
+    knows_again = False  # The neighbour understands the control packet "again".
+    is_drained = False  # The child has handed over all that it had spooled when it joined.
+    _refusing = _refused = _stuck = _has_rewound = False
     _overflow: "Overflow | None" = None
-    stale: "set[bytes] | None" = None  # during a sweep: filters not mentioned yet
+    _unmentioned: "set[bytes] | None" = None  # The pass under way has yet to name these filters.
     _packet_id = 0
-    fetch_asked = fetch_answered = 0  # see fetch.py
 
     def __init__(self, node: "Node", link: "Link", stream: "Stream", owner: "Owner") -> None:
         super().__init__(node, stream)
         self.link = link
-        self.outbox.is_expendable = False  # it would only come back, and get no further
+        self.outbox.is_expendable = False  # A dropped peer would come back, and get no further.
         self.packet_slack = node.limits.buffer_bytes
         self._owner = owner
 
-    def terms(self, forwarder: "Forwarder", exports_all: bool) -> "list[Any]":
-        """Return what the far end's start() needs to know."""
+    def terms(self, forwarder: "PeerSpool", exports_all: bool) -> "list[Any]":
+        """Return what the neighbour's start() needs to know."""
         limits = self.node.limits
-        largest = min(limits.packet_bytes, self.node.store.size // 2)  # more might never find room
+        largest = min(limits.packet_bytes, self.node.store.size // 2)  # More may never find room.
         bounds = largest, limits.buffer_bytes, limits.topic_bytes, limits.topic_levels
         marks = forwarder.backlog.marks, forwarder.direct_mark
         return [bounds, limits.topic_aliases, marks, exports_all]
 
-    def start(self, forwarder: "Forwarder", terms: "list[Any]", more: "list[Any]") -> None:
+    def start(self, forwarder: "PeerSpool", terms: "list[Any]", more: "list[Any]") -> None:
         """Take the last fields of a join or a welcome. The first release sends no more."""
         bounds, aliases, marks, self._exports_all = terms
         unasked = [b"" + compiled for compiled in more[0]] if more else None
@@ -98,19 +99,18 @@ class Peer(Connection):
         forwarder.unasked = unasked or (() if more or forwarder.leads_up else None)
         # A parent gets every filter, since a wide one may go no further or be refused upstream.
         self.merges = not forwarder.leads_up
-        bounds = [bounds[n] & _LIMIT_MAX for n in range(4)]
-        self._topic_bounds = bounds[2:]
+        self._bounds = bounds = [bounds[n] & _LIMIT_MAX for n in range(4)]
         self.aliases_max = min(aliases, self.node.limits.topic_aliases)
-        self._unanswered: list[int] = []  # sequence numbers, in the order sent
+        self._unanswered: list[int] = []  # These are sequence numbers, in the order of sending.
         self._encoder, self._decoder = Coder(), Coder()
         delivered_to = max(self._find(*mark) if mark else 0 for mark in marks)
         backlog = forwarder.backlog
         self.node.store.define(backlog, backlog.kind, backlog.name, pack("<4I", *bounds))
         self.forwarder = forwarder
-        self.reconciler = Reconciler(self)
+        self.reconciler = Reconciler(forwarder, self)
         self.started = True
         forwarder.connect(self, delivered_to)
-        forwarder.link = self.link
+        forwarder.link, forwarder.reconciler = self.link, self.reconciler
 
     def _find(self, boot: int, seq: int) -> int:
         """Return seq if that record is still ours. A wiped or restored store reuses numbers."""
@@ -124,12 +124,18 @@ class Peer(Connection):
             self.starve()
 
     def fits(self, topic: bytes) -> bool:
-        return check_topic(topic, *self._topic_bounds)
+        return check_topic(topic, self._bounds[2], self._bounds[3])
+
+    def _carries(self, message: "Message") -> bool:
+        """Tell whether a message is within the neighbour's limits."""
+        head = _HEAD_BYTES + len(message.topic) + len(message.stamp) + len(message.properties)
+        fits = message.size <= self._bounds[0] and head <= self._bounds[1]
+        return fits and check_topic(message.topic, self._bounds[2], self._bounds[3])
 
     def retry(self) -> None:
-        """Go back after a refusal, once all that followed it has been answered."""
+        """Rewind the spool after a refusal, once every later message has been answered."""
         if (self._refused or self._stuck) and not self._unanswered:
-            self._refused, self._stuck, self._went_back = False, False, True
+            self._refused, self._stuck, self._has_rewound = False, False, True
             self.forwarder.rewind()
         if self._overflow:
             try:
@@ -137,7 +143,7 @@ class Peer(Connection):
             except MemoryError:
                 self.starve()
 
-    # The forwarder's port
+    # The forwarder drives these methods; see NeighbourConnection.
 
     def wake(self) -> None:
         self.writable()
@@ -148,52 +154,53 @@ class Peer(Connection):
 
     def wants(self, compiled: bytes) -> bool:
         is_redundant = self._exports_all and compiled[:1] != b"$"
-        return not is_redundant and len(compiled) <= self._topic_bounds[0] + 2
+        return not is_redundant and len(compiled) <= self._bounds[2] + 2
 
     def advertise(self, compiled: bytes, level: int) -> None:
         self.tell("filter", compiled, level)
 
-    def sweep(self, done: bool) -> None:
-        self.tell("sweep", done)
+    def mark_pass(self, done: bool) -> None:
+        self.tell(_PASS, done)
 
     def ask_again(self, asker: "Destination", compiled: bytes) -> None:
         self.reconciler.ask_again(asker.id, compiled)
 
-    def forward(self, message: "Message", held: bool, is_repair: bool = False) -> None:
+    def forward(self, message: "Message", spooled: bool, is_repair: bool = False) -> None:
         try:
-            if self.forwarder.interest and not held:
-                self.forwarder.interest.hurry()  # a reply to this may depend on a new filter
-            if self.is_open and self.forwarder.carries(message):
-                self._publish(message, held, is_repair or message.audience is not None)
+            if self.forwarder.interest and not spooled:
+                self.forwarder.interest.hurry()  # A reply may depend on a new filter.
+            if self.is_open and self._carries(message):
+                self._publish(message, spooled, is_repair or message.audience is not None)
             elif self.is_open:
-                self._stuck |= held  # first, as there may be no heap for the import
+                self._stuck |= spooled  # This comes first, as the import may run out of heap.
                 from midge.mesh.oversize import set_aside
 
-                if set_aside(self, message, held, is_repair) and held:
+                fits = self.fits(message.topic)
+                if set_aside(self.forwarder, message, spooled, is_repair, fits) and spooled:
                     self._stuck = False
         except MemoryError:  # The stamps and aliases of the two ends may differ now.
             self.starve()
 
-    def _publish(self, message: "Message", held: bool, is_repair: bool) -> None:
+    def _publish(self, message: "Message", spooled: bool, is_repair: bool) -> None:
         topic = message.topic
-        if topic.startswith(b"$SYS/node/") and not held:  # it does not wait for room
+        if topic.startswith(b"$SYS/node/") and not spooled:  # A report does not wait for room.
             outbox, limits = self.outbox, self.node.limits
             waiting = outbox.waiting + message.size
             if waiting > limits.buffer_bytes + 2 * limits.send_bytes:
                 return self.node.monitor.count("dropped/slow_subscriber")
         qos = _REPAIR if is_repair else message.qos
-        stamp = self._encoder.encode(message, self.node.clock, qos, held)
+        stamp = self._encoder.encode(message, self.node.clock, qos, spooled)
         properties = pack(">BH", STAMP, len(stamp)) + stamp
         flags = int(message.retain)
-        if held:
-            flags |= 2 | _DUP * self._went_back
-            self._went_back = False
-            self._packet_id = self._packet_id + 1 & 0xFFF | 0x4000  # few bytes need escaping
+        if spooled:
+            flags |= 2 | _DUP * self._has_rewound
+            self._has_rewound = False
+            self._packet_id = self._packet_id + 1 & 0xFFF | 0x4000  # Few of these need escaping.
             self._unanswered.append(message.seq)
-        self.reconciler.has_sent |= message.retain
-        self.send_publish(message, topic, flags, self._packet_id * held, properties)
+        self.reconciler.has_sent_retained |= message.retain
+        self.send_publish(message, topic, flags, self._packet_id * spooled, properties)
 
-    # The connection
+    # The MQTT connection drives these methods.
 
     def on_packet(self, first: int, reader: "Reader") -> None:
         try:
@@ -203,7 +210,7 @@ class Peer(Connection):
             elif first & 0xF0 == _PUBLISH and self.started:
                 self.read_publish(first, reader)
             elif first == _PUBACK and self.started:
-                reader.packet_id()  # answers come in order
+                reader.packet_id()  # Answers come in order, so the id is not needed.
                 seq = self._unanswered.pop(0)
                 self._refused |= reader.at < reader.end and reader.byte() >= 0x80
                 self.forwarder.release(0 if self._refused else seq)
@@ -215,15 +222,8 @@ class Peer(Connection):
     def _on_control(self, kind: str, fields: "list[Any]") -> None:
         if self.started and kind == "filter":
             self._on_filter(*fields)
-        elif self.started and kind == "sweep":
-            if fields[0]:
-                for compiled in self.stale or ():
-                    self.forwarder.want(compiled, 0)
-                self.reconciler.offer_afresh(b"")
-            else:
-                self._overflow = None
-            filters = self.node.router.trie.filters(self.forwarder.id)
-            self.stale = None if fields[0] else {entry[0] for entry in filters}
+        elif self.started and kind == _PASS:
+            self._on_pass(fields[0])
         elif self.started and kind == "again":
             if fields[0] != b"":
                 _check_filter(fields[0])
@@ -233,23 +233,35 @@ class Peer(Connection):
         elif self.started and kind in ("fetch", "fetched"):
             from midge.mesh.fetch import on_control
 
-            on_control(self, kind, fields[0] + 0)
+            on_control(self.node, self.reconciler, kind, fields[0] + 0)
         else:
             self._owner.on_control(self, kind, fields)
+
+    def _on_pass(self, done: bool) -> None:
+        if done:
+            for compiled in self._unmentioned or ():
+                if not (self._overflow and compiled in self._overflow.stand_ins):
+                    self.forwarder.want(compiled, 0)
+            self.reconciler.offer_afresh(b"")
+        else:
+            self._overflow = None
+        filters = self.node.router.trie.filters(self.forwarder.id)
+        self._unmentioned = None if done else {entry[0] for entry in filters}
 
     def _on_filter(self, compiled: bytes, level: int) -> None:
         _check_filter(compiled)
         if level & ~DURABLE:
             raise ValueError
-        if self.stale is not None:
-            self.stale.discard(compiled)
+        if self._unmentioned is not None:
+            self._unmentioned.discard(compiled)
         elif level and (self._overflow or not self.forwarder.level(compiled)):
             self.reconciler.offer_afresh(compiled)
         if self._overflow or not self.forwarder.want(compiled, level):
             from midge.mesh.overflow import Overflow
 
-            self._overflow = self._overflow or Overflow(self)
-            self._overflow.want(compiled, level)
+            self._overflow = self._overflow or Overflow(self.forwarder, self.reconciler)
+            if not self._overflow.want(compiled, level):
+                self.close()
 
     def apply_properties(self, message: "Message", properties: "dict[int, Any]") -> None:
         super().apply_properties(message, properties)
@@ -266,7 +278,7 @@ class Peer(Connection):
         if not packet_id:
             self._route(message, False)
             return
-        self.reconciler.on_held()
+        self.reconciler.on_spooled()
         if duplicate or not self._refusing:
             self._refusing = not self._route(message, True)
         if self._refusing:
@@ -274,17 +286,17 @@ class Peer(Connection):
         else:
             self.send(pack(">BBH", _PUBACK, 2, packet_id), True)
 
-    def _route(self, message: "Message", held: bool) -> bool:
+    def _route(self, message: "Message", spooled: bool) -> bool:
         """Return False if the message has to be sent again."""
         router, forwarder = self.node.router, self.forwarder
-        message.qos = self._qos % _REPAIR if held else 0
-        is_promise = held and (message.qos or (message.retain and not message.size))
+        message.qos = self._qos % _REPAIR if spooled else 0
+        is_promise = spooled and (message.qos or (message.retain and not message.size))
         is_news = not message.retain or self.reconciler.admits(message, self._qos == _REPAIR)
         receipt = (forwarder.backlog, self._mark) if is_promise else None
         if is_news and may_cross(message.topic):
             if router.route(message, forwarder, True, receipt) == FULL:
                 return False
-            if held and not is_promise:
+            if spooled and not is_promise:
                 forwarder.direct_mark = self._mark
         return True
 
@@ -298,6 +310,6 @@ class Peer(Connection):
 
     def closed(self, reason: int) -> None:
         super().closed(reason)
-        if self.started and self.forwarder.port is self:
+        if self.started and self.forwarder.connection is self:
             self.forwarder.disconnect()
         self._owner.on_closed(self)

@@ -15,6 +15,7 @@ passes what comes only to those who have asked.
 from binascii import crc32
 
 from midge.compat import TYPE_CHECKING, const
+from midge.forward.forwarder import Forwarder
 from midge.forward.stamp import PARENT, came_from, cut_detour, hops, is_handed_back
 from midge.message import Message
 from midge.store.records import topic_of
@@ -22,52 +23,60 @@ from midge.topics.filters import check_topic, is_exact
 
 if TYPE_CHECKING:
     from collections.abc import Iterator, Sequence
-    from typing import Any
+    from typing import Any, Protocol
 
-    from midge.mesh.peer import Peer
+    from midge.forward.connection import NeighbourConnection
 
-# What an offer says about its value.
-_MINE = const(0)  # it comes from the offering side
+    class PeerConnection(NeighbourConnection, Protocol):
+        is_open: bool
+        knows_again: bool
+
+        def tell(self, *fields: object) -> None: ...
+        def fits(self, topic: bytes) -> bool: ...
+        def forward(self, message: Message, spooled: bool, is_repair: bool = False) -> None: ...
+
+
+# An offer says where each value comes from.
+_MINE = const(0)  # The value comes from the side that offers it.
 _YOURS = const(1)
-_DOUBT = const(2)  # the parent sent it while a child's value may have been on the way up
+_DOUBT = const(2)  # The parent sent the value while a child's may have been on the way up.
 
-_TOPICS_MAX = const(32)  # that wait to be offered; beyond these, everything is
+_TOPICS_MAX = const(32)  # If more topics than this wait to be offered, everything is offered.
 _BATCH_BYTES = const(256)
 _ENTRY_BYTES = const(10)
-_ROUND_SECONDS = const(10)  # of quiet, after which those who asked are taken to have had it all
+_ROUND_SECONDS = const(10)  # After this long a silence, the askers are taken to have every value.
 
 
 class Reconciler:
-    has_sent = False  # a retained message, on this connection
+    has_sent_retained = False
+    fetch_asked = fetch_answered = 0  # fetch.py numbers its requests.
     _offers_all = _asks_all = _awaits_answer = _has_deleted = _was_offered = False
-    _again: "bytes | None" = None  # the filter to ask for; empty for all
-    _askers: "list[int] | None" = None  # None: everyone, as after an outage
+    _again: "bytes | None" = None  # This filter is to be asked for. An empty one asks for all.
+    _askers: "list[int] | None" = None  # None stands for everyone, as after an outage.
     _scan: "Iterator[memoryview] | None" = None
-    _offered: "Sequence[Any] | None" = None  # by the far end, and not answered yet
+    _offered: "Sequence[Any] | None" = None  # This offer of the neighbour's awaits an answer.
 
-    def __init__(self, peer: "Peer") -> None:
-        self._peer = peer
-        self._forwarder = peer.forwarder
-        self._router = peer.forwarder.router
-        self._topics: dict[bytes, bool] = {}  # to offer; True if in doubt
-        self._owed: list[bytes] = []  # topics whose value is to be sent
+    def __init__(self, forwarder: Forwarder, peer: "PeerConnection") -> None:
+        self.forwarder, self.peer, self._router = forwarder, peer, forwarder.router
+        self._topics: dict[bytes, bool] = {}  # These are to be offered, and True means in doubt.
+        self._owed: list[bytes] = []  # The values of these topics are to be sent.
         self._batch: list[tuple[bytes, int, int]] = []
-        self._busy_at = self._router.clock.uptime  # of the latest question, offer or answer
-        self._after = 0  # nothing is compared until the spool has delivered up to here
+        self._busy_at = self._router.clock.uptime  # Each question, offer or answer renews this.
+        self._after = 0  # Nothing is compared until the spool has delivered up to this number.
 
     def offer(self, compiled: bytes = b"", in_doubt: bool = False) -> None:
-        """Offer what a filter matches, or by default everything that the far end wants."""
+        """Offer what a filter matches, or by default everything that the neighbour wants."""
         if compiled and is_exact(compiled) and len(self._topics) < _TOPICS_MAX:
             self._topics[compiled] = in_doubt or self._topics.get(compiled, False)
         else:
             self._offers_all = True
             self._asks_all |= in_doubt
-        self._after = self._forwarder.backlog.newest
+        self._after = self.forwarder.backlog.newest
 
     def offer_afresh(self, compiled: bytes) -> None:
-        """Serve a new subscriber at the far end, also with what this node has no copy of."""
+        """Serve a new subscriber beyond the link, also with values that have no copy here."""
         self.offer(compiled)
-        self._forwarder.ask_neighbours(compiled)
+        self.forwarder.ask_neighbours(compiled)
 
     def ask_again(self, asker: int, compiled: bytes) -> None:
         router = self._router
@@ -78,32 +87,32 @@ class Reconciler:
         is_here = compiled and is_exact(compiled) and router.retainer.get(compiled)
         if router.store.retained.lacks_copies and not is_here:
             self._again = compiled if self._again in (None, compiled) else b""
-            self._peer.wake()
+            self.peer.wake()
 
-    def on_held(self) -> None:
-        """The far end may still be draining its spool, and offers only after that."""
+    def on_spooled(self) -> None:
+        """The neighbour may still be draining its spool, and offers only after that."""
         if self._askers is None and not self._was_offered:
             self._busy_at = self._router.clock.uptime
 
     def admits(self, message: Message, is_repair: bool) -> bool:
-        """Tell whether a retained message from the far end is worth routing, and mark it so."""
-        forwarder, topic = self._forwarder, message.topic
-        leads_up, is_weak = forwarder.leads_up, is_handed_back(message)
+        """Tell whether a retained message from the neighbour is worth routing, and mark it so."""
+        forwarder, topic = self.forwarder, message.topic
+        leads_up, may_be_old = forwarder.leads_up, is_handed_back(message)
         self._has_deleted |= not message.size
-        if (is_repair or is_weak) and not forwarder.has_delivered(forwarder.deleted_at):
-            # It may have crossed its own deletion, so compare again once that has arrived.
+        if (is_repair or may_be_old) and not forwarder.has_delivered(forwarder.deleted_at):
+            # The value may have crossed its deletion, so compare again once that has arrived.
             self._asks_all, self._after = True, forwarder.backlog.newest
             return False
-        ours = self._value(topic) if is_repair or is_weak else None
+        ours = self._value(topic) if is_repair or may_be_old else None
         is_small = not (message.first_chunk or (ours and ours.first_chunk))
         if is_repair and is_small and (ours.payload if ours else b"") == message.payload:
             return False
-        if is_weak and ours and not (leads_up and PARENT in hops(ours)):
+        if may_be_old and ours and not (leads_up and PARENT in hops(ours)):
             self.offer(topic, leads_up)
             return False
-        if not (leads_up or ours) and (is_weak or is_repair) and self._is_outdated(message):
+        if not (leads_up or ours) and (may_be_old or is_repair) and self._is_outdated(message):
             return False
-        is_back = leads_up and is_repair and cut_detour(message, self._peer.node.name.encode())
+        is_back = leads_up and is_repair and cut_detour(message, forwarder.node_name)
         if is_back and ours and not came_from(ours, PARENT):
             return False  # The parent's copy may be old, and a child has the original.
         forwarder.take_retained(message)
@@ -111,7 +120,11 @@ class Reconciler:
             message.is_repair = not message.is_passing
             if self._stays_busy() and self._router.store.retained.lacks_copies and not ours:
                 message.audience = self._askers
-        if leads_up and not message.is_passing and (self.has_sent or forwarder.backlog.count):
+        if (
+            leads_up
+            and not message.is_passing
+            and (self.has_sent_retained or forwarder.backlog.count)
+        ):
             self.offer(topic, True)
         return True
 
@@ -132,33 +145,33 @@ class Reconciler:
             self._owed += [entry[0] for entry in entries]
         else:
             raise ValueError
-        self._after = self._forwarder.backlog.newest
+        self._after = self.forwarder.backlog.newest
 
     def has_asked(self) -> bool:
-        """Tell whether the far end has been told all that is wanted of it."""
-        interest = self._forwarder.interest
+        """Tell whether the neighbour has been told all that is wanted of it."""
+        interest = self.forwarder.interest
         return self._again is None and (not interest or interest.is_idle())
 
     def is_idle(self) -> bool:
-        """Tell whether the far end has been offered everything, and sent what it asked for."""
+        """Tell whether the neighbour has been offered everything, and sent what it asked for."""
         is_gathering = self._topics or self._scan or self._offers_all or self._batch
         return not (is_gathering or self._awaits_answer or self._owed)
 
     def work(self) -> bool:
-        forwarder, backlog = self._forwarder, self._forwarder.backlog
+        forwarder, backlog = self.forwarder, self.forwarder.backlog
         if self._again is not None and forwarder.interest and forwarder.interest.is_idle():
-            if self._peer.knows_again:
-                self._peer.tell("again", self._again)
+            if self.peer.knows_again:
+                self.peer.tell("again", self._again)
             else:
                 self._asks_all = True
             self._again = None
-        if forwarder.overran and not backlog.unread():
-            forwarder.overran = False
+        if forwarder.has_sent_gap and not backlog.unread():
+            forwarder.has_sent_gap = False
             self.offer()
         if not forwarder.has_delivered(self._after):
             return False
         for _ in range(self._router.limits.turn_records):
-            if not self._peer.has_room(0):
+            if not self.peer.has_room(0):
                 return False
             if self._owed:
                 self._repair(self._owed.pop())
@@ -179,11 +192,11 @@ class Reconciler:
         """Tell whether a child's value must not fill the gap that a dropped copy has left."""
         if is_handed_back(message) and hops(message)[-1] != PARENT:
             return True  # Only an ancestor's own value is safe, as that is never dropped.
-        neighbours: list[Any] = self._router.neighbours
-        return any(neighbour.has_replaced(message.topic) for neighbour in neighbours)
+        topic, neighbours = message.topic, self._router.neighbours
+        return any(isinstance(one, Forwarder) and one.has_replaced(topic) for one in neighbours)
 
     def _may_hand_back(self, topic: bytes) -> bool:
-        message, interest = self._value(topic), self._forwarder.interest
+        message, interest = self._value(topic), self.forwarder.interest
         if not (message and interest and hops(message)[-1] == PARENT):
             return False
         return is_handed_back(message) or interest.keeps_fresh(message)
@@ -200,12 +213,12 @@ class Reconciler:
         for piece in self._router.store.chunks(message):
             digest = crc32(piece, digest)
         digest = crc32(message.payload, digest) or 1
-        is_yours = came_from(message, self._forwarder.hop) or is_handed_back(message)
+        is_yours = came_from(message, self.forwarder.hop) or is_handed_back(message)
         return digest, _YOURS if is_yours else _MINE
 
     def _is_wanted(self, topic: bytes) -> bool:
         hits, count = self._router.trie.hits, self._router.match(topic)
-        return any(hits[n] >> 8 == self._forwarder.id for n in range(count))
+        return any(hits[n] >> 8 == self.forwarder.id for n in range(count))
 
     def _gather(self) -> bool:
         """Take one step towards the next offer. Return False if there is nothing to offer."""
@@ -227,12 +240,12 @@ class Reconciler:
         batch = self._batch
         if topic and (in_doubt or self._is_wanted(topic)) and self._may_send(topic):
             digest, whose = self._describe(topic)
-            is_copy = whose == _YOURS and self._forwarder.leads_up
+            is_copy = whose == _YOURS and self.forwarder.leads_up
             if in_doubt or (digest and (not is_copy or self._may_hand_back(topic))):
                 batch.append((topic, digest, _DOUBT if in_doubt and whose else whose))
         is_last = not (self._topics or self._scan) and (batch or self._asks_all)
         if is_last or sum(len(entry[0]) + _ENTRY_BYTES for entry in batch) > _BATCH_BYTES:
-            self._peer.tell("offer", batch, self._asks_all)
+            self.peer.tell("offer", batch, self._asks_all)
             self._batch, self._asks_all, self._awaits_answer = [], False, True
         return True
 
@@ -242,7 +255,7 @@ class Reconciler:
             ours, our_source = self._describe(topic)
             if ours == theirs:
                 continue
-            if self._forwarder.leads_up:
+            if self.forwarder.leads_up:
                 if our_source == _YOURS or their_source == _MINE:
                     asked.append([topic])
             elif their_source != _DOUBT and (
@@ -251,13 +264,13 @@ class Reconciler:
                 asked.append([topic])
             else:
                 self._owed.append(topic)
-        self._peer.tell("ask", asked)
+        self.peer.tell("ask", asked)
 
     def _may_send(self, topic: bytes) -> bool:
-        return self._peer.fits(topic) and not self._forwarder.hides(topic)
+        return self.peer.fits(topic) and not self.forwarder.hides(topic)
 
     def _repair(self, topic: bytes) -> None:
-        store, forwarder = self._router.store, self._forwarder
+        store, forwarder = self._router.store, self.forwarder
         message = self._value(topic)
         if not message:
             # Where copies give way, having none does not mean that the value has been deleted.
@@ -266,9 +279,9 @@ class Reconciler:
             ):
                 return
             message = Message(topic, b"", 0, True)
-        elif message.first_chunk and not store.is_intact(message):
+        elif not store.is_intact(message):
             return
         record = store.retained.find(topic)[1] if message.boot else None
         is_on_its_way = record and forwarder.backlog.options_in(record, message.seq) >= 0
         if self._may_send(topic) and not is_on_its_way:
-            self._peer.forward(message, False, True)
+            self.peer.forward(message, False, True)

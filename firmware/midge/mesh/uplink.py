@@ -3,8 +3,8 @@
 from midge.clock import EPOCH
 from midge.compat import TYPE_CHECKING, const
 from midge.core.kinds import UPLINK
-from midge.forward.forwarder import Forwarder
 from midge.mesh.peer import CHANNEL, VERSION, Peer
+from midge.mesh.spool import PeerSpool
 from midge.topics.filters import is_exception
 
 if TYPE_CHECKING:
@@ -15,11 +15,11 @@ if TYPE_CHECKING:
     from midge.mesh.downlinks import Downlinks
     from midge.mqtt.server import Server
 
-_EXPORT_BYTES = const(200)  # of filters in a join, which has to fit the parent's buffer
+_EXPORT_BYTES = const(200)  # A join has to fit the parent's buffer, so its filters are limited.
 
 
 class Uplink:
-    downlinks: "Downlinks | None" = None  # told of the path to the root and of the time
+    downlinks: "Downlinks | None" = None  # It passes on the path to the root, and the time.
     _joining: "Peer | None" = None
     _complaint = ""
 
@@ -28,9 +28,9 @@ class Uplink:
         export = list(settings["uplink"].get("export", ["#"]))
         if settings.get("downlinks"):
             export += "$SYS/mesh/presence/+", "$SYS/mesh/gap/+"
-        self.forwarder = Forwarder(node, UPLINK, b"uplink", dict(settings["uplink"], export=export))
-        self.links: list[Link] = []  # the preferred one first
-        self._waiting: list[Peer] = []  # each has had the parent's hello
+        self.forwarder = PeerSpool(node, UPLINK, b"uplink", dict(settings["uplink"], export=export))
+        self.links: list[Link] = []  # The preferred link comes first.
+        self._waiting: list[Peer] = []  # Each of these has had the parent's hello.
         node.hooks.services.append(self)
         node.hooks.chores.append(self._each_second)
 
@@ -88,7 +88,7 @@ class Uplink:
     def _choose(self) -> None:
         ready = [p for link in self.links for p in self._waiting if p.link is link and p.is_open]
         if self._joining and ready and ready[0] is not self._joining:
-            self._joining.close()  # and choose again once it has closed
+            self._joining.close()  # on_closed() then chooses again.
         elif ready and not self._joining:
             peer, forwarder = ready[0], self.forwarder
             # What a leaf exports anyway, its parent need not ask for.
@@ -109,7 +109,7 @@ class Uplink:
     def _each_second(self) -> None:
         peer, forwarder = self._joining, self.forwarder
         if not peer:
-            self._choose()  # in case the heap ran out the last time
+            self._choose()  # The last choice may have run out of heap.
         elif peer.started:
             peer.retry()
             if not peer.is_drained and forwarder.has_delivered(forwarder.connected_at):

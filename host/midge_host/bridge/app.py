@@ -152,8 +152,8 @@ class Bridge:
     async def _leave_boards(self) -> None:
         """Tell them that we are going, so that they spool their Direct messages from now on."""
         for child in self.downlinks.children.values():
-            if isinstance(child.port, Peer):
-                child.port.close()
+            if isinstance(child.connection, Peer):
+                child.connection.close()
         self.broker.wake()
         await asyncio.sleep(_FAREWELL_SECONDS)
 

@@ -1,4 +1,4 @@
-"""One connection to an upstream broker, in the shape of the port that a Forwarder drives."""
+"""One connection to an upstream broker, as the NeighbourConnection that a Forwarder drives."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -53,7 +53,7 @@ class Session(Worker):
             return client.abort("it is this bridge's own listener")
         self._node.clock.update()
         self._subscriptions = asked = Subscriptions(settings, client, memory.filters)
-        self.wants, self.advertise, self.sweep = asked.wants, asked.advertise, asked.sweep
+        self.wants, self.advertise, self.mark_pass = asked.wants, asked.advertise, asked.mark_pass
         self._deposits = deposits = Deposits(connector, asked, client.allowance)
         self._inbound = Inbound(
             self._node, spool, client, self._translator, asked, deposits, memory, settings.window
@@ -87,7 +87,7 @@ class Session(Worker):
                 self._spool.interest.changed(b"")  # for the narrower filters that it stood for
         self.wake()
 
-    # The forwarder's port, with the three methods that on_accepted() adds
+    # The NeighbourConnection, with the three methods that on_accepted() adds
 
     def wake(self) -> None:
         self._node.agenda.wake(self)

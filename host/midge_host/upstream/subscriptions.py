@@ -85,7 +85,7 @@ class Subscriptions:
             # An outage hides changes: brokers save up no Direct messages, and only so many others.
             self._asked[self._repeat(wide, is_resumed)] = wide
 
-    def sweep(self, done: bool) -> None:
+    def mark_pass(self, done: bool) -> None:
         if not done:
             served = {compiled for each in self._wanted.values() for compiled in each}
             self._unconfirmed = served.difference(self._imported)

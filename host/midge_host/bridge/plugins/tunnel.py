@@ -56,9 +56,9 @@ def _find_link(bridge: "Bridge", wanted: str) -> Link:
         if wanted == cable.device or realpath(wanted) == realpath(cable.device):
             return cable.link
     boards = {
-        neighbour.peer_name.decode(): neighbour.port.link
+        neighbour.peer_name.decode(): neighbour.connection.link
         for neighbour in bridge.node.router.neighbours
-        if isinstance(neighbour, Forwarder) and isinstance(neighbour.port, Peer)
+        if isinstance(neighbour, Forwarder) and isinstance(neighbour.connection, Peer)
         if not neighbour.leads_up
     }
     if wanted not in boards:

@@ -13,7 +13,7 @@ _CHECK_MS = 100
 
 
 class Collector(Worker):
-    """A Forwarder's port, which subscribes to nothing and stops the bridge when all is in."""
+    """A NeighbourConnection that subscribes to nothing and stops the bridge when all is in."""
 
     merges = False
 
@@ -49,7 +49,7 @@ class Collector(Worker):
     def advertise(self, compiled: bytes, level: int) -> None:
         """Never called, as no filter is wanted."""
 
-    def sweep(self, done: bool) -> None:
+    def mark_pass(self, done: bool) -> None:
         """A file holds no filters to withdraw."""
 
     def ask_again(self, asker: Destination, compiled: bytes) -> None:
@@ -70,7 +70,7 @@ class Collector(Worker):
 
     def tick(self, now: int) -> int:
         for name, child in self._bridge.downlinks.children.items():
-            if isinstance(child.port, Peer) and child.port.is_drained:
+            if isinstance(child.connection, Peer) and child.connection.is_drained:
                 last = self._drained_at.setdefault(name, self._node.store.last_seq())
                 if name not in self.finished and self._spool.has_delivered(last):
                     self.finished.add(name)
