@@ -8,6 +8,7 @@ from midge.core.kinds import find_unclaimed
 from midge.core.node import Node
 from midge.core.unclaimed import adopt, forget
 from midge.errors import MidgeError
+from midge.io.loop import Loop
 from midge.limits import Limits
 from midge.mqtt.server import Server
 from midge.settings import normalise
@@ -28,9 +29,6 @@ if TYPE_CHECKING:
 if TYPE_CHECKING or ON_MICROPYTHON:
     from midge import sizing
     from midge.board import heap
-    from midge.io.loop import Loop
-else:
-    from midge.io.hostloop import Loop
 
 # The features, in the order of their installation. Each line names a module that has
 # install(node, server, settings), the settings that ask for it (none: it is always on), and the

@@ -6,7 +6,6 @@ from hypothesis import strategies as st
 
 from midge.cbor import dumps
 from midge.errors import MidgeError
-from midge.mesh.downlinks import Downlinks
 from midge.mqtt.wire import packet
 from tools.sim.mesh import Mesh
 
@@ -74,7 +73,7 @@ def test_a_key_lets_a_board_use_only_its_own_name(mesh):
 def test_the_root_knows_who_is_online_and_can_forget_a_child(mesh, chain):
     root, esp, pico = chain(3)
     assert root.retained("$SYS/mesh/presence/pico") == b"online esp"
-    downlinks = next(s for s in esp.broker.node.hooks.services if isinstance(s, Downlinks))
+    downlinks = esp.spool("pico").connection._owner
     with pytest.raises(MidgeError, match="connected"):
         downlinks.forget(b"pico")
     pico.cut_power()

@@ -1,8 +1,11 @@
-"""Waits for sockets and serial ports on MicroPython. hostloop.py is the same for CPython."""
+"""Waits for sockets and serial ports, and calls the handlers of those that are ready."""
 
-import select
+from midge.compat import ON_MICROPYTHON, TYPE_CHECKING
 
-from midge.compat import TYPE_CHECKING
+if ON_MICROPYTHON:
+    from select import poll
+else:
+    from midge.io.cpython import Poll as poll  # type: ignore[assignment]
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -14,7 +17,7 @@ if TYPE_CHECKING:
 class Loop:
     def __init__(self, clock: "Clock") -> None:
         self._clock = clock
-        self._poll: Any = select.poll()
+        self._poll: Any = poll()
         self.watched: dict[object, tuple[Callable[[int], object], int]] = {}
         self.on_change: Callable[[object, int], object] | None = None
         self._ready: list[Any] = []  # Streams alternate with events, and every stream has room.

@@ -12,15 +12,16 @@ if TYPE_CHECKING:
     from typing import Any
 
     from midge.compat import Buffer
-    from midge.io.hostloop import Socket as Connected  # It has the methods of MicroPython's.
+    from midge.io.cpython import Socket as Connected  # It has the methods of MicroPython's.
     from midge.io.loop import Loop
     from midge.mqtt.outbox import Stream
     from midge.mqtt.server import Server
+    from midge.settings import Table
 
 if ON_MICROPYTHON:
     Socket: "Any" = socket.socket
 else:
-    from midge.io.hostloop import Socket
+    from midge.io.cpython import Socket
 
 _READ = const(1)
 _WRITE = const(4)
@@ -100,14 +101,12 @@ class Listener:
     _lingering_output: "Stream | None" = None
     _lingers_to = _accepted_at = 0  # The first is an uptime, and the second a time in ticks.
 
-    def __init__(self, loop: "Loop", server: "Server", settings: "dict[str, Any]") -> None:
-        if settings.get("vpn") and not server.gate:
-            raise MidgeError("a listener names a VPN, but there are no vpns")
+    def __init__(self, loop: "Loop", server: "Server", settings: "Table") -> None:
         self.loop = loop
         self.server = server
         server.node.hooks.chores.append(self._drain)
         # Only a cable is trusted without a login.
-        self.settings: dict[str, Any] = dict(settings, admin=False)
+        self.settings: Table = dict(settings, admin=False)
         self._socket: Any = None
         if sys.platform == "rp2":
             from midge.board import lwip

@@ -38,8 +38,6 @@ class Switchboard:
     `on_refused` is told the name and address in a knock with a wrong key or an unknown name.
     """
 
-    knocks_refused = 0
-
     def __init__(
         self,
         keys: "dict[str, str]",
@@ -73,7 +71,6 @@ class Switchboard:
         name = knock[_NAME_AT:-TAG_BYTES]
         line = self._by_name.get(name)
         if not (line and is_signed(line.handshake, knock)):
-            self.knocks_refused += 1
             self._on_refused(name, address)
             return
         nonces = knock[1 : 1 + NONCE_BYTES] + line.nonce

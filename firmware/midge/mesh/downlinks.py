@@ -34,7 +34,6 @@ class Downlinks:
         self._complaints: dict[Link, str] = {}
         self._path: list[int] = []  # These are the boot ids of this node's ancestors.
         self._told: object = None
-        node.hooks.services.append(self)
         node.hooks.chores.append(self._each_second)
         for name in names:  # This waits until the spools that lead up have been claimed.
             node.agenda.later(self._announce, name)
@@ -42,6 +41,7 @@ class Downlinks:
     def attach(self, link: "Link") -> None:
         self._peers[link] = None
         link.on_up = self._greet
+        self._node.hooks.services.append(link)
 
     def forget(self, name: bytes) -> None:
         """Drop an absent child's spool, filters and presence."""
@@ -59,12 +59,6 @@ class Downlinks:
             for peer in self._boots:
                 self._tell_news(peer)
             self._told = news
-
-    def tick(self, now: int) -> int:
-        wait = 1000
-        for link in self._peers:
-            wait = min(wait, link.tick(now))
-        return wait
 
     def on_control(self, peer: Peer, kind: str, fields: "list[Any]") -> None:
         if kind == "join" and not peer.started:

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from midge.link.link import Channel, Link, Sink
     from midge.mesh.downlinks import Downlinks
     from midge.mqtt.server import Server
+    from midge.settings import Settings
 
 _EXPORT_BYTES = const(200)  # A join has to fit the parent's buffer, so its filters are limited.
 
@@ -23,26 +24,20 @@ class Uplink:
     _joining: "Peer | None" = None
     _complaint = ""
 
-    def __init__(self, node: "Node", server: "Server", settings: "dict[str, Any]") -> None:
+    def __init__(self, node: "Node", server: "Server", settings: "Settings") -> None:
         self._node, self._server = node, server
         export = list(settings["uplink"].get("export", ["#"]))
         if settings.get("downlinks"):
             export += "$SYS/mesh/presence/+", "$SYS/mesh/gap/+"
         self.forwarder = PeerSpool(node, UPLINK, b"uplink", dict(settings["uplink"], export=export))
-        self.links: list[Link] = []  # The preferred link comes first.
+        self._links: list[Link] = []  # The preferred link comes first.
         self._waiting: list[Peer] = []  # Each of these has had the parent's hello.
-        node.hooks.services.append(self)
         node.hooks.chores.append(self._each_second)
 
     def attach(self, link: "Link") -> None:
         link.on_channel = self._on_channel
-        self.links.append(link)
-
-    def tick(self, now: int) -> int:
-        wait = 1000
-        for link in self.links:
-            wait = min(wait, link.tick(now))
-        return wait
+        self._links.append(link)
+        self._node.hooks.services.append(link)
 
     def on_control(self, peer: Peer, kind: str, fields: "list[Any]") -> None:
         node = self._node
@@ -86,7 +81,7 @@ class Uplink:
         return self._server.accept(channel, {"admin": link.trusted})
 
     def _choose(self) -> None:
-        ready = [p for link in self.links for p in self._waiting if p.link is link and p.is_open]
+        ready = [p for link in self._links for p in self._waiting if p.link is link and p.is_open]
         if self._joining and ready and ready[0] is not self._joining:
             self._joining.close()  # on_closed() then chooses again.
         elif ready and not self._joining:

@@ -11,7 +11,6 @@ from midge.clock import Clock
 from midge.compat import TYPE_CHECKING
 from midge.forward.stamp import Coder
 from midge.mesh.peer import CHANNEL, VERSION
-from midge.mesh.uplink import Uplink
 from midge.message import Message
 from midge.mqtt.wire import STAMP, sized
 from tools.flash.clients import (
@@ -54,8 +53,7 @@ class PeerWire(Wire):
     number = CHANNEL
 
     def accept(self, rig: "Rig") -> "Any":
-        uplink = next(service for service in rig.node.hooks.services if isinstance(service, Uplink))
-        link: Any = uplink.links[0]
+        link: Any = next(one for one in rig.node.hooks.services if isinstance(one, Cable))
         self.link = link
         self.encoder, self.decoder = Coder(), Coder()
         return link.on_channel(self)
