@@ -22,7 +22,7 @@ if TYPE_CHECKING:
         def has_room(self, qos: int) -> bool:
             """Tell whether it can take a spooled message (1), or anything else (0)."""
 
-        def forward(self, message: Message, spooled: bool, /) -> None:
+        def forward(self, message: Message, spooled: bool) -> None:
             """Send a message. Call forwarder.release() once a spooled one is acknowledged."""
 
         def wants(self, compiled: bytes) -> bool:

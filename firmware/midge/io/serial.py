@@ -8,11 +8,13 @@ from midge.link.serial import SerialLink
 
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from typing import Any, TypedDict
+    from typing import Any, TypeAlias, TypedDict
 
     from midge.core.node import Node
     from midge.io.loop import Loop
     from midge.link.link import Link
+
+    Stream: TypeAlias = Any  # The stubs of a console, a UART and a file have no type in common.
 
     class Settings(TypedDict, total=False):
         type: str
@@ -45,15 +47,14 @@ def open_links(
 
 class SerialCarrier:
     def __init__(
-        self, node: "Node", loop: "Loop", settings: "Settings", source: object, sink: object
+        self, node: "Node", loop: "Loop", settings: "Settings", source: "Stream", sink: "Stream"
     ) -> None:
         self._loop, self._clock = loop, node.clock
-        self._source: Any = source  # The stubs of the three runtimes' streams disagree.
-        self._sink: Any = sink
+        self._source, self._sink = source, sink
         self._readable: Any = select.poll()
-        self._readable.register(self._source, _READ)
+        self._readable.register(source, _READ)
         self._writable: Any = select.poll()
-        self._writable.register(self._sink, _WRITE)
+        self._writable.register(sink, _WRITE)
         self._byte = bytearray(1)
         self._inbox = memoryview(bytearray(_TURN_BYTES))
         self._wait_ms = 0
