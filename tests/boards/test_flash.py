@@ -19,7 +19,7 @@ from midge_host.common.paths import FIRMWARE
 from midge_host.flashing import plan
 from midge_host.flashing.confirm import Console
 from midge_host.flashing.fit import heap_for_files
-from midge_host.settings.for_board import for_board, messages_held
+from midge_host.settings.for_board import for_board, message_capacity
 from midge_host.settings.load import check_settings, load_settings
 from midge_host.settings.passwords import hash_password
 from tests.support import Midge, free_port, run_micropython, run_midge
@@ -74,7 +74,7 @@ def test_the_stated_capacity_is_what_a_store_holds(tmp_path):
     while broker.publish(f"{held:024}", bytes(64), retain=True):
         held += 1
     broker.close()
-    assert 0.9 * held <= messages_held(256 << 10) <= held
+    assert 0.9 * held <= message_capacity(256 << 10) <= held
 
 
 @pytest.mark.parametrize(

@@ -5,13 +5,11 @@ Everything runs on one asyncio loop. Whatever is started is stopped again, last 
 
 import asyncio
 import logging
-import pkgutil
 import signal
 import sys
 import time
 from collections.abc import Coroutine
 from contextlib import AsyncExitStack
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +17,12 @@ from midge.broker import Broker
 from midge.clock import EPOCH
 from midge.mesh.downlinks import Downlinks
 from midge.mesh.peer import Peer
-from midge_host.bridge import plugins
 from midge_host.bridge.cables import Cable
-from midge_host.bridge.options import broker_settings
 from midge_host.bridge.udp import UdpPort
 from midge_host.bridge.usb import UsbFollower
 from midge_host.common.errors import printable
 from midge_host.health.roster import Roster
+from midge_host.settings.for_bridge import broker_settings
 from midge_host.settings.links import Serial, UdpChildren
 from midge_host.settings.root import Settings
 from midge_host.upstream.connector import Connector
@@ -95,12 +92,12 @@ class Bridge:
         # A computer sleeps, and learns the time late after a boot.
         node.hooks.chores.append(self._follow_the_clock)
 
-        self.spools = open_spools(broker, settings.upstreams)
+        self.spools = open_spools(node, settings.upstreams)
         self.downlinks = Downlinks(node)
         self.downlinks.on_change = self._report_board
         self.roster = Roster(node)
         self.presence = Presence(broker)
-        folder = Path(core["store"]["path"])
+        self.folder = folder = Path(core["store"]["path"])
         for upstream, spool in zip(settings.upstreams, self.spools, strict=False):
             self.upstreams.append(Connector(broker, upstream, spool, self.presence, folder))
 
@@ -116,10 +113,6 @@ class Bridge:
             f"MQTT on {each['host']}:{each['port']}" for each in core["listeners"]
         ]
         self.ready_notes.append(f"store in {folder}")
-
-    async def install_plugins(self) -> None:
-        for module in pkgutil.iter_modules(plugins.__path__):
-            await import_module(f"{plugins.__name__}.{module.name}").install(self)
 
     async def serve(self) -> None:
         """Run until a signal or stop(). Raise whatever one of the tasks raises."""

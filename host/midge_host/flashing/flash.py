@@ -20,7 +20,7 @@ from midge_host.flashing.options import Options
 from midge_host.flashing.ports import only_device, usb_ports
 from midge_host.flashing.program import Choice, Keep, Program, choose, obtain
 from midge_host.flashing.repl import Identity, Repl
-from midge_host.settings.for_board import addresses, for_board, messages_held
+from midge_host.settings.for_board import addresses, for_board, message_capacity
 from midge_host.settings.load import load_settings
 
 
@@ -228,5 +228,5 @@ def _confirm(repl: Repl, settings: dict[str, Any]) -> None:
     kibibytes = int(re.findall(r"(\d+) KiB", ready)[-1])
     click.echo(
         f"The broker is ready. Its store of {kibibytes} KiB holds about "
-        f"{messages_held(kibibytes << 10):,} messages of 64 bytes, shared among its backlogs."
+        f"{message_capacity(kibibytes << 10):,} messages of 64 bytes, shared among its backlogs."
     )

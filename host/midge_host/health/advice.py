@@ -12,31 +12,31 @@ MEMORY = "Turn a feature off, make the application smaller, or use a board with 
 UNCLAIMED = f"Put it back in the settings. Or discard them, with `midge forget NAME{THERE}`."
 
 RECONNECT = {
-    "U": "Messages wait on flash. Check the cable, or network and key, and that the bridge runs.",
-    "D": "Check that board's power, and its cable or network.",
-    "B": "Messages wait in the store. Check the broker's address, login and certificate.",
-    "C": "The bridge keeps trying. `midge ports` lists what is plugged in.",
+    "uplink": "Messages wait on flash. Check the bridge, and the cable or the network and key.",
+    "downlink": "Check that board's power, and its cable or network.",
+    "upstream": "Messages wait in the store. Check the broker's address, login and certificate.",
+    "cable": "The bridge keeps trying. `midge ports` lists what is plugged in.",
 }
 
 _DRAIN = {
-    "S": (
+    "session": (
         "Reconnect that client. If it is gone for good, "
         f"`midge queue remove-session CLIENT_ID{THERE}` discards what waits for it."
     ),
-    "Q": "Start its consumer, or raise its quota.",
-    "U": "Connect the board to its bridge, or collect the messages with `midge pull`.",
-    "D": "Bring that board back.",
-    "B": "Bring that broker back, or raise its quota and store.size.",
+    "queue": "Start its consumer, or raise its quota.",
+    "uplink": "Connect the board to its bridge, or collect the messages with `midge pull`.",
+    "downlink": "Bring that board back.",
+    "upstream": "Bring that broker back, or raise its quota and store.size.",
 }
 _PREVENT = {
-    "S": "That client was away for too long, or reads too slowly.",
-    "Q": "Keep its consumer running, or raise its quota.",
-    "U": "To ride out a longer outage, export less, or raise the uplink's quota or store.size.",
-    "D": "That board was away for too long.",
-    "B": "To ride out a longer outage, raise that upstream's quota and store.size.",
-    "T": "Retain fewer topics here; if the settings lower limits.retained, raise it.",
-    "I": "They were beyond the bridge's limits, or came while only clean sessions wanted them.",
-    "*": "Those clients were away for too long, or read too slowly.",
+    "session": "That client was away for too long, or reads too slowly.",
+    "queue": "Keep its consumer running, or raise its quota.",
+    "uplink": "For a longer outage, export less, or raise the uplink's quota or store.size.",
+    "downlink": "That board was away for too long.",
+    "upstream": "To ride out a longer outage, raise that upstream's quota and store.size.",
+    "retained": "Retain fewer topics here; if the settings lower limits.retained, raise it.",
+    "import": "They exceeded the bridge's limits, or came while only clean sessions wanted them.",
+    "others": "Those clients were away for too long, or read too slowly.",
 }
 
 
@@ -107,7 +107,7 @@ COUNTED = {
         "Shorten that client's will, or make room in the store.",
     ),
     "refused/subscriptions": ("subscriptions refused", _FEWER_FILTERS),
-    "refused/retained_limit": ("retained topics refused", _PREVENT["T"]),
+    "refused/retained_limit": ("retained topics refused", _PREVENT["retained"]),
     "refused/packet_size": ("packets too large", _beyond("packet_bytes", "send less at once")),
     "refused/memory": ("the heap ran out", MEMORY),
 }

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from midge_host.health import advice, words
-from midge_host.health.losses import describe_loss
-from midge_host.health.report import BACKLOG_KINDS, LINK_KINDS, Backlog, Report, fill, is_silent
+from midge_host.health.losses import describe_loss, loser_kinds
+from midge_host.health.report import LINK_KINDS, Backlog, Report, backlog_kinds, fill, is_silent
 
 _FILLING = 0.8
 _FULL = 0.95
@@ -70,7 +70,8 @@ def _way_to(report: Report, asked: Report) -> str:
 def _judge_losses(report: Report) -> Iterator[_Verdict]:
     losses = report.get("losses", [])
     for loss in losses:
-        yield True, describe_loss(loss, report), f"{advice.after_loss(loss['kind'])} {advice.SEEN}"
+        remedy = advice.after_loss(loser_kinds().get(loss["kind"], ""))
+        yield True, describe_loss(loss, report), f"{remedy} {advice.SEEN}"
     if (unlisted := report.get("lost", 0) - sum(loss["count"] for loss in losses)) > 0:
         text = f"it has lost {words.messages(unlisted)}, and the part that says whose did not come"
         yield True, text, f"Ask the node itself, with `midge doctor{advice.THERE}`."
@@ -82,7 +83,7 @@ def _judge_losses(report: Report) -> Iterator[_Verdict]:
 
 def _judge(report: Report) -> Iterator[_Verdict]:
     if is_silent(report):  # so the rest is history
-        yield False, f"last heard {words.duration(report['age'])} ago", advice.RECONNECT["D"]
+        yield False, f"last heard {words.duration(report['age'])} ago", advice.RECONNECT["downlink"]
         return
     yield from _judge_room(report)
     yield from _judge_links(report)
@@ -94,16 +95,16 @@ def _judge(report: Report) -> Iterator[_Verdict]:
 
 
 def _judge_backlog(backlog: Backlog, report: Report) -> Iterator[_Verdict]:
-    kind = backlog["kind"]
-    name = f"{BACKLOG_KINDS.get(kind, 'backlog')} {backlog['name']!r}"
+    kind = backlog_kinds().get(backlog["kind"], "backlog")
+    name = f"{kind} {backlog['name']!r}"
     if backlog.get("unclaimed"):
         text = f"{name} is not in the settings, and holds {words.messages(backlog['count'])}"
         yield False, text, advice.UNCLAIMED
-    elif fill(backlog) >= _FILLING and kind != "R":  # A replay log is meant to turn over.
+    elif fill(backlog) >= _FILLING and kind != "replay":  # A replay log is meant to turn over.
         refuses = backlog.get("refuses", not backlog["drops"])
         # Long messages are turned away well short of the quota.
         has_missed = any(
-            (loss["kind"], loss["name"]) == (kind, backlog["name"])
+            (loss["kind"], loss["name"]) == (backlog["kind"], backlog["name"])
             for loss in report.get("losses", [])
         )
         has_refused = refuses and "refused/backlog_full" in report["counters"]
@@ -140,11 +141,11 @@ def _judge_room(report: Report) -> Iterator[_Verdict]:
 
 def _judge_links(report: Report) -> Iterator[_Verdict]:
     for link in report["links"]:
-        name = f"{LINK_KINDS.get(link['kind'], 'link')} {link['name']!r}"
+        kind = LINK_KINDS.get(link["kind"], "link")
+        name = f"{kind} {link['name']!r}"
         if not link["up"]:
             cause = f": {link['problem']}" if link.get("problem") else ""
-            remedy = advice.RECONNECT.get(link["kind"], "")
-            yield link["kind"] == "B", f"{name} is down{cause}", remedy
+            yield kind == "upstream", f"{name} is down{cause}", advice.RECONNECT.get(kind, "")
         elif link.get("resent", 0) > 20 + link.get("frames", 0) // 5:
             text = f"{name} had to resend {link['resent']} of {link.get('frames')} frames"
             yield False, text, "Try a shorter cable, a lower baud rate or a stronger signal."

@@ -3,17 +3,22 @@
 import time
 
 from midge_host.health import words
-from midge_host.health.report import BACKLOG_KINDS, Loss, Moment, Report
+from midge_host.health.report import Loss, Moment, Report, backlog_kinds
 
-LOSER_KINDS = BACKLOG_KINDS | {"": "subscriber", "T": "retained", "I": "import", "*": "others"}
-_WHOSE = {"T": "the retained table", "*": "other clients"}
+_WHOSE = {"retained": "the retained table", "others": "other clients"}
 _LAST_DATE = 1 << 35  # A node chooses the number, and not every number is a date.
 
 
+def loser_kinds() -> dict[str, str]:
+    """Return the word for each kind of thing that can miss messages."""
+    return backlog_kinds() | {"": "subscriber", "T": "retained", "I": "import", "*": "others"}
+
+
 def describe_loss(loss: Loss, report: Report | None = None) -> str:
-    kind, count, guaranteed = loss["kind"], loss["count"], loss["guaranteed"]
-    whose = _WHOSE.get(kind) or f"{LOSER_KINDS.get(kind, 'backlog')} {loss['name']!r}"
-    if kind == "I":
+    kind = loser_kinds().get(loss["kind"], "backlog")
+    count, guaranteed = loss["count"], loss["guaranteed"]
+    whose = _WHOSE.get(kind) or f"{kind} {loss['name']!r}"
+    if kind == "import":
         whose = f"the way down from upstream {loss['name']!r}"
     which = ""
     if guaranteed < count:

@@ -1,28 +1,21 @@
 """The shape of the report that midge.features.health.report makes."""
 
+import pkgutil
+from functools import cache
 from importlib import import_module
-from pkgutil import walk_packages
 from typing import Any, NotRequired
 
 from typing_extensions import TypedDict  # pydantic refuses the one in Python 3.11
 
 from midge import features
-from midge.core.kinds import KINDS, has_destinations
+from midge.core import kinds
 
 MORE = "/more"  # follows a report's topic, for its further pages
 SILENT_SECONDS = 35  # three reports missed
 
-
-def _backlog_kinds() -> dict[str, str]:
-    """Return the word for each letter. A feature declares its kind as it is imported."""
-    for module in walk_packages(features.__path__, "midge.features."):
-        import_module(module.name)
-    words = {letter.decode(): KINDS[letter][0] for letter in KINDS if has_destinations(letter)}
-    return {"": "temporary"} | words
-
-
-BACKLOG_KINDS = _backlog_kinds()
-LINK_KINDS = {"U": "uplink", "D": "downlink", "B": "upstream", "C": "cable"}
+UPLINK, DOWNLINK = kinds.UPLINK.decode(), kinds.DOWNLINK.decode()
+UPSTREAM, CABLE = kinds.UPSTREAM.decode(), "C"
+LINK_KINDS = {UPLINK: "uplink", DOWNLINK: "downlink", UPSTREAM: "upstream", CABLE: "cable"}
 
 
 class Heap(TypedDict):
@@ -63,7 +56,7 @@ class Moment(TypedDict, total=False):
 
 
 class Loss(TypedDict):
-    kind: str  # a backlog's, or another of LOSER_KINDS
+    kind: str  # a backlog's, or another of loser_kinds()
     name: str
     count: int
     guaranteed: int
@@ -113,6 +106,15 @@ class Report(TypedDict):
     blamed: NotRequired[dict[str, tuple[int, str, str]]]  # by counter: uptime, client and topic
     events: list[tuple[int, str, str]]  # uptime, name and text
     age: NotRequired[int]  # seconds since a bridge heard it
+
+
+@cache
+def backlog_kinds() -> dict[str, str]:
+    """Return the word for each kind of backlog. A feature declares its kinds as it is imported."""
+    for module in pkgutil.walk_packages(features.__path__, f"{features.__name__}."):
+        import_module(module.name)
+    shown = {letter.decode(): word for letter, (word, is_shown) in kinds.KINDS.items() if is_shown}
+    return {"": "temporary"} | shown
 
 
 def is_silent(report: Report) -> bool:

@@ -36,7 +36,7 @@ class Roster(Prefix):
         node.hooks.prefixes.add(self, b"$SYS")
 
     def forget(self, name: bytes) -> set[bytes]:
-        """Free a name and those behind it. Return the ones that were held beyond the children."""
+        """Free a name and those behind it. Return those that lay beyond the children."""
         freed = {other for other, place in self._places.items() if name in place}
         for other in freed:
             if not self._is_child(other):
@@ -75,10 +75,10 @@ class Roster(Prefix):
         return False
 
     def _claim(self, name: bytes, place: list[bytes]) -> bool:
-        held, sender = self._place_of(name), b"/".join(place).decode(errors="replace")
-        if place == held:
+        known, sender = self._place_of(name), b"/".join(place).decode(errors="replace")
+        if place == known:
             return True
-        if held or place[-1] != name:
+        if known or place[-1] != name:
             text = f"{sender!r} spoke for {name.decode()!r}, a name that it does not hold"
             self._complain("dropped/misnamed_report", text)
             return False

@@ -54,7 +54,7 @@ def addresses(settings: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield wifi["access_point"]["ssid"], _ACCESS_POINT_ADDRESS
 
 
-def messages_held(store_bytes: int) -> int:
+def message_capacity(store_bytes: int) -> int:
     """Estimate a board's capacity, in messages with a 24-byte topic and a 64-byte payload."""
     size = message_size(Message(bytes(24), bytes(64), 1), 1, b"")
     per_segment = (_SEGMENT_BYTES - HEADER_BYTES) // size

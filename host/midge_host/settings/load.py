@@ -55,10 +55,14 @@ def _explain(error: ErrorDetails) -> str:
     kind, place, value = error["type"], list(error["loc"]), error["input"]
     advice = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
     if kind == "unknown_key":
-        stray = error["ctx"]["key"]
-        if place and stray in Settings.known_keys() and not isinstance(value[stray], dict | list):
+        unknown = error["ctx"]["key"]
+        if (
+            place
+            and unknown in Settings.known_keys()
+            and not isinstance(value[unknown], dict | list)
+        ):
             advice = "move it above the first [table]"
-        place.append(stray)
+        place.append(unknown)
         advice = f"unknown key; {advice}"
     elif kind.startswith("union_tag"):
         place.append("type")

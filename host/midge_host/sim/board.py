@@ -100,7 +100,7 @@ class SimulatedBoard:
         if self.failure:
             raise AssertionError(self.failure)
 
-    def settle(self) -> None:
+    def wait_until_idle(self) -> None:
         """Wait until the board has done, and printed, all that is due."""
         with suppress(AssertionError):
             self.advance_time(0)

@@ -45,7 +45,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
         return (yield)
     finally:
         for board in item.stash.get(_BOARDS, []):
-            board.settle()
+            board.wait_until_idle()
             item.add_report_section("call", "board", board.output)
             if board.failure:
                 pytest.fail(board.failure, pytrace=False)

@@ -7,13 +7,10 @@ from pathlib import Path
 from midge.broker import Broker
 from midge_host.settings.upstreams import Address, Upstream
 from midge_host.upstream.client import tls_context
-from midge_host.upstream.history import History
-from midge_host.upstream.memory import Memory
 from midge_host.upstream.presence import Presence
 from midge_host.upstream.session import Session
 from midge_host.upstream.spools import Spool
-from midge_host.upstream.suspicion import Suspicion
-from midge_host.upstream.translation import Outgoing, Translator
+from midge_host.upstream.state import UpstreamState
 
 _FIRST_PAUSE_SECONDS = 0.1
 _LONGEST_PAUSE_SECONDS = 2.0  # while nothing answers, which costs the broker nothing
@@ -26,45 +23,26 @@ _UNSUPPORTED_WILL = (0x9A, 0x9B)  # retained, or at QoS 1
 log = logging.getLogger("midge")
 
 
-class Connector:
+class Connector(UpstreamState):
     """`address` is the one in use or tried last. `problem` says why it is not connected."""
 
     def __init__(
         self, broker: Broker, settings: Upstream, spool: Spool, presence: Presence, folder: Path
     ) -> None:
         self._tls = tls_context(settings)
-        self.broker = broker
-        self.settings = settings
-        self.name = settings.name
-        self.forwarder = spool
-        self.presence = presence
+        super().__init__(broker, settings, spool, presence, folder)
         self.address = settings.url
         self.problem: str | None = None
-        self.memory = spool.memory = Memory(folder, settings.name)
-        self.client_id = settings.client_id or self.memory.client_id
-        self.translator = Translator(settings, broker.node, self.memory.bridge_id)
-        self.suspicion = Suspicion()
-        self.history = None
-        self.is_in_ring = False  # what goes up has been seen to come back
-        if settings.preset:
-            owed = self.memory.owed
-            self.history = History(broker.node, spool.backlog, owed, settings.history_after)
         self._session: Session | None = None
         self._takes_full_will = True
         self._have_accepted: set[Address] = set()  # the protocol that is tried first
         self._reported: dict[Address, str] = {}
         broker.node.hooks.services.append(self)
-        broker.node.hooks.on_close.append(self.memory.close)
         presence.on_change.append(self._announce)
 
     @property
     def connected(self) -> bool:
         return bool(self._session and self._session.is_open)
-
-    def status(self, node: str, is_online: bool | None) -> Outgoing:
-        """Return a node's presence message; None clears it."""
-        payload = {True: b"online", False: b"offline", None: b""}[is_online]
-        return self.translator.own_retained(f"midge/{node}/status", payload)
 
     def tick(self, now: int) -> int:
         return self._session.tick(now) if self._session and self._session.is_open else _IDLE_MS

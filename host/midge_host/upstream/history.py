@@ -2,7 +2,7 @@
 
 An old reading goes under the history prefix. Its topic gets only the newest one: before the
 backlog if that is already on the bridge, or else when the board has stopped sending old ones.
-That value is owed, on disk, until the broker has it.
+That newest value is pending, and stays on disk until the broker has it.
 """
 
 from midge.compat import ticks_diff
@@ -13,7 +13,7 @@ from midge.message import Message
 from midge.store.backlog import Backlog
 from midge.store.log import Cursor
 from midge.store.records import read_message
-from midge_host.upstream.memory import Owed
+from midge_host.upstream.memory import PendingValues
 from midge_host.upstream.spools import in_full, keeping_stamp
 
 _QUIET_MS = 2000
@@ -22,11 +22,13 @@ _TOPICS_MAX = 100_000  # Beyond these, an old reading goes only to the history.
 
 
 class History:
-    def __init__(self, node: Node, backlog: Backlog, owed: Owed, after_seconds: int) -> None:
+    def __init__(
+        self, node: Node, backlog: Backlog, pending: PendingValues, after_seconds: int
+    ) -> None:
         self._node = node
         self._backlog = backlog
         self._after_seconds = after_seconds
-        self._owed = owed  # the newest value, for the topic itself
+        self._pending = pending  # the newest value, for the topic itself
         self._unsent: set[bytes] = set()  # of those, on this connection
         self._told: dict[bytes, int] = {}  # topic -> number of a spooled value that went ahead
         self._ahead: Cursor | None = None
@@ -35,7 +37,7 @@ class History:
     def start(self) -> None:
         """Begin a connection, with a rewound spool."""
         self._told.clear()
-        self._unsent = set(self._owed.messages)
+        self._unsent = set(self._pending.messages)
         self._ahead = self._node.store.cursor(self._backlog.cursor.seq)
         self._old_at = None
 
@@ -51,8 +53,8 @@ class History:
                 return False
             if self._backlog.options_in(record, cursor.seq) >= 0:
                 message = read_message(record, self._node.clock)
-                is_owed = message.topic in self._unsent or self._is_old(message)
-                if is_owed and self._owe(in_full(self._node, message)):
+                is_pending = message.topic in self._unsent or self._is_old(message)
+                if is_pending and self._keep_pending(in_full(self._node, message)):
                     self._told[message.topic] = message.seq
         return True
 
@@ -63,30 +65,32 @@ class History:
         is_quiet = ticks_diff(self._node.clock.now, self._old_at) >= _QUIET_MS
         return is_quiet and not self._backlog.unread()
 
-    def take_owed(self) -> Message:
-        """Return a value to send. Unless it is settled, the next connection sends it again."""
-        return self._owed.messages[self._unsent.pop()]
+    def take_pending(self) -> Message:
+        """Return a value to send. Until on_done() is called, each new connection sends it again."""
+        return self._pending.messages[self._unsent.pop()]
 
-    def settle(self, message: Message) -> None:
-        if self._owed.messages.get(message.topic) is message:
-            self._owed.discard(message.topic)
+    def on_done(self, message: Message) -> None:
+        if self._pending.messages.get(message.topic) is message:
+            self._pending.discard(message.topic)
 
     def takes(self, message: Message) -> bool:
         """Tell whether a message that is about to be sent belongs in the history."""
         if 0 < message.seq <= self._told.get(message.topic, 0):
             return True
         if not self._is_old(message):
-            self._owed.discard(message.topic)
+            self._pending.discard(message.topic)
             self._unsent.discard(message.topic)
             return False
-        self._owe(message)
+        self._keep_pending(message)
         self._old_at = self._node.clock.now
         return True
 
-    def _owe(self, message: Message) -> bool:
-        has_room = message.topic in self._owed.messages or len(self._owed.messages) < _TOPICS_MAX
+    def _keep_pending(self, message: Message) -> bool:
+        has_room = (
+            message.topic in self._pending.messages or len(self._pending.messages) < _TOPICS_MAX
+        )
         if has_room:
-            self._owed.put(keeping_stamp(self._node, message))
+            self._pending.put(keeping_stamp(self._node, message))
             self._unsent.add(message.topic)
         return has_room
 

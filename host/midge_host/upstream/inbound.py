@@ -16,9 +16,9 @@ from midge.forward.forwarder import Forwarder
 from midge.message import Message
 from midge.topics.filters import check_topic
 from midge_host.upstream.client import Client
-from midge_host.upstream.deposits import Deposits
 from midge_host.upstream.memory import Memory
 from midge_host.upstream.mirror import Mirror
+from midge_host.upstream.own_retained import OwnRetained
 from midge_host.upstream.subscriptions import Subscriptions
 from midge_host.upstream.translation import Outgoing, Translator
 
@@ -39,7 +39,7 @@ class Inbound:
         client: Client,
         translator: Translator,
         subscriptions: Subscriptions,
-        deposits: Deposits,
+        own_retained: OwnRetained,
         memory: Memory,
         window: int,
     ) -> None:
@@ -52,8 +52,8 @@ class Inbound:
         self._unsent = memory.unsent
         self._orphans = memory.orphans
         self._told_orphans: list[bytes] = []  # to forget after the commit
-        self._deposits = deposits
-        self._mirror = Mirror(memory.mirrored, deposits, subscriptions, window, node.clock.now)
+        self._own_retained = own_retained
+        self._mirror = Mirror(memory.mirrored, own_retained, subscriptions, window, node.clock.now)
         self._waiting: deque[tuple[Message | None, MQTTMessage | None]] = deque()
         self._routed: list[MQTTMessage] = []  # to acknowledge after the commit
         self._busy_at = self._tried_at = node.clock.now
@@ -75,8 +75,8 @@ class Inbound:
     def on_sent(self, sent: Outgoing) -> None:
         topic = sent.topic.removeprefix(self._translator.prefix).encode()
         if sent.retain:
-            self._deposits.on_sent(topic, sent.payload)
-        if sent.retain and not sent.qos:  # No answer will say that it has replaced theirs.
+            self._own_retained.on_sent(topic, sent.payload)
+        if sent.retain and not sent.qos:  # The broker will not confirm a QoS 0 value.
             self._mirror.forget(topic)
         # MQTT 3.1.1 sends us our own messages, which we know again by their digests.
         if not self._client.mqtt5 and self._subscriptions.covers(topic):
@@ -87,7 +87,7 @@ class Inbound:
             echoes.put(digest, echoes.get(digest) + 1)
 
     def on_retained_upstream(self, ours: Message) -> None:
-        """The last value to reach the broker wins, so take ours back if theirs displaced it."""
+        """The last value to reach the broker wins, so restore ours if an import displaced it."""
         self._mirror.forget(ours.topic)
         if contested_at := self._contested.get(ours.topic):
             if ours.seq > contested_at:
@@ -127,12 +127,13 @@ class Inbound:
             deletion.audience = []  # It goes to the boards, but nobody here has had the value.
             self._enqueue(deletion, None)
             self._told_orphans.append(topic)
-        elif is_theirs or self._deposits.is_held(topic):
-            # Theirs stays noted, in case a crash undoes this; the next check finds nothing here.
+        elif is_theirs or self._own_retained.is_confirmed(topic):
+            # The mirror still lists the topic, so the deletion is repeated if a crash undoes it.
+            # Otherwise the next check finds no local value, and drops the topic from the mirror.
             self._enqueue(self._translator.stamped(Message(topic, b"", 1, True)), None)
         else:
             self._mirror.forget(topic)
-            self._deposits.forget(topic)
+            self._own_retained.forget(topic)
 
     def _enqueue(self, message: Message | None, arrived: MQTTMessage | None) -> None:
         self._waiting.append((message, arrived))
@@ -156,7 +157,7 @@ class Inbound:
         if message.retain:
             self._spool.take_retained(message)
         if message.retain and not message.size:
-            self._deposits.forget(message.topic)
+            self._own_retained.forget(message.topic)
         if message.retain and self._spool.backlog.count:
             self._contested.put(message.topic, router.store.last_seq())
         return router.route(message, self._spool, True)
@@ -169,7 +170,7 @@ class Inbound:
         topic = arrived.topic.removeprefix(translator.prefix).encode()
         if arrived.retain and arrived.payload:
             self._mirror.hear(topic)
-        if self._deposits.takes(topic, arrived) or self._is_echo(arrived):
+        if self._own_retained.takes(topic, arrived) or self._is_echo(arrived):
             return None
         message = translator.downward(arrived)
         if not self._fits(message):
@@ -244,7 +245,7 @@ class Inbound:
         return is_changed and not (backlog.holds(local.seq, 1) or self._unsent.get(theirs.topic))
 
     def _recover_retain_flag(self, live: Message) -> None:
-        """MQTT 3.1.1 sets it only on what it repeats to a new subscription."""
+        """MQTT 3.1.1 sets the retain flag only on what it repeats to a new subscription."""
         if local := self._node.router.retainer.get(live.topic):
             if not live.size:
                 live.retain = True

@@ -57,7 +57,7 @@ class Notes:
             self.put(key, 0)
 
 
-class Owed:
+class PendingValues:
     """A message for each topic, which outlives a power cut once save() has returned."""
 
     def __init__(self, path: Path, upstream: str) -> None:
@@ -108,11 +108,11 @@ class Memory:
             self.filters = Notes(database, upstream, "filter")  # subscribed to, with their levels
             self.echoes = Notes(database, upstream, "echo")  # digests, and how many are due
             self.mirrored = Notes(database, upstream, "mirrored")  # see Mirror
-            self.deposited = Notes(database, upstream, "deposited")  # see Deposits
+            self.confirmed = Notes(database, upstream, "deposited")  # see OwnRetained
             self.contested = Notes(database, upstream, "contested")  # see Inbound
             self.unsent = Notes(database, upstream, "unsent")  # see Spool
             self.orphans = Notes(database, upstream, "orphan")  # likewise
-            self.owed = Owed(path, upstream)  # see History
+            self.pending = PendingValues(path, upstream)  # see History
             # The same at every start. Every broker takes an id of up to 23 letters and digits.
             self.client_id = f"midge{self._identity(self.facts):016x}"
             self.bridge_id = self._identity(Notes(database, "", "fact"))  # shared by all upstreams
@@ -127,5 +127,5 @@ class Memory:
         return facts.get(b"identity")
 
     def close(self) -> None:
-        self.owed.close()
+        self.pending.close()
         self._database.close()

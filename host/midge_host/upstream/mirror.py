@@ -11,8 +11,8 @@ from itertools import islice
 from midge.compat import ticks_diff
 from midge.message import Message
 from midge.topics.filters import matches
-from midge_host.upstream.deposits import Deposits
 from midge_host.upstream.memory import Notes
+from midge_host.upstream.own_retained import OwnRetained
 from midge_host.upstream.subscriptions import ASKED_AT_ONCE, Subscriptions
 from midge_host.upstream.translation import Filters
 
@@ -21,7 +21,7 @@ _SILENCE_MS = 2000
 
 class Mirror:
     def __init__(
-        self, topics: Notes, ours: Deposits, subscriptions: Subscriptions, window: int, now: int
+        self, topics: Notes, ours: OwnRetained, subscriptions: Subscriptions, window: int, now: int
     ) -> None:
         self._topics = topics  # checksums of the values that the broker gave us in this session
         self._ours = ours
@@ -76,7 +76,9 @@ class Mirror:
         subscriptions.granted_by_name.clear()
         if subscriptions.granted:
             answered = Filters.of(subscriptions.granted)
-            unheard = (self._topics.values.keys() | self._ours.held.values.keys()) - self._heard
+            unheard = (
+                self._topics.values.keys() | self._ours.confirmed.values.keys()
+            ) - self._heard
             self._missing.update(filter(answered.match, unheard))
         subscriptions.granted.clear()
         self._heard.clear()

@@ -11,13 +11,13 @@ from dataclasses import dataclass
 
 from paho.mqtt.reasoncodes import ReasonCode
 
-from midge.broker import Broker
 from midge.compat import ticks_diff
+from midge.core.node import Node
 from midge.forward.forwarder import Forwarder
 from midge.message import Message
 from midge_host.upstream.client import Client
-from midge_host.upstream.spools import bury
-from midge_host.upstream.suspicion import Suspicion
+from midge_host.upstream.culprit import CulpritSearch
+from midge_host.upstream.spools import give_up
 from midge_host.upstream.translation import Outgoing
 
 _FOR_GOOD = {0x87: "not_authorized", 0x90: "topic_invalid", 0x99: "payload_invalid"}
@@ -49,22 +49,22 @@ class Outbound:
     on_retained: Callable[[Message], object]
 
     def __init__(
-        self, broker: Broker, spool: Forwarder, client: Client, window: int, suspicion: Suspicion
+        self, node: Node, spool: Forwarder, client: Client, window: int, search: CulpritSearch
     ) -> None:
-        self._broker = broker
-        self._clock = broker.node.clock
+        self._node = node
+        self._clock = node.clock
         self._spool = spool
         self._client = client
         self._window = min(window, client.allowance.window)
-        self._suspicion = suspicion
+        self._search = search
         self._flight: dict[int, _Sent] = {}  # by packet id, oldest first
         self._windowed = self._bytes = 0
-        self._is_alone = False  # the message in flight is under suspicion
+        self._is_alone = False  # The message in flight may be the culprit.
         self._complaint = ""
         self._resume_from = 0  # the number of the first refused message, until the rewind
         self._retries: dict[str, tuple[Outgoing, int]] = {}  # unspooled, and when it was refused
         # A suspect waits until the connection has shown that it stays up without it.
-        self._paused_at = self._clock.now if suspicion.strikes else None
+        self._paused_at = self._clock.now if search.failures else None
 
     @property
     def is_idle(self) -> bool:
@@ -80,17 +80,17 @@ class Outbound:
             return False
         if not qos:
             return len(self._flight) < self._window + _DIRECT_IN_FLIGHT
-        suspicion = self._suspicion
-        is_careful = suspicion.doubts_unspooled or self._spool.backlog.cursor.seq < suspicion.until
-        is_careful |= self._is_alone or suspicion.refused_at is not None
+        search = self._search
+        is_careful = search.isolates_unspooled or self._spool.backlog.cursor.seq < search.until
+        is_careful |= self._is_alone or search.refused_at is not None
         return self._paused_at is None and self._windowed < (1 if is_careful else self._window)
 
     def send(self, outgoing: Outgoing, spooled: Message | None = None) -> None:
-        """Publish. `spooled` is the message to release, if it is held in the spool."""
-        client, allowance, suspicion = self._client, self._client.allowance, self._suspicion
+        """Publish. `spooled` is the message to release, if it is in the spool."""
+        client, allowance, search = self._client, self._client.allowance, self._search
         key = spooled.seq if spooled else outgoing.topic
         self._retries.pop(outgoing.topic, None)  # This is that one, or newer.
-        if (spooled or outgoing.qos) and suspicion.is_guilty(key):
+        if (spooled or outgoing.qos) and search.is_culprit(key):
             return self._give_up(outgoing, spooled, "keeps_failing")
         size = _HEADER_BYTES + len(outgoing.topic.encode()) + len(outgoing.payload)
         properties = outgoing.properties + outgoing.extras
@@ -105,8 +105,8 @@ class Outbound:
             return client.abort("it left a message unanswered")
         takes_window = bool(qos or spooled)
         if takes_window:
-            is_doubted = spooled.seq <= suspicion.until if spooled else suspicion.doubts_unspooled
-            self._is_alone = is_doubted and not self._windowed
+            is_isolated = spooled.seq <= search.until if spooled else search.isolates_unspooled
+            self._is_alone = is_isolated and not self._windowed
         went_alone = takes_window and self._is_alone
         self._flight[packet_id] = _Sent(
             key, outgoing, spooled, takes_window, went_alone, size, self._clock.now
@@ -119,7 +119,7 @@ class Outbound:
         sent = self._flight.pop(packet_id, None)
         if not sent:
             return False
-        message, suspicion = sent.spooled, self._suspicion
+        message, search = sent.spooled, self._search
         self._windowed -= sent.takes_window
         self._is_alone &= not sent.went_alone
         self._bytes -= sent.size
@@ -134,7 +134,7 @@ class Outbound:
             self._give_up(sent.outgoing, message, _FOR_GOOD[reason.value])
         else:
             if reason.value not in _FOR_NOW and sent.went_alone:
-                suspicion.strike(sent.key)
+                search.count_failure(sent.key)
             self._pause(message, f"it refuses messages for now: {reason}")
         return True
 
@@ -143,16 +143,16 @@ class Outbound:
         if reason is None or reason.value not in _FOR_NOW:
             for sent in self._flight.values():
                 if sent.takes_window:
-                    self._suspicion.doubt(sent.key)
+                    self._search.isolate(sent.key)
                 if sent.went_alone and ticks_diff(self._clock.now, sent.at) < _BLAME_MS:
-                    self._suspicion.strike(sent.key)
+                    self._search.count_failure(sent.key)
 
     def tick(self, now: int) -> int:
         if self._flight and ticks_diff(now, next(iter(self._flight.values())).at) > _ANSWER_MS:
             self._client.abort("it stopped answering")
-        refused_at = self._suspicion.refused_at
+        refused_at = self._search.refused_at
         if refused_at is not None and ticks_diff(now, refused_at) > _WARY_MS:
-            self._suspicion.refused_at = None
+            self._search.refused_at = None
         if self._paused_at is None or self._windowed:
             return _ANSWER_MS
         wait = _PAUSE_MS - ticks_diff(now, self._paused_at)
@@ -162,26 +162,26 @@ class Outbound:
         return max(0, wait)
 
     def _on_unspooled_answer(self, outgoing: Outgoing, reason: ReasonCode) -> None:
-        self._suspicion.settle(outgoing.topic)
+        self._search.on_done(outgoing.topic)
         if reason.value in _FOR_NOW:
             if all(later.outgoing.topic != outgoing.topic for later in self._flight.values()):
                 self._retries[outgoing.topic] = outgoing, self._clock.now
             return self._complain(f"it refuses messages for now: {reason}")
         if reason.is_failure:
             self._lose(outgoing, False)
-        if outgoing.on_settled:
-            outgoing.on_settled()
+        if outgoing.on_done:
+            outgoing.on_done()
 
     def _release(self, message: Message) -> None:
         self._spool.release(message.seq)
         # A broker keeps no marks, so this is stored before another message takes its place.
         self._spool.backlog.touch(True)
-        self._suspicion.settle(message.seq)
+        self._search.on_done(message.seq)
 
     def _pause(self, message: Message, why: str) -> None:
-        self._paused_at = self._suspicion.refused_at = self._clock.now
+        self._paused_at = self._search.refused_at = self._clock.now
         self._resume_from = min(self._resume_from or message.seq, message.seq)
-        self._suspicion.doubt(message.seq)
+        self._search.isolate(message.seq)
         self._complain(why)
 
     def _complain(self, why: str) -> None:
@@ -190,17 +190,17 @@ class Outbound:
             log.warning("%s: %s", self._spool.backlog.name.decode(), why)
 
     def _give_up(self, outgoing: Outgoing, spooled: Message | None, cause: str) -> None:
-        monitor, topic = self._broker.node.monitor, outgoing.topic
-        name, suspicion = self._spool.backlog.name.decode(), self._suspicion
+        monitor, topic = self._node.monitor, outgoing.topic
+        name, search = self._spool.backlog.name.decode(), self._search
         if not spooled:
             self._lose(outgoing, False)
-            if outgoing.on_settled:
-                outgoing.on_settled()
-            if suspicion.suspect == topic and suspicion.strikes:
-                suspicion.shunned.add(topic)
-                suspicion.settle(topic)
+            if outgoing.on_done:
+                outgoing.on_done()
+            if search.suspect == topic and search.failures:
+                search.left_out.add(topic)
+                search.on_done(topic)
                 log.warning("%s: it hangs up on %r, so that is left out", name, topic)
-        elif bury(self._broker, self._spool, spooled, cause):
+        elif give_up(self._node, self._spool, spooled, cause):
             self._release(spooled)
             text = f"{name} refused a message on {topic!r} ({cause})"
             monitor.event("upstream/dead", f"{text}; see `midge queue browse dead`", True)

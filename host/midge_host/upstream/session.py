@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import TYPE_CHECKING
 
 from paho.mqtt.client import MQTTMessage
 from paho.mqtt.reasoncodes import ReasonCode
@@ -13,15 +12,13 @@ from midge.forward import stamp
 from midge.message import Message
 from midge.store.records import read_message
 from midge_host.upstream.client import Client
-from midge_host.upstream.deposits import Deposits
 from midge_host.upstream.inbound import Inbound
 from midge_host.upstream.outbound import Outbound
+from midge_host.upstream.own_retained import OwnRetained
 from midge_host.upstream.spools import in_full
+from midge_host.upstream.state import UpstreamState
 from midge_host.upstream.subscriptions import Subscriptions
 from midge_host.upstream.translation import Filters, Outgoing
-
-if TYPE_CHECKING:
-    from midge_host.upstream.connector import Connector
 
 _RESTORING = b"restoring"  # a fact: the broker has yet to be given our retained messages
 
@@ -30,36 +27,43 @@ class Session(Worker):
     is_open = was_accepted = False
     merges = True  # A broker may send a copy for each filter that matches.
 
-    def __init__(self, connector: "Connector", mqtt5: bool) -> None:
-        self._connector = connector
-        self._node = connector.broker.node
-        self._spool = connector.forwarder
-        self._translator = connector.translator
-        self._history = connector.history
-        self._owed = connector.memory.owed
+    def __init__(self, upstream: UpstreamState, mqtt5: bool) -> None:
+        self._upstream = upstream
+        self._node = upstream.broker.node
+        self._spool = upstream.forwarder
+        self._translator = upstream.translator
+        self._history = upstream.history
+        self._pending = upstream.memory.pending
         self._announced: dict[str, bool] = {}
         self._announcements: dict[str, bool | None] = {}  # only the newest of each node
         self._restoring: Iterator[Message | None] | None = None
         self._is_behind = False  # something has to go up before the spool does
-        self.client = Client(connector.settings, connector.client_id, mqtt5, self)
+        self.client = Client(upstream.settings, upstream.client_id, mqtt5, self)
 
     # What the client hears
 
     def on_accepted(self) -> None:
-        connector, client, spool = self._connector, self.client, self._spool
-        settings, memory = connector.settings, connector.memory
-        ourselves = connector.broker.server.sessions.get(connector.client_id.encode())
+        upstream, client, spool = self._upstream, self.client, self._spool
+        settings, memory = upstream.settings, upstream.memory
+        ourselves = upstream.broker.server.sessions.get(upstream.client_id.encode())
         if ourselves and ourselves.online:
             return client.abort("it is this bridge's own listener")
         self._node.clock.update()
         self._subscriptions = asked = Subscriptions(settings, client, memory.filters)
         self.wants, self.advertise, self.mark_pass = asked.wants, asked.advertise, asked.mark_pass
-        self._deposits = deposits = Deposits(connector, asked, client.allowance)
+        self._own_retained = own_retained = OwnRetained(upstream, asked, client.allowance)
         self._inbound = Inbound(
-            self._node, spool, client, self._translator, asked, deposits, memory, settings.window
+            self._node,
+            spool,
+            client,
+            self._translator,
+            asked,
+            own_retained,
+            memory,
+            settings.window,
         )
         self._outbound = Outbound(
-            connector.broker, spool, client, settings.window, connector.suspicion
+            self._node, spool, client, settings.window, upstream.culprit_search
         )
         self._outbound.on_sent = self._inbound.on_sent
         self._outbound.on_retained = self._inbound.on_retained_upstream
@@ -78,7 +82,7 @@ class Session(Worker):
     def on_message(self, message: MQTTMessage) -> None:
         if self.is_open:
             self._inbound.receive(message)
-            self._connector.broker.wake()
+            self._upstream.broker.wake()
 
     def on_answer(self, packet_id: int, reason: ReasonCode) -> None:
         if not self._outbound.on_answer(packet_id, reason):
@@ -91,7 +95,7 @@ class Session(Worker):
 
     def wake(self) -> None:
         self._node.agenda.wake(self)
-        self._connector.broker.wake()
+        self._upstream.broker.wake()
 
     def has_room(self, qos: int) -> bool:
         return not self._is_behind and self._outbound.has_room(qos)
@@ -101,24 +105,26 @@ class Session(Worker):
             self._subscriptions.ask_again(compiled)
             self.wake()
 
-    def forward(self, message: Message, held: bool) -> None:
-        if self._spool.interest and not held:
+    def forward(self, message: Message, is_spooled: bool) -> None:
+        if self._spool.interest and not is_spooled:
             self._spool.interest.hurry()  # A reply to this may depend on a new filter.
         message = in_full(self._node, message)
         self._spool.on_forwarded(message)
         if self._translator.has_been_up(message):
-            return self._break_ring(message, held)
+            return self._break_ring(message, is_spooled)
         is_history = self._history and self._history.takes(message)
-        section = self._connector.settings.history_prefix if is_history else ""
-        self._outbound.send(self._translator.upward(message, section), message if held else None)
-        if not held:
-            self._owed.save()
+        section = self._upstream.settings.history_prefix if is_history else ""
+        self._outbound.send(
+            self._translator.upward(message, section), message if is_spooled else None
+        )
+        if not is_spooled:
+            self._pending.save()
 
     # The node's turn
 
     def work(self) -> bool:
         has_more = self.is_open and self._send_some()
-        self._owed.save()  # before any answer can release what was sent
+        self._pending.save()  # before any answer can release what was sent
         return has_more
 
     def _send_some(self) -> bool:
@@ -140,16 +146,16 @@ class Session(Worker):
 
     def tick(self, now: int) -> int:
         wait = min(self._inbound.tick(now), self._outbound.tick(now))
-        is_owed = self._history and self._history.is_due()
-        is_due = is_owed or self._outbound.due_retry() or self._deposits.due_mark
+        is_pending = self._history and self._history.is_due()
+        is_due = is_pending or self._outbound.due_retry() or self._own_retained.due_mark
         if is_due and self._outbound.has_room(1):
             self.wake()
         return wait
 
     def announce(self) -> None:
         """Have whatever changed in the nodes' presence published."""
-        if self._connector.settings.presence:
-            nodes = self._connector.presence.nodes()
+        if self._upstream.settings.presence:
+            nodes = self._upstream.presence.nodes()
             names = sorted(nodes.keys() | self._announced.keys())
             changed = [name for name in names if nodes.get(name) != self._announced.get(name)]
             self._announcements |= {name: nodes.get(name) for name in changed}
@@ -164,21 +170,21 @@ class Session(Worker):
             self._outbound.on_closed()
             if not self.client.closed.done():
                 for name in self._announced:
-                    farewell = self._connector.status(name, False)
+                    farewell = self._upstream.status(name, False)
                     farewell.qos = 0  # There may be no room in the window.
                     self._outbound.send(farewell)
                 self.client.leave()
         self.client.abort("the bridge stopped")
 
-    def _break_ring(self, message: Message, held: bool) -> None:
-        connector, monitor = self._connector, self._node.monitor
+    def _break_ring(self, message: Message, is_spooled: bool) -> None:
+        upstream, monitor = self._upstream, self._node.monitor
         monitor.count("dropped/upstream_ring")
-        if held:
+        if is_spooled:
             self._spool.release(message.seq)
-        if not connector.is_in_ring:
-            connector.is_in_ring = True
+        if not upstream.is_in_ring:
+            upstream.is_in_ring = True
             text = "what goes up is published back to this bridge; one link carries both ways"
-            monitor.event("upstream/ring", f"{connector.name}: {text}, so remove the other", True)
+            monitor.event("upstream/ring", f"{upstream.name}: {text}, so remove the other", True)
 
     def _send_ahead(self) -> bool:
         """Take one step with what is not in the spool. Return False if there is no such thing."""
@@ -187,13 +193,13 @@ class Session(Worker):
             outgoing = retry
         elif self._announcements:
             name = next(iter(self._announcements))
-            outgoing = self._connector.status(name, self._announcements.pop(name))
-        elif self._deposits.due_mark:
-            outgoing, self._deposits.due_mark = self._deposits.due_mark, None
+            outgoing = self._upstream.status(name, self._announcements.pop(name))
+        elif self._own_retained.due_mark:
+            outgoing, self._own_retained.due_mark = self._own_retained.due_mark, None
         elif self._history and self._history.is_due():
-            newest = self._history.take_owed()
+            newest = self._history.take_pending()
             outgoing = self._translator.upward(newest)
-            outgoing.on_settled = partial(self._history.settle, newest)
+            outgoing.on_done = partial(self._history.on_done, newest)
         elif self._restoring:
             for message in self._restoring:
                 outgoing = self._translator.upward(message) if message else None
@@ -202,7 +208,7 @@ class Session(Worker):
                 if not self._outbound.is_idle:
                     return False
                 self._restoring = None
-                self._connector.memory.facts.put(_RESTORING, 0)
+                self._upstream.memory.facts.put(_RESTORING, 0)
         else:
             return False
         if outgoing:
@@ -211,7 +217,7 @@ class Session(Worker):
 
     def _retained_to_restore(self) -> Iterator[Message | None]:
         """A broker that has lost our session has probably lost our retained messages too."""
-        node, export = self._node, Filters(self._connector.settings.export)
+        node, export = self._node, Filters(self._upstream.settings.export)
         node.router.retainer.flush()
         for record in node.store.retained.scan():
             message = read_message(record, node.clock)

@@ -5,8 +5,9 @@ from contextlib import suppress
 from copy import copy
 from itertools import islice
 
-from midge.broker import Broker
+from midge.core.dead_letters import add_dead_letter
 from midge.core.destination import KEEP, Destination
+from midge.core.kinds import UPSTREAM
 from midge.core.node import Node
 from midge.errors import StoreError
 from midge.forward import stamp
@@ -19,7 +20,6 @@ from midge_host.settings.upstreams import Upstream
 from midge_host.upstream.memory import Memory
 from midge_host.upstream.translation import Filters
 
-KIND = b"B"
 WAITING = b"(waiting)"  # which no upstream can be called
 _SET, _DELETED = 1, 2  # what last happened to a retained topic
 _CATCH_UP_MAX = 200  # retained values at a time
@@ -38,7 +38,7 @@ class Spool(Forwarder):
         settings = upstream.model_dump(include=keys, exclude_none=True) if upstream else {}
         settings["export"] = [*(upstream.export if upstream else ["#"]), GAP.decode() + "+"]
         name = upstream.name.encode() if upstream else WAITING
-        super().__init__(node, KIND, name, settings)
+        super().__init__(node, UPSTREAM, name, settings)
         self._node = node
         self.hop = stamp.UPSTREAM + name
         self.unasked = Filters(upstream.imports).compiled if upstream else None
@@ -117,28 +117,27 @@ def in_full(node: Node, message: Message) -> Message:
     return whole
 
 
-def bury(broker: Broker, spool: Forwarder, message: Message, cause: str) -> bool:
-    """Copy a message to the queue called `dead`. Return False if there is no room there."""
-    dead = keeping_stamp(broker.node, message)
-    return broker.messaging.queues.bury(dead, spool.backlog, b"dead", cause.encode())
+def give_up(node: Node, spool: Forwarder, message: Message, cause: str) -> bool:
+    """Make a spooled message a dead letter. Return False if there is no room for it."""
+    letter = keeping_stamp(node, message)
+    return add_dead_letter(node.router, letter, spool.backlog.name, cause.encode())
 
 
-def open_spools(broker: Broker, upstreams: list[Upstream]) -> list[Spool]:
+def open_spools(node: Node, upstreams: list[Upstream]) -> list[Spool]:
     """Return a spool for each upstream, having handed them whatever was waiting for one.
 
     That of an upstream which has left the settings stays unclaimed: it was meant for one broker.
     """
-    node = broker.node
     spools = [Spool(node, upstream) for upstream in upstreams]
-    if spools and any(backlog.name == WAITING for backlog in node.backlogs(KIND)):
+    if spools and any(backlog.name == WAITING for backlog in node.backlogs(UPSTREAM)):
         waiting = Spool(node, None)
-        _hand_over(broker, waiting, {spool: Filters.of(spool.export) for spool in spools})
+        _hand_over(node, waiting, {spool: Filters.of(spool.export) for spool in spools})
         waiting.remove()
     return spools or [Spool(node, None)]
 
 
-def _hand_over(broker: Broker, waiting: Spool, exports: dict[Spool, Filters]) -> None:
-    node, backlog = broker.node, waiting.backlog
+def _hand_over(node: Node, waiting: Spool, exports: dict[Spool, Filters]) -> None:
+    backlog = waiting.backlog
     if backlog.count:
         log.info("passing on %d messages that were waiting for an upstream", backlog.count)
     node.store.commit()
@@ -153,7 +152,7 @@ def _hand_over(broker: Broker, waiting: Spool, exports: dict[Spool, Filters]) ->
                 retained = node.router.retainer.get(message.topic) if is_copy else None
                 is_retained = retained is not None and retained.seq == message.seq
                 node.store.add(keeping_stamp(node, message), takers, is_retained)
-            elif not bury(broker, waiting, message, "not_exported"):
+            elif not give_up(node, waiting, message, "not_exported"):
                 raise StoreError("the store has no room to pass messages on; raise store.size")
             backlog.release(message.seq)
     node.store.commit()

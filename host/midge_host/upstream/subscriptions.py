@@ -43,7 +43,7 @@ class Subscriptions:
         self._wanted: dict[bytes, dict[bytes, int]] = {}  # by the filter that serves them
         self._unconfirmed: set[bytes] = set()  # remembered, and not yet wanted again
         self._refused: set[bytes] = set()  # by the broker, on this connection
-        self._unwanted: set[bytes] = set()  # held until whatever replaces them has been granted
+        self._unwanted: set[bytes] = set()  # These stay until their replacements are granted.
         self._asked: dict[int, bytes] = {}  # by packet id
         self._asked_by_name: dict[int, bytes] = {}  # only for a topic's retained value
         self.granted: set[bytes] = set()  # of each kind, until the Mirror has seen to them
@@ -51,10 +51,10 @@ class Subscriptions:
         self.on_withdrawn: Callable[[bytes], object] = len  # the Mirror's
         self._serials = count()
         self._epoch = random.getrandbits(_SERIAL_BITS - 1) + 1
-        self._has_answered = self._has_swept = False
+        self._has_answered = self._has_seen_every_filter = False
         if not client.allowance.session_present:
             remembered.clear()
-        self._held = Trie()  # the same filters, for matching
+        self._subscribed = Trie()  # the same filters, for matching
         for wide, level in remembered.values.items():
             self._note(wide, level)
         self._advertise_imports()
@@ -92,14 +92,14 @@ class Subscriptions:
             return
         for compiled in list(self._unconfirmed):
             self.advertise(compiled, 0)
-        self._has_swept = True
+        self._has_seen_every_filter = True
 
     def withdraw_unwanted(self) -> None:
         """Call it when all changes have been advertised. A wider filter may yet be refused."""
         if not self._asked:
-            if self._has_swept:
+            if self._has_seen_every_filter:
                 self._unwanted |= self._levels.values.keys() - self._wanted.keys()
-            self._has_swept = False
+            self._has_seen_every_filter = False
             while self._unwanted:
                 self._withdraw(self._unwanted.pop())
 
@@ -136,7 +136,7 @@ class Subscriptions:
 
     def covers(self, topic: bytes) -> bool:
         """Tell whether the broker is going to send us what is published on a topic."""
-        return self._held.match(topic, 0, len(topic)) > 0
+        return self._subscribed.match(topic, 0, len(topic)) > 0
 
     def admits(self, topic: bytes) -> bool:
         """Tell whether the settings let a topic come down."""
@@ -152,7 +152,7 @@ class Subscriptions:
             is_live = any(each >> _SERIAL_BITS == self._epoch for each in identifiers)
         else:
             is_live = self._has_answered or not self._client.allowance.session_present
-        return not (is_live or (self.covers(topic) and self._held.hits[0] & _LASTING))
+        return not (is_live or (self.covers(topic) and self._subscribed.hits[0] & _LASTING))
 
     def ask_for_retained(self, topic: bytes) -> None:
         """Have the broker send a topic's retained value, by subscribing to it for a moment."""
@@ -190,9 +190,9 @@ class Subscriptions:
     def _note(self, wide: bytes, level: int) -> None:
         self._levels.put(wide, level)
         if level:
-            self._held.add(wide, 0, _LASTING * (level == DURABLE))
+            self._subscribed.add(wide, 0, _LASTING * (level == DURABLE))
         else:
-            self._held.remove(wide, 0)
+            self._subscribed.remove(wide, 0)
 
     def _withdraw(self, wide: bytes) -> None:
         if self._levels.get(wide):

@@ -54,8 +54,8 @@ class Outgoing:
     retain: bool
     properties: bytes = b""
     extras: bytes = b""  # our own properties, which may be left out to make the packet fit
-    on_settled: Callable[[], object] | None = None  # once it is taken, or refused for good
-    is_report: bool = False  # the bridge's own news, which no publisher is owed
+    on_done: Callable[[], object] | None = None  # once it is taken, or refused for good
+    is_report: bool = False  # the bridge's own news, which no publisher is pending
 
 
 def _pack(source: Properties | None, names: tuple[str, ...]) -> bytes:

@@ -8,8 +8,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from midge_host.health.findings import examine
-from midge_host.health.losses import LOSER_KINDS
-from midge_host.health.report import BACKLOG_KINDS, LINK_KINDS, Report, is_silent
+from midge_host.health.losses import loser_kinds
+from midge_host.health.report import LINK_KINDS, Report, backlog_kinds, is_silent
 
 _Sample = tuple[str, str, float | None]  # name, help and value; None if it is not known
 _Labelled = tuple[dict[str, str], list[_Sample]]
@@ -53,7 +53,7 @@ def _read(report: Report) -> Iterator[_Labelled]:
     ]
     yield {}, presence
     for loss in report.get("losses", []):
-        labels = {"backlog": loss["name"], "kind": LOSER_KINDS.get(loss["kind"], "")}
+        labels = {"backlog": loss["name"], "kind": loser_kinds().get(loss["kind"], "")}
         yield labels, [("backlog_lost_messages", "Until somebody has seen them", loss["count"])]
     if is_silent(report):  # old figures would pass for current ones
         return
@@ -65,12 +65,15 @@ def _read(report: Report) -> Iterator[_Labelled]:
     for backlog in report["backlogs"]:
         samples: list[_Sample] = [
             ("backlog_messages", "Messages waiting", backlog["count"]),
-            ("backlog_bytes", "Store held", backlog["size"]),
+            ("backlog_bytes", "Store used", backlog["size"]),
             ("backlog_direct_bytes", "The part that QoS 0 messages hold", backlog.get("direct")),
             ("backlog_quota_bytes", "The most that it may hold", backlog["quota"]),
             ("backlog_age_seconds", "Of the oldest message, at least", backlog["age"]),
         ]
-        yield {"backlog": backlog["name"], "kind": BACKLOG_KINDS.get(backlog["kind"], "")}, samples
+        yield (
+            {"backlog": backlog["name"], "kind": backlog_kinds().get(backlog["kind"], "")},
+            samples,
+        )
     for link in report["links"]:
         samples = [
             ("link_up", "Whether the link is connected", link["up"]),
@@ -90,7 +93,7 @@ def _node_samples(report: Report) -> list[_Sample]:
         ("clients", "MQTT clients connected", report["clients"]),
         ("sessions", "MQTT sessions, connected or not", report["sessions"]),
         ("persistent_sessions", "Those that outlive a connection", report.get("persistent")),
-        ("subscriptions", "Filters held", report["subscriptions"]),
+        ("subscriptions", "Filters subscribed to", report["subscriptions"]),
         ("retained_topics", "Topics with a retained value", report["retained"]),
         ("queued_messages", "Messages waiting, over all backlogs", report["queued"]),
         ("received_messages_total", "Messages published", report["received"]),
@@ -104,7 +107,7 @@ def _node_samples(report: Report) -> list[_Sample]:
         ("system_heap_largest_bytes", "Its largest free block", system.get("system_largest")),
         ("system_heap_lowest_free_bytes", "Since the start", system.get("system_lowest")),
         ("store_bytes", "The store's size", store["size"]),
-        ("store_used_bytes", "Held by live records", store["used"]),
+        ("store_used_bytes", "Used by live records", store["used"]),
         ("store_erases_per_block", "Wear of raw flash", store["wear"]),
         ("outage_room_seconds", "At the average rate", hours and hours * 3600),
     ]

@@ -17,7 +17,7 @@ from midge.topics.filters import EITHER, compile_filter
 from midge_host.common.errors import CommandError, printable
 from midge_host.health.collector import Collector
 from midge_host.health.findings import examine, is_well
-from midge_host.health.report import BACKLOG_KINDS, LINK_KINDS, is_silent
+from midge_host.health.report import LINK_KINDS, backlog_kinds, is_silent
 from midge_host.settings.health import Web
 from midge_host.web import messages, metrics
 from midge_host.web.guard import add_headers, guard
@@ -66,7 +66,7 @@ class _Site:
                 "nodes": [{**report, "silent": is_silent(report)} for report in reports],
                 "findings": [asdict(finding) for finding in examine(reports)],
                 "history": list(heard.history) if heard else [],
-                "kinds": {"backlog": BACKLOG_KINDS, "link": LINK_KINDS},
+                "kinds": {"backlog": backlog_kinds(), "link": LINK_KINDS},
             }
         )
 

@@ -16,8 +16,8 @@ from typing import cast
 import cbor2
 import click
 
+from midge_host.cli.client.access import Access
 from midge_host.cli.client.connection import Connection
-from midge_host.cli.client.options import Target
 from midge_host.common.errors import CommandError, Exit
 from midge_host.settings import local_admin
 
@@ -28,7 +28,7 @@ _LINK_WINDOW = 16
 
 
 @contextmanager
-def connect(target: Target, client_id: str = "", manual_ack: bool = False) -> Iterator[Connection]:
+def connect(target: Access, client_id: str = "", manual_ack: bool = False) -> Iterator[Connection]:
     with ExitStack() as stack:
         name = target.device or target.node
         if not name:
@@ -60,13 +60,13 @@ def _ask_password(user: str) -> str:
     return str(click.prompt(f"Password for {user}", hide_input=True, err=True))
 
 
-def _log_in(connection: Connection, target: Target) -> None:
+def _log_in(connection: Connection, target: Access) -> None:
     if target.user:
         connection.mqtt.username_pw_set(target.user, _password(target.user))
 
 
 def _over_tcp(
-    stack: ExitStack, target: Target, as_owner: bool, client_id: str = "", manual_ack: bool = False
+    stack: ExitStack, target: Access, as_owner: bool, client_id: str = "", manual_ack: bool = False
 ) -> Connection:
     """With as_owner, log in as the local admin of a node that has one."""
     host, secure = target.host or "127.0.0.1", target.tls or target.ca_file
@@ -96,7 +96,7 @@ def _over_tcp(
     raise CommandError(f"nothing listens on {place}; {remedy}", Exit.UNREACHABLE)
 
 
-def _reach_device(stack: ExitStack, target: Target, device: str, far: socket.socket) -> None:
+def _reach_device(stack: ExitStack, target: Access, device: str, far: socket.socket) -> None:
     from midge_host.cli.client.cable import PortBusy, attach
 
     try:
@@ -112,7 +112,7 @@ def _reach_device(stack: ExitStack, target: Target, device: str, far: socket.soc
             raise PortBusy(f"{busy.message}; {remedy}", Exit.UNREACHABLE) from None
 
 
-def _tunnel(stack: ExitStack, target: Target, board: str, far: socket.socket) -> bool:
+def _tunnel(stack: ExitStack, target: Access, board: str, far: socket.socket) -> bool:
     """Join a socket to a board's client channel. Return whether the board trusts that link."""
     bridge = _over_tcp(stack, target, as_owner=True)  # --user may be known only to the board
     trusted = bridge.admin("tunnel/open", to=board)["trusted"]

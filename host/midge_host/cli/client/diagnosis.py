@@ -2,12 +2,11 @@
 
 import os
 
-from serial.tools import list_ports
-
 from midge_host.cli.client.cable import PortBusy, Silent
 from midge_host.cli.client.options import Target
 from midge_host.cli.client.reports import ask
 from midge_host.common.errors import CommandError, Exit
+from midge_host.flashing.ports import usb_ports
 from midge_host.health import serial_checks
 from midge_host.health.findings import Finding, examine
 from midge_host.health.report import is_silent
@@ -44,7 +43,7 @@ def _explain(target: Target, error: CommandError) -> Finding:
 def diagnose_this_computer(target: Target) -> tuple[list[str], list[Finding]]:
     """Ports are only looked at: opening one may reset a device that is no board of ours."""
     reached, findings = diagnose(target)
-    devices = [port.device for port in list_ports.comports() if port.vid is not None]
+    devices = usb_ports()
     for device, holders in serial_checks.holders(devices).items():
         if os.name == "posix" and not os.access(device, os.R_OK | os.W_OK):
             findings.append(serial_checks.explain_forbidden(device))

@@ -11,11 +11,11 @@ from midge_host.cli.client.display import make_table, plain
 from midge_host.health import words
 from midge_host.health.findings import Finding, examine
 from midge_host.health.report import (
-    BACKLOG_KINDS,
     LINK_KINDS,
     Backlog,
     Link,
     Report,
+    backlog_kinds,
     fill,
     is_silent,
     rates,
@@ -129,7 +129,7 @@ def _link_row(link: Link) -> list[object]:
 
 
 def _backlog_row(backlog: Backlog) -> list[object]:
-    kind = BACKLOG_KINDS.get(backlog["kind"], backlog["kind"])
+    kind = backlog_kinds().get(backlog["kind"], backlog["kind"])
     direct = f", {words.size(backlog['direct'])} of it QoS 0" if backlog.get("direct") else ""
     return [
         backlog["name"],

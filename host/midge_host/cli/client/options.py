@@ -5,13 +5,14 @@ import math
 import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from midge.topics.filters import EITHER, MQTT, compile_filter
+from midge_host.cli.client.access import Access
 from midge_host.common.errors import CommandError, Exit
 
 if TYPE_CHECKING:
@@ -29,17 +30,8 @@ class _Seconds(click.FloatRange):
 SECONDS = _Seconds(0, 1e6, min_open=True)
 
 
-@dataclass(frozen=True)
-class Target:
-    host: str | None = None
-    port: int | None = None
-    device: str | None = None
-    baud: int = 115200
-    node: str | None = None
-    user: str | None = None
-    tls: bool = False
-    ca_file: Path | None = None
-    timeout: float = 10
+class Target(Access):
+    """A node to connect to. The MQTT library is slow to import, so it waits until then."""
 
     def connect(
         self, client_id: str = "", manual_ack: bool = False

@@ -27,19 +27,11 @@ def command(**options: Any) -> None:
       midge bridge --device /dev/ttyACM0 --upstream mqtt://localhost:1883
       midge bridge bridge.toml --web 8080
     """
-    from midge_host.bridge.app import Bridge, log, log_to_stdout
-    from midge_host.bridge.options import bridge_settings
+    from midge_host.bridge.app import log_to_stdout
+    from midge_host.bridge.service import serve
     from midge_host.common import serial_port
+    from midge_host.settings.for_bridge import bridge_settings
 
     settings = bridge_settings(**options)
     log_to_stdout()
-
-    async def serve() -> None:
-        async with Bridge(settings) as bridge:
-            await bridge.install_plugins()
-            log.info("%s is ready: %s", settings.name, ", ".join(bridge.ready_notes))
-            if not settings.upstreams:
-                log.info("there is no upstream broker, so events wait here for one")
-            await bridge.serve()
-
-    serial_port.run(serve())
+    serial_port.run(serve(settings))

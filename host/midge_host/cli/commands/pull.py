@@ -37,11 +37,11 @@ def command(
       midge pull --out readings.jsonl --device /dev/ttyACM0
     """
     from midge_host.bridge.app import Bridge, log, log_to_stdout
-    from midge_host.bridge.options import bridge_settings
     from midge_host.cli.export.pull import Collector
     from midge_host.cli.export.table import Table
     from midge_host.common import serial_port
     from midge_host.flashing.ports import only_device, usb_ports
+    from midge_host.settings.for_bridge import bridge_settings
     from midge_host.settings.links import UdpChildren
 
     form = form or _FORMATS.get(out.suffix.lower())

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from midge.topics.vpn import name_in, outward
 from midge_host.cli.client.display import show_json, show_message, show_table
 from midge_host.cli.client.options import Target, connection_options, format_option, json_option
 from midge_host.cli.commands._stored import notes_of
@@ -47,10 +48,8 @@ def _rows(connection: "Connection", request: str, **arguments: Any) -> Iterator[
 
 def _named(row: dict[str, Any]) -> dict[str, Any]:
     """Split the name that the router knows into a VPN, if any, and the name that users type."""
-    vpn, name = "", row["name"]
-    if name.startswith("$vpn/"):
-        _, vpn, name = name.split("/", 2)
-    return row | {"name": name, "vpn": vpn.removesuffix("$")}
+    name = row["name"].encode()
+    return row | {"name": outward(name).decode(), "vpn": name_in(name)}
 
 
 def _label(row: dict[str, Any]) -> str:

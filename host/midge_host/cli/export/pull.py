@@ -38,9 +38,9 @@ class Collector(Worker):
     def has_room(self, qos: int) -> bool:
         return True
 
-    def forward(self, message: Message, held: bool) -> None:
+    def forward(self, message: Message, is_spooled: bool) -> None:
         # A live message comes from inside routing, which must not be interrupted by a full disk.
-        self._batch.append((in_full(self._node, message), held))
+        self._batch.append((in_full(self._node, message), is_spooled))
         self.wake()
 
     def wants(self, compiled: bytes) -> bool:
@@ -53,7 +53,7 @@ class Collector(Worker):
         """A file holds no filters to withdraw."""
 
     def ask_again(self, asker: Destination, compiled: bytes) -> None:
-        """Nor any retained values to send."""
+        """A file has no retained values to send."""
 
     def work(self) -> bool:
         more = self._spool.work()
@@ -62,8 +62,8 @@ class Collector(Worker):
             self._table.append(message, dict(stamp.describe(message, self._node)))
         if batch:
             self._table.sync()
-        for message, held in batch:
-            if held:
+        for message, is_spooled in batch:
+            if is_spooled:
                 self._spool.release(message.seq)
         self.count += len(batch)
         return more or bool(batch)

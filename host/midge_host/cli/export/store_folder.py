@@ -19,7 +19,7 @@ from midge.store.records import KEPT, MESSAGE, read_message, topic_of, weight_of
 from midge.store.recovery import Recovery
 from midge.topics.filters import filter_text
 from midge_host.common.errors import CommandError
-from midge_host.health.report import BACKLOG_KINDS
+from midge_host.health.report import backlog_kinds
 
 RATED_ERASES = 100_000  # Of the usual W25Q flash.
 _FLASH_BLOCK_BYTES = 4096
@@ -97,7 +97,7 @@ class StoreFolder:
         filters = self._store.catalog.trie.filters(backlog.id)
         return {
             "name": backlog.name.decode(errors="replace"),
-            "kind": BACKLOG_KINDS.get(kind, kind),
+            "kind": backlog_kinds().get(kind, kind),
             "messages": backlog.count,
             "bytes": backlog.size,
             "filters": sorted(filter_text(text).decode(errors="replace") for text, _, _ in filters),
@@ -108,8 +108,10 @@ class StoreFolder:
         while record := cursor.read(self._log.seq):
             if record[2] & MESSAGE:
                 record = memoryview(bytes(record))
-                is_held = any(backlog.options_in(record, cursor.seq) >= 0 for backlog in backlogs)
-                if is_held or (retained and self._is_retained(record)):
+                is_waiting = any(
+                    backlog.options_in(record, cursor.seq) >= 0 for backlog in backlogs
+                )
+                if is_waiting or (retained and self._is_retained(record)):
                     yield read_message(record), weight_of(record)
 
     def _is_retained(self, record: memoryview) -> bool:

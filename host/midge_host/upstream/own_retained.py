@@ -9,18 +9,15 @@ and nothing counts unless that mark is still there.
 import secrets
 from binascii import crc32
 from itertools import islice
-from typing import TYPE_CHECKING
 
 from paho.mqtt.client import MQTTMessage
 
 from midge.forward import stamp
 from midge_host.upstream.client import Allowance
 from midge_host.upstream.spools import in_full
+from midge_host.upstream.state import UpstreamState
 from midge_host.upstream.subscriptions import ASKED_AT_ONCE, Subscriptions
 from midge_host.upstream.translation import Outgoing
-
-if TYPE_CHECKING:
-    from midge_host.upstream.connector import Connector
 
 _MARK = b"mark"  # a fact: the last one that was sent
 
@@ -29,28 +26,29 @@ def _checksum(payload: bytes | bytearray) -> int:
     return crc32(payload) + 1
 
 
-class Deposits:
+class OwnRetained:
     """Lives as long as one connection."""
 
     def __init__(
-        self, connector: "Connector", subscriptions: Subscriptions, allowance: Allowance
+        self, upstream: UpstreamState, subscriptions: Subscriptions, allowance: Allowance
     ) -> None:
-        self._node = connector.broker.node
-        self._backlog = connector.forwarder.backlog
-        self._translator = connector.translator
-        self._facts = connector.memory.facts
+        self._node = upstream.broker.node
+        self._backlog = upstream.forwarder.backlog
+        self._translator = upstream.translator
+        self._facts = upstream.memory.facts
         self._subscriptions = subscriptions
         self._mark_topic = f"midge/{self._node.name}/mark".encode()
-        self._may_mark = connector.settings.presence and allowance.retain
-        self.held = connector.memory.deposited  # checksums of the values that count
+        self._may_mark = upstream.settings.presence and allowance.retain
+        self.confirmed = upstream.memory.confirmed  # Checksums of the values that count.
         self.due_mark: Outgoing | None = None  # for the session to take and send
-        # On its way from being sent to being held, a topic passes through these.
+        # On its way from being sent to being confirmed, a topic passes through these.
         self._unread: set[bytes] = set()
         self._asked: set[bytes] = set()
         self._read_back: dict[bytes, int] = {}
         self._sent: set[bytes] = set()  # on this connection
         self._awaited_mark = self._facts.get(_MARK)
-        # Until it is seen again, or a broker that hangs up on the question would be asked for ever.
+        # The mark is forgotten until it is seen again. Otherwise a broker that hangs up on the
+        # question would be asked for ever.
         self._facts.put(_MARK, 0)
         if self._awaited_mark and self._may_mark and allowance.session_present:
             subscriptions.ask_for_retained(self._mark_topic)
@@ -69,11 +67,11 @@ class Deposits:
         else:
             if topic in self._read_back:
                 self._read_back[topic] = _checksum(payload)
-            if self.held.get(topic):
-                self.held.put(topic, _checksum(payload))
+            if self.confirmed.get(topic):
+                self.confirmed.put(topic, _checksum(payload))
 
     def forget(self, topic: bytes) -> None:
-        self.held.put(topic, 0)
+        self.confirmed.put(topic, 0)
         self._read_back.pop(topic, 0)
         self._unread.discard(topic)
         self._sent.discard(topic)
@@ -99,32 +97,34 @@ class Deposits:
         """The broker has answered all that it is going to."""
         if self._awaited_mark:
             self._distrust()
-        fresh = {topic: each for topic, each in self._read_back.items() if not self.held.get(topic)}
+        fresh = {
+            topic: each for topic, each in self._read_back.items() if not self.confirmed.get(topic)
+        }
         self._read_back.clear()
         if fresh:
             mark = secrets.randbits(62) + 1
             self._facts.put(_MARK, mark)
             self.due_mark = self._translator.own_retained(self._mark_topic.decode(), b"%d" % mark)
         for topic, checksum in fresh.items():
-            self.held.put(topic, checksum)
+            self.confirmed.put(topic, checksum)
         self._asked = set(islice(self._unread, ASKED_AT_ONCE))
         self._unread -= self._asked
         for topic in self._asked:
             self._subscriptions.ask_for_retained(topic)
 
-    def is_held(self, topic: bytes) -> bool:
+    def is_confirmed(self, topic: bytes) -> bool:
         """Tell whether the value that is retained here is one that the broker was known to hold."""
         local = self._node.router.retainer.get(topic)
         if not local or self._backlog.holds(local.seq, 1):
             return False
-        return 0 < self.held.get(topic) == self._checksum_here(topic)
+        return 0 < self.confirmed.get(topic) == self._checksum_here(topic)
 
     def _distrust(self) -> None:
         self._awaited_mark = 0
-        self.held.clear()
+        self.confirmed.clear()
 
     def _checksum_here(self, topic: bytes) -> int:
-        """Return that of our value as it goes up, or 0. One that expires needs no deletion."""
+        """Return the checksum of our value as it goes up; 0 if there is none, or it expires."""
         local = self._node.router.retainer.get(topic)
         if not local or local.expiry >= 0 or stamp.came_from(local, self._translator.route):
             return 0

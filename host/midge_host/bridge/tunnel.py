@@ -12,10 +12,10 @@ from midge.errors import MidgeError
 from midge.forward.forwarder import Forwarder
 from midge.link.link import Link
 from midge.mesh.peer import Peer
+from midge_host.bridge.app import Bridge
 
 if TYPE_CHECKING:
     from midge.core.commands import Caller
-    from midge_host.bridge.app import Bridge
 
 _UNSENT_BYTES_MAX = 4 << 20
 
@@ -51,7 +51,7 @@ class _Tunnel:
             self._request.reply({"error": "the board closed the connection"})
 
 
-def _find_link(bridge: "Bridge", wanted: str) -> Link:
+def _find_link(bridge: Bridge, wanted: str) -> Link:
     for cable in bridge.cables:
         if wanted == cable.device or realpath(wanted) == realpath(cable.device):
             return cable.link
@@ -66,7 +66,7 @@ def _find_link(bridge: "Bridge", wanted: str) -> Link:
     return boards[wanted]
 
 
-async def install(bridge: "Bridge") -> None:
+def install(bridge: Bridge) -> None:
     tunnels: dict[Caller, _Tunnel] = {}
 
     def open_tunnel(request: Request) -> dict[str, bool]:

@@ -7,38 +7,38 @@ such as a node's presence, by its topic.
 
 from dataclasses import dataclass, field
 
-_STRIKES = 3  # unexplained failures of a message that went alone
+_FAILURES_MAX = 3  # unexplained failures of a message that went alone
 
 
 @dataclass
-class Suspicion:
-    """Outlives connections."""
+class CulpritSearch:
+    """The search outlives connections."""
 
     until: int = 0  # the last number that has to go alone
-    doubts_unspooled: bool = False
+    isolates_unspooled: bool = False
     refused_at: int | None = None  # while it is recent, every message goes alone
     suspect: int | str = 0
-    strikes: int = 0
-    shunned: set[str] = field(default_factory=set)
+    failures: int = 0
+    left_out: set[str] = field(default_factory=set)
 
-    def doubt(self, key: int | str) -> None:
+    def isolate(self, key: int | str) -> None:
         if isinstance(key, str):
-            self.doubts_unspooled = True
+            self.isolates_unspooled = True
         else:
             self.until = max(self.until, key)
 
-    def strike(self, key: int | str) -> None:
-        self.strikes = self.strikes + 1 if key == self.suspect else 1
+    def count_failure(self, key: int | str) -> None:
+        self.failures = self.failures + 1 if key == self.suspect else 1
         self.suspect = key
 
-    def is_guilty(self, key: int | str) -> bool:
-        return key in self.shunned or (key == self.suspect and self.strikes >= _STRIKES)
+    def is_culprit(self, key: int | str) -> bool:
+        return key in self.left_out or (key == self.suspect and self.failures >= _FAILURES_MAX)
 
-    def settle(self, key: int | str) -> None:
+    def on_done(self, key: int | str) -> None:
         """Note that a message was taken, or given up."""
         if isinstance(key, int):  # The spool goes after everything else, and in order.
-            self.doubts_unspooled = False
+            self.isolates_unspooled = False
             if isinstance(self.suspect, str) or self.suspect < key:
-                self.strikes = 0
+                self.failures = 0
         if key == self.suspect:
-            self.strikes = 0
+            self.failures = 0

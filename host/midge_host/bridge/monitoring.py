@@ -1,26 +1,20 @@
 """Collects the health of the whole mesh, and serves it over HTTP if [web] asks."""
 
-from pathlib import Path
-from typing import TYPE_CHECKING
-
 from midge.core import unclaimed
 from midge.errors import MidgeError
-from midge_host.bridge.options import broker_settings
+from midge_host.bridge.app import Bridge
 from midge_host.common.errors import CommandError, Exit
 from midge_host.health.collector import Collector
 from midge_host.health.ledger import Ledger
-from midge_host.health.report import Link
-
-if TYPE_CHECKING:
-    from midge_host.bridge.app import Bridge
+from midge_host.health.report import CABLE, DOWNLINK, UPSTREAM, Link
 
 
-async def install(bridge: "Bridge") -> None:
+async def install(bridge: Bridge) -> None:
     settings, web = bridge.settings, bridge.settings.web
     collector = None
     commands = bridge.broker.node.hooks.commands
     if settings.health is not False:
-        ledger = Ledger(Path(broker_settings(settings)["store"]["path"]) / "losses.json")
+        ledger = Ledger(bridge.folder / "losses.json")
         collector = Collector(bridge.broker, _Outside(bridge).complete, ledger)
         commands["loss/seen_below"] = lambda request: ledger.mark_seen(
             request.get("node", str),
@@ -46,28 +40,32 @@ async def install(bridge: "Bridge") -> None:
 class _Outside:
     """Adds what the core does not know to its list of links: cables and upstream brokers."""
 
-    def __init__(self, bridge: "Bridge") -> None:
+    def __init__(self, bridge: Bridge) -> None:
         self._bridge = bridge
         self._last_board: dict[str, str] = {}  # by device
 
     def complete(self, links: list[Link]) -> None:
         bridge = self._bridge
         on_links = {child.link: name for name, child in bridge.downlinks.children.items()}
-        absent = {link["name"]: link for link in links if link["kind"] == "D" and not link["up"]}
+        absent = {
+            link["name"]: link for link in links if link["kind"] == DOWNLINK and not link["up"]
+        }
         for cable in bridge.cables:
             if cable.link in on_links:
                 self._last_board[cable.device] = on_links[cable.link].decode()
             problem = cable.problem or "no Midge answers"
-            if board := absent.get(self._last_board.get(cable.device, "")):  # one fault, told once
+            if board := absent.get(self._last_board.get(cable.device, "")):  # Tell a fault once.
                 board["problem"] = f"{cable.device}: {problem}" if not cable.link.up else None
             elif not cable.link.up:
-                links.append(Link(name=cable.device, kind="C", up=False, problem=problem))
+                links.append(Link(name=cable.device, kind=CABLE, up=False, problem=problem))
         for upstream in bridge.upstreams:
             is_up = upstream.connected
-            links.append(Link(name=upstream.name, kind="B", up=is_up, problem=upstream.problem))
+            links.append(
+                Link(name=upstream.name, kind=UPSTREAM, up=is_up, problem=upstream.problem)
+            )
 
 
-def _forget(bridge: "Bridge", collector: Collector | None, name: str) -> int:
+def _forget(bridge: Bridge, collector: Collector | None, name: str) -> int:
     """Drop all that is kept for a board, and return how many messages were waiting for it."""
     spool = bridge.downlinks.children.get(name.encode())
     dropped = spool.backlog.count if spool else 0

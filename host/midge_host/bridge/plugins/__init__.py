@@ -1,1 +1,0 @@
-"""Optional parts of the bridge. Each module has `async def install(bridge)`, called at start."""
