@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
     from midge.board.watchdog import Watchdog
     from midge.core.hooks import Service
+    from midge.features.health.reporter import Reporter
     from midge.features.messaging.messaging import Messaging
     from midge.io.tcp import Listener
     from midge.link.link import Link
@@ -38,12 +39,12 @@ FEATURES = (
     ("midge.features.snapshot", "", b""),
     ("midge.features.access", "users vpns", b""),
     (
-        "midge.features.messaging.install",
+        "midge.features.messaging.messaging",
         "messaging queues replay",
         b"$queue $endpoint $new $latest $replay",
     ),
     ("midge.board.ntp", "ntp", b""),
-    ("midge.features.health.install", "health", b""),
+    ("midge.features.health.reporter", "health", b""),
 )
 
 # The carriers of links, by their type in the settings. Each module has
@@ -71,6 +72,7 @@ class Assembly:
     loop: Loop
     listeners: "list[Listener]"
     messaging: "Messaging"  # if the settings ask for it
+    reporter: "Reporter"  # unless health is off
     watchdog: "Watchdog | None" = None
 
     def __init__(
@@ -134,10 +136,10 @@ class Assembly:
         for name, keys, levels in FEATURES:
             if keys and all(settings.get(key) in (None, False, []) for key in keys.split()):
                 node.hooks.prefixes.reserve(keys.split()[0], *levels.split())
-            elif name.endswith((".install", ".ntp")):
+            elif name.endswith(".ntp"):
                 _load(name).install(self, settings)
-            else:
-                _load(name).install(node, server, settings)
+            elif installed := _load(name).install(node, server, settings):
+                setattr(self, name.split(".")[-1], installed)
         for listener in settings["listeners"]:
             self._listen(listener)
 
@@ -195,7 +197,7 @@ class Assembly:
         if hasattr(self, "node"):
             self.node.hooks.close()
             self.node.empty_tables()
-        for name in ("node", "server", "loop", "listeners", "messaging"):
+        for name in ("node", "server", "loop", "listeners", "messaging", "reporter"):
             if hasattr(self, name):
                 delattr(self, name)
 

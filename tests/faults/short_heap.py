@@ -66,7 +66,7 @@ class Site:
         self.node.monitor.counters = self.counters
         self.broker.subscribe("data/#", self.on_message)
         if self.queue_at:
-            self.broker.messaging.replay_log()  # Or its first reader would add it to the tables.
+            self.broker.messaging.bindings.replay_log()  # Or its first reader would add it to the tables.
         charged = sum(session.borrowed for session in self.broker.server.sessions.values())
         self.memory = self.node.memory.free + charged, self.node.memory.lendable
         self.called_from = self.books.count
@@ -235,7 +235,7 @@ class Site:
             ),
             "segments": sorted(list(log.order) + list(log.free) + log.doomed),
             "uploads": list(node.store.compactor.pinned),
-            "bindings": self.queue_at and self.broker.messaging._bindings,
+            "bindings": self.queue_at and self.broker.messaging.bindings.count,
             "wills": (len(server.wills._wills), len(server.wills._records)),
         }
 

@@ -41,7 +41,7 @@ def test_it_costs_nothing_unless_configured():
         Broker({}, nor_medium(NorFlash(16)))
         print([name for name in sys.modules if "messaging" in name])
         Broker({"queues": [{"name": "q"}]}, nor_medium(NorFlash(16)))
-        print([name for name in ("queue", "replay", "state", "lender", "admin", "install")
+        print([name for name in ("queue", "remote")
                if "midge.features.messaging." + name in sys.modules])
     """
     assert run_micropython(script).splitlines() == ["[]", "['queue']"]

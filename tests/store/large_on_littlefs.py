@@ -20,9 +20,8 @@ STORE_MODULES = "store.blockmap", "store.inplace", "store.mount", "store.recover
 OTHER_MODULES = (
     "broker",
     "assemble",
-    "features.health.install",
-    "features.messaging.install",
-    "features.messaging.queues",
+    "features.health.reporter",
+    "features.messaging.messaging",
 )
 
 

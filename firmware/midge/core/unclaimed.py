@@ -1,7 +1,7 @@
 """Durable backlogs whose link, upstream broker or feature has left the settings.
 
-An empty one goes. Any other keeps its messages, as they were acknowledged, until its claimant is
-back or an administrator drops it. It takes nothing new, and what it misses is recorded.
+An empty backlog is removed. Any other keeps its messages, which were acknowledged, until its owner
+is back or an administrator drops it. It takes no new messages, and those it misses are recorded.
 """
 
 from midge.compat import TYPE_CHECKING
@@ -34,7 +34,7 @@ def adopt(router: "Router", backlog: "Backlog") -> None:
     try:
         unclaimed.remove()
     except StoreError:
-        return  # The store has reported it, and the next start tries again.
+        return  # The store has reported the fault, and the next start tries again.
     text = "removed %r, which was empty and is not in the settings" % name
     router.monitor.event("backlog/removed", text, True)
 

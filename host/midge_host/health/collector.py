@@ -9,8 +9,6 @@ from midge.broker import Broker
 from midge.cbor import dumps, loads
 from midge.core.destination import NOW, Destination
 from midge.core.router import Router
-from midge.features.health.report import pages
-from midge.features.health.reporter import Reporter
 from midge.message import Message
 from midge.topics.filters import MQTT, compile_filter
 from midge_host.health.ledger import REPORT, Ledger
@@ -70,8 +68,8 @@ class Collector:
         """complete_links adds to the bridge's own links what the core does not know."""
         self._node = node = broker.node
         self._complete_links = complete_links
-        self._reporter = next(s for s in node.hooks.services if isinstance(s, Reporter))
-        self._reporter.survey = self._survey
+        self._reporter = broker.reporter
+        self._reporter.survey = lambda own: self._survey(cast(Report, own))
         self.nodes: dict[str, Heard] = {}
         self.ledger = ledger
         for report, age in ledger.reports():
@@ -83,7 +81,7 @@ class Collector:
 
     def reports(self) -> list[Report]:
         """Return the bridge's report as of now, then the latest of each other node."""
-        return self._survey(cast(Report, next(pages(self._reporter))))
+        return self._survey(cast(Report, next(self._reporter.pages())))
 
     def forget(self, name: str) -> bool:
         """Return whether anything was known of that node."""

@@ -1,4 +1,4 @@
-"""A report as one topic a figure, in text: Mosquitto's names where it has them, then Midge's."""
+"""Gives each figure of a report its own topic, with Mosquitto's name if Mosquitto has one."""
 
 from midge.compat import TYPE_CHECKING
 
@@ -7,16 +7,11 @@ if TYPE_CHECKING:
     from typing import Any
 
 
-def as_text(value: object) -> bytes:
-    value = int(value) if isinstance(value, bool) else value
-    return ("%.2f" % value if isinstance(value, float) else str(value)).encode()
-
-
 class Figures:
     def __init__(self, counters: "dict[str, int]") -> None:
-        self._counters = counters  # the node's own, as one page may not have them all
-        self._counted = (0, 0, 0)  # uptime, received and sent, as of the last report
-        self._loads = [0.0, 0.0]  # messages a minute, in and out
+        self._counters = counters  # One page may not have all the node's counters.
+        self._counted = (0, 0, 0)  # The last report had this uptime, received and sent.
+        self._loads = [0.0, 0.0]  # These are messages a minute, in and out.
 
     def _average(self, *counted: int) -> None:
         """Move each load towards its latest rate, with a time constant of a minute."""

@@ -1,4 +1,4 @@
-"""Everything about the node in CBOR, in pages that each cross a link in a 1 KiB buffer.
+"""Describes the node in CBOR, in pages that can each cross a link in a 1 KiB buffer.
 
 The first page has the node's figures and as many rows as fit, losses first. It goes to
 $SYS/node/NAME, which travels up the mesh, and in a list to $SYS/status, which does not. Further
@@ -17,40 +17,47 @@ from midge.store.backlog import DROP_OLDEST, REFUSE
 from midge.store.records import MESSAGE_BYTES, read_message
 
 if TYPE_CHECKING:
-    from collections.abc import Iterator
-    from typing import Any
+    from collections.abc import Callable, Iterator, Sequence
+    from typing import Any, TypeAlias
 
     from midge.core.commands import Request
     from midge.core.destination import Destination
     from midge.core.node import Node
     from midge.core.router import Router
-    from midge.features.health.reporter import Reporter
+    from midge.features.health.figures import Figures
+    from midge.mqtt.server import Server
     from midge.store.backlog import Backlog
 
-_SPOOLS = (UPLINK, UPSTREAM)  # kinds of backlog that an outage fills
+    Page: TypeAlias = dict[str, Any]  # midge_host.health.report declares and checks the keys.
+    # A bridge completes its own report with this, and gets the reports of the whole mesh.
+    Survey: TypeAlias = Callable[[Page], Sequence[object]]
+
+_SPOOLS = (UPLINK, UPSTREAM)  # An outage fills these, so they are listed first.
 _LIMITS = ("clients", "sessions", "subscriptions", "retained", "packet_bytes")
 _RESET_CAUSES = ("PWRON_RESET", "HARD_RESET", "WDT_RESET", "DEEPSLEEP_RESET", "SOFT_RESET")
-_PAGE_BYTES = const(880)  # which leaves room for the topic and a stamp
-_SMALL_PAGE_BYTES = const(560)  # in a tight heap, which has few long gaps
+_PAGE_BYTES = const(880)  # This leaves room for the topic and a stamp.
+_SMALL_PAGE_BYTES = const(560)  # A tight heap has few long gaps.
 _TIGHT_HEAP_BYTES = const(24 << 10)
-_AGE_RECORDS = const(32)  # read in search of a backlog's oldest message
+_AGE_RECORDS = const(32)  # The search for a backlog's oldest message reads no more than these.
 _NAME_CHARACTERS = const(64)
-_RATE_SECONDS = const(10)  # of uptime before an average means anything
-_PATIENCE_MS = const(3000)  # in all, for slow subscribers to take one round
+_RATE_SECONDS = const(10)  # An average over a shorter uptime means nothing.
+_PATIENCE_MS = const(3000)  # One round waits no longer than this for slow subscribers.
 _PAUSE_MS = const(10)
-_PAGE_MS = const(120)  # for a link at 115200 baud to carry a page
+_PAGE_MS = const(120)  # A link at 115200 baud carries a page in this time.
 
 
-def publish(reporter: "Reporter") -> "Iterator[int]":
+def publish(
+    node: "Node", report: "Iterator[Page]", survey: "Survey | None", figures: "Figures | None"
+) -> "Iterator[int]":
     """Publish one round at its subscribers' pace, yielding the milliseconds to pause.
 
-    A round is several times a board's send buffer, and QoS 0 drops what finds that full.
+    A round is several times a board's send buffer, and QoS 0 drops what finds that buffer full.
     """
-    router, clock = reporter.server.node.router, reporter.server.node.clock
+    router, clock = node.router, node.clock
     started, has_sent = clock.now, False
-    for topic, value, encode in _contents(reporter):
+    for topic, value, encode in _contents(node.name.encode(), report, survey, figures):
         if router.match(topic) > 0:
-            if has_sent:  # and not after the last, as the report takes kilobytes of heap until then
+            if has_sent:  # A pause after the last message would keep the report in the heap.
                 yield _PAGE_MS if topic.startswith(b"$SYS/node/") else 0
             while _is_any_busy(router, topic) and ticks_diff(clock.now, started) < _PATIENCE_MS:
                 yield _PAUSE_MS
@@ -58,41 +65,38 @@ def publish(reporter: "Reporter") -> "Iterator[int]":
             has_sent = True
 
 
-def _contents(reporter: "Reporter") -> "Iterator[tuple[bytes, Any, Any]]":
-    """Yield each topic, its value, and the function that makes a payload of that."""
-    node = reporter.server.node
-    trie = node.router.trie
-    reporter.listeners = {one: None for one in reporter.listeners if trie.get(one[1], one[0])}
-    if not reporter.listeners:
-        return
-    wants_figures = any(f.split(b"/")[1] not in (b"node", b"status") for _, f in reporter.listeners)
+def _contents(
+    name: bytes, report: "Iterator[Page]", survey: "Survey | None", figures: "Figures | None"
+) -> "Iterator[tuple[bytes, object, Callable[[Any], bytes]]]":
+    """Yield each topic, its value, and the function that makes a payload of that value."""
     level = b""
-    for page in pages(reporter):
-        reports = reporter.survey(page) if reporter.survey else None
+    for page in report:
+        reports = survey(page) if survey else None
         data = dumps(page)
-        if not (reports or wants_figures):
-            page.clear()  # Sending copies the data, and needs the gaps that this leaves.
-        yield b"$SYS/node/" + node.name.encode() + level, data, bytes
+        if not (reports or figures):
+            page.clear()  # Sending copies the data, and needs the heap that this frees.
+        yield b"$SYS/node/" + name + level, data, bytes
         if reports:
             yield b"$SYS/status", reports, dumps
         else:
             yield b"$SYS/status" + level, data, bytes if level else _in_list
         level = b"/more"
-        if wants_figures:
-            from midge.features.health.figures import Figures, as_text
-
-            reporter.figures = reporter.figures or Figures(node.monitor.counters)
-            for name, value in reporter.figures.flatten(page):
-                if value is not None:
-                    yield b"$SYS/" + name.encode(), value, as_text
+        for path, value in figures.flatten(page) if figures else ():
+            if value is not None:
+                yield b"$SYS/" + path.encode(), value, _as_text
 
 
 def _in_list(item: bytes) -> bytes:
-    return b"\x81" + item  # CBOR for a list of one
+    return b"\x81" + item  # This is CBOR for a list of one item.
+
+
+def _as_text(value: object) -> bytes:
+    value = int(value) if isinstance(value, bool) else value
+    return ("%.2f" % value if isinstance(value, float) else str(value)).encode()
 
 
 def _is_any_busy(router: "Router", topic: bytes) -> bool:
-    """Neighbours do not count: a report goes ahead of their spools."""
+    """Neighbours are never too busy, since a report goes ahead of their spools."""
     for index in range(router.match(topic)):
         one = router.destinations.get(router.trie.hits[index] >> 8)
         is_local = one not in router.neighbours
@@ -101,18 +105,18 @@ def _is_any_busy(router: "Router", topic: bytes) -> bool:
     return False
 
 
-def pages(reporter: "Reporter") -> "Iterator[dict[str, Any]]":
+def pages(
+    server: "Server", heap: "dict[str, int] | None", delay_ms: int, is_paged: bool
+) -> "Iterator[Page]":
     """Yield the report. Each page has its uptime, and each but the last has "more"."""
-    node = reporter.server.node
+    node = server.node
     losses = node.router.losses.unseen()
-    page = _describe_node(reporter, sum(loss["count"] for loss in losses))
+    page = _describe_node(server, heap, delay_ms, sum(loss["count"] for loss in losses))
     size, uptime = len(dumps(page)), node.clock.uptime
-    is_tight = reporter.heap and reporter.heap["free"] < _TIGHT_HEAP_BYTES
-    most = _SMALL_PAGE_BYTES if is_tight else _PAGE_BYTES
+    most = _SMALL_PAGE_BYTES if heap and heap["free"] < _TIGHT_HEAP_BYTES else _PAGE_BYTES
     for table, key, row in _rows(node, losses):
         growth = len(dumps((key, row)))
-        # A bridge's report crosses no link, and a bridge has the RAM.
-        if size + growth + len(table) > most and not reporter.survey:
+        if is_paged and size + growth + len(table) > most:
             page["more"] = True
             yield page
             page, size = {"uptime": uptime}, 0
@@ -125,7 +129,7 @@ def pages(reporter: "Reporter") -> "Iterator[dict[str, Any]]":
 
 
 def mark_seen(node: "Node", request: "Request") -> None:
-    """Take a row of a report off the record. What was lost since that report stays."""
+    """Forget the losses in one row of a report. Losses since that report stay on record."""
     kind, name = request.get("kind", str), request.get("name", str)
     count = request.get("count", int)
     for loss in node.router.losses.unseen():
@@ -133,8 +137,7 @@ def mark_seen(node: "Node", request: "Request") -> None:
             return node.router.losses.mark_seen(kind.encode(), loss["name"].encode(), count)
 
 
-def _describe_node(reporter: "Reporter", lost: int) -> "dict[str, Any]":
-    server = reporter.server
+def _describe_node(server: "Server", heap: object, delay_ms: int, lost: int) -> "Page":
     node = server.node
     store, monitor = node.store, node.monitor
     used = store.used_bytes()
@@ -148,8 +151,8 @@ def _describe_node(reporter: "Reporter", lost: int) -> "dict[str, Any]":
         "reset": _reset_cause(),
         "boot": node.clock.boot,
         "uptime": node.clock.uptime,
-        "heap": reporter.heap,
-        "delay_ms": reporter.delay_ms,
+        "heap": heap,
+        "delay_ms": delay_ms,
         "clients": server.online,
         "sessions": len(server.sessions),
         "persistent": len(node.backlogs(SESSION)),
@@ -167,7 +170,7 @@ def _describe_node(reporter: "Reporter", lost: int) -> "dict[str, Any]":
         },
         "outage_hours": _hours_to_fill(node, room) if spools else None,
         "queued": sum(one.backlog.count for one in node.router.destinations.values()),
-        "lost": lost,  # so that a page that goes missing hides none
+        "lost": lost,  # With the total here, a missing page cannot hide a loss.
         "backlogs": [],
         "links": [],
         "counters": {},
@@ -176,7 +179,7 @@ def _describe_node(reporter: "Reporter", lost: int) -> "dict[str, Any]":
 
 
 def _rows(node: "Node", losses: "list[dict[str, Any]]") -> "Iterator[tuple[str, str, object]]":
-    """Yield each row's table, its key if that is a map, and itself. Turns pass in between."""
+    """Yield a table's name, a key if the table is a map, and a row. Turns pass between rows."""
     router, monitor = node.router, node.monitor
     while losses:
         loss = losses.pop(0)
@@ -187,10 +190,12 @@ def _rows(node: "Node", losses: "list[dict[str, Any]]") -> "Iterator[tuple[str, 
             yield "links", "", _describe_link(neighbour)
     for name in list(monitor.counters):
         yield "counters", name, monitor.counters[name]
-    holders = [one for one in router.destinations.values() if one.backlog.kind or one.backlog.count]
-    holders.sort(key=lambda one: (one.backlog.kind not in _SPOOLS, -one.backlog.size))
-    for holder in holders:
-        yield "backlogs", "", _describe_backlog(node, holder)
+    destinations = [
+        one for one in router.destinations.values() if one.backlog.kind or one.backlog.count
+    ]
+    destinations.sort(key=lambda one: (one.backlog.kind not in _SPOOLS, -one.backlog.size))
+    for destination in destinations:
+        yield "backlogs", "", _describe_backlog(node, destination)
     for name in list(monitor.blamed):
         uptime, who, what = monitor.blamed[name]
         yield "blamed", name, (uptime, _text(who), _text(what))
@@ -201,7 +206,7 @@ def _rows(node: "Node", losses: "list[dict[str, Any]]") -> "Iterator[tuple[str, 
 def _text(name: bytes) -> str:
     try:
         return name.decode()[:_NAME_CHARACTERS]
-    except ValueError:  # a refused packet may hold anything
+    except ValueError:  # A refused packet may contain any bytes.
         return repr(name)[:_NAME_CHARACTERS]
 
 
@@ -219,7 +224,7 @@ def _reset_cause() -> "str | None":
 
 
 def _hours_to_fill(node: "Node", room: int) -> "float | None":
-    """Supposes that all traffic goes up, at its average rate since the start."""
+    """Assume that all traffic goes up, at its average rate since the start."""
     monitor, seconds = node.monitor, node.clock.uptime
     if seconds < _RATE_SECONDS or not monitor.received:
         return None
@@ -227,8 +232,8 @@ def _hours_to_fill(node: "Node", room: int) -> "float | None":
     return max(0, room) / per_second / 3600
 
 
-def _describe_backlog(node: "Node", holder: "Destination") -> "dict[str, Any]":
-    backlog = holder.backlog
+def _describe_backlog(node: "Node", destination: "Destination") -> "dict[str, object]":
+    backlog = destination.backlog
     described = {
         "name": _text(backlog.name),
         "kind": backlog.kind.decode(),
@@ -240,7 +245,7 @@ def _describe_backlog(node: "Node", holder: "Destination") -> "dict[str, Any]":
         "refuses": backlog.when_full == REFUSE,
         "age": _age(node, backlog) if backlog.count else None,
     }
-    if not holder.is_claimed:
+    if not destination.is_claimed:
         described["unclaimed"] = True
     return described
 
@@ -261,7 +266,7 @@ def _is_link(neighbour: "Any") -> bool:
     return bool(kind == DOWNLINK or (kind == UPLINK and (neighbour.export or neighbour.online)))
 
 
-def _describe_link(neighbour: "Any") -> "dict[str, Any]":
+def _describe_link(neighbour: "Any") -> "dict[str, object]":
     name, kind = neighbour.peer_name or neighbour.backlog.name, neighbour.backlog.kind
     described = {"name": name.decode(), "kind": kind.decode(), "up": neighbour.online}
     if neighbour.online:

@@ -1,7 +1,7 @@
 """Publishes the node's health every ten seconds, and at once to a new listener.
 
-This is all that stays in RAM until somebody listens. It then costs one reading of the clock a
-turn, and one garbage collection a minute.
+Until somebody listens, only this module is loaded, as the smallest board has health on too.
+The cost is then one reading of the clock a turn, and one garbage collection a minute.
 """
 
 import gc
@@ -9,91 +9,118 @@ import gc
 from midge.compat import ON_MICROPYTHON, TYPE_CHECKING, const, ticks_diff
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator
-    from typing import Any
+    from collections.abc import Iterator
 
     from midge.core.commands import Request
     from midge.core.destination import Destination
+    from midge.core.node import Node
     from midge.features.health.figures import Figures
+    from midge.features.health.report import Page, Survey
     from midge.mqtt.server import Server
     from midge.mqtt.session import Session
+    from midge.settings import Settings
+
+if TYPE_CHECKING or ON_MICROPYTHON:
+    from midge.board import heap
 
 _PERIOD_MS = const(10_000)
 _UNHEARD_PERIOD_MS = const(60_000)
-_RETRY_MS = const(2000)  # well within the time that `midge status` waits
-_SOONEST_MS = const(100)  # so that a flood of SUBSCRIBEs is no flood of reports
+_RETRY_MS = const(2000)  # This is well within the time that `midge status` waits.
+_SOONEST_MS = const(100)  # A flood of subscriptions must not cause a flood of reports.
+
+
+def install(node: "Node", server: "Server", settings: "Settings") -> "Reporter":
+    reporter = Reporter(server)
+    node.hooks.services.append(reporter)
+    node.hooks.on_interest.append(reporter.on_interest)
+    node.hooks.commands["loss/seen"] = reporter.mark_seen
+    server.on_presence.append(reporter.on_presence)
+    for destination in node.router.destinations.values():  # Sessions may outlive a restart.
+        for compiled, _, _ in node.router.trie.filters(destination.id):
+            reporter.on_interest(destination, compiled)
+    return reporter
 
 
 class Reporter:
-    heap: "dict[str, int] | None" = None  # CPython has none to speak of
-    figures: "Figures | None" = None
-    # A bridge adds what it knows to its own report, and returns those of the whole mesh.
-    survey: "Callable[[Any], list[Any]] | None" = None
+    survey: "Survey | None" = None
+    _heap: "dict[str, int] | None" = None  # CPython reports no heap.
+    _figures: "Figures | None" = None
     _tells_presence = False
 
     def __init__(self, server: "Server") -> None:
-        self.server = server
-        self.listeners: dict[tuple[int, bytes], None] = {}  # destination id and filter
-        self._clock = server.node.clock
+        self._server, self._clock = server, server.node.clock
+        self._listeners: dict[tuple[int, bytes], None] = {}  # Each is a destination id and filter.
         self._reported_at, self._period_ms = self._clock.now, _PERIOD_MS
-        self._round: Iterator[int] | None = None  # of publishing, if one is under way
-        self.delay_ms = 0  # the longest turn so far
-        server.node.hooks.on_interest.append(self.notice)
-        server.on_presence.append(self._on_presence)
-        server.node.hooks.commands["loss/seen"] = self._mark_seen
+        self._round: Iterator[int] | None = None  # This publishes the report that is under way.
+        self._longest_turn_ms = 0
 
-    def notice(self, destination: "Destination", compiled: bytes) -> None:
-        """Note a filter that has been subscribed to."""
+    def on_interest(self, destination: "Destination", compiled: bytes) -> None:
         if compiled.startswith(b"$SYS/") and destination.router.trie.get(compiled, destination.id):
             group = compiled.split(b"/")[1]
-            self._tells_presence |= group == b"event" or group[-1:] >= b"\xfc"  # or a wildcard
+            is_wildcard = group[-1:] >= b"\xfc"
+            self._tells_presence |= is_wildcard or group == b"event"
             if group not in (b"event", b"mesh"):
-                self.listeners[destination.id, compiled] = None
+                self._listeners[destination.id, compiled] = None
                 self._period_ms = _SOONEST_MS
 
+    def on_presence(self, session: "Session", reason: int) -> None:
+        if self._tells_presence:
+            state = "connected" if session.online else "disconnected"
+            self._server.node.monitor.event("client/" + state, "%r %s" % (session.client_id, state))
+
+    def mark_seen(self, request: "Request") -> None:
+        from midge.features.health.report import mark_seen
+
+        mark_seen(self._server.node, request)
+        self._period_ms = _SOONEST_MS  # A bridge learns of the change from the next report.
+
+    def pages(self) -> "Iterator[Page]":
+        from midge.features.health.report import pages
+
+        # A bridge's report is one page, as it crosses no link and a bridge has the RAM.
+        return pages(self._server, self._heap, self._longest_turn_ms, not self.survey)
+
     def tick(self, now: int) -> int:
-        delay_ms = ticks_diff(self._clock.ticks(), now)
-        if delay_ms > self.delay_ms:
-            self.delay_ms = delay_ms
+        turn_ms = ticks_diff(self._clock.ticks(), now)
+        if turn_ms > self._longest_turn_ms:
+            self._longest_turn_ms = turn_ms
         left_ms = self._period_ms - ticks_diff(now, self._reported_at)
         return left_ms if left_ms > 0 and self._round is None else self._report(now)
 
     def _report(self, now: int) -> int:
+        """This is apart from tick(), whose frame must stay small enough for the stack."""
         try:
-            if self._round is None:
-                self._reported_at = now
-                self._period_ms = _PERIOD_MS if self.listeners else _UNHEARD_PERIOD_MS
-                self._weigh_heap()
-                if self.listeners:
-                    from midge.features.health.report import publish
-
-                    self._round = publish(self)
+            self._round = self._round or self._start_round(now)
             for pause_ms in self._round or ():
                 return pause_ms
-        except (MemoryError, OSError, ValueError):  # a report is not worth stopping for
+        except (MemoryError, OSError, ValueError):  # A report is not worth stopping the node for.
             self._round, self._period_ms = None, _RETRY_MS
-            self.server.node.monitor.count("dropped/health")
+            self._server.node.monitor.count("dropped/health")
         self._round = None
         return max(0, self._period_ms - ticks_diff(now, self._reported_at))
 
-    def _mark_seen(self, request: "Request") -> None:
-        from midge.features.health.report import mark_seen
-
-        mark_seen(self.server.node, request)
-        self._period_ms = _SOONEST_MS  # so that a bridge hears of it
-
-    def _on_presence(self, session: "Session", reason: int) -> None:
-        if self._tells_presence:
-            state = "connected" if session.online else "disconnected"
-            self.server.node.monitor.event("client/" + state, "%r %s" % (session.client_id, state))
-
-    def _weigh_heap(self) -> None:
+    def _start_round(self, now: int) -> "Iterator[int] | None":
+        node, listeners = self._server.node, self._listeners
+        self._reported_at, self._period_ms = now, _PERIOD_MS if listeners else _UNHEARD_PERIOD_MS
         if ON_MICROPYTHON:
-            from midge.board import heap
+            self._measure_heap()
+        listeners = {key: None for key in listeners if node.router.trie.get(key[1], key[0])}
+        self._listeners = listeners
+        if not listeners:
+            return None
+        from midge.features.health.report import publish
 
-            gc.collect()
-            free = heap.free()
-            lowest = min(free, self.heap["lowest"] if self.heap else free)
-            self.heap = weights = {"size": heap.size(), "free": free, "lowest": lowest}
-            for name, size in (heap.system() or {}).items():
-                weights["system_" + name] = size
+        figures = None
+        if any(compiled.split(b"/")[1] not in (b"node", b"status") for _, compiled in listeners):
+            from midge.features.health.figures import Figures
+
+            figures = self._figures = self._figures or Figures(node.monitor.counters)
+        return publish(node, self.pages(), self.survey, figures)
+
+    def _measure_heap(self) -> None:
+        gc.collect()
+        free = heap.free()
+        lowest = min(free, self._heap["lowest"] if self._heap else free)
+        self._heap = sizes = {"size": heap.size(), "free": free, "lowest": lowest}
+        for name, size in (heap.system() or {}).items():
+            sizes["system_" + name] = size

@@ -10,104 +10,107 @@ from midge.errors import LimitError, MidgeError
 from midge.features.messaging.consumer import DONE, REJECTED, RETRY, UNTRIED, Consumer
 from midge.local import Publication
 from midge.mqtt.wire import read_passed, sized
+from midge.topics.vpn import inward, name_in
 
 if TYPE_CHECKING:
     from collections.abc import Callable
+    from typing import TypeAlias
 
-    from midge.broker import Broker
+    from midge.core.application import Application
+    from midge.core.node import Node
+    from midge.features.messaging.bindings import Bindings
     from midge.message import Message
+
+    OnReply: TypeAlias = Callable[[Publication | None], object]
 
 _RESPONSE_TOPIC = const(0x08)
 _CORRELATION = const(0x09)
-_HELD_MAX = const(4)  # each has its payload in RAM
+_WAITING_CALLS_MAX = const(4)  # Each waiting call has its payload in RAM.
 
 
-def reply_to(broker: "Broker", request: Publication, payload: object) -> "Message":
+def reply_to(application: "Application", request: Publication, payload: object) -> "Message":
     properties = read_passed(request.properties)
     topic = properties.get(_RESPONSE_TOPIC, b"").decode()
-    # The requester chose the topic, and must not borrow the application's privileges.
+    # The requester chose the topic, and must not gain the application's privileges by it.
     if topic[:1] in ("", "$") and topic[:7] != "$inbox/" and topic[:8] != "$queue/~":
         raise MidgeError("the message on %r has no usable response topic" % request.topic)
-    message = broker.node.application.compose(topic, payload, request.qos, False)
+    message = application.compose(topic, payload, request.qos, False)
+    message.topic = inward(name_in(request.topic.encode()), message.topic)
     if _CORRELATION in properties:
         message.properties = b"\x09" + sized(properties[_CORRELATION])
     return message
 
 
 class Delivery(Publication):
-    """A message that has to be settled. Only the first call to settle it counts."""
+    """A message that has to be acknowledged. Only the first of these calls counts."""
 
     id = redeliveries = 0
-    binding: "Binding"
+    consumer: Consumer
 
     def ack(self) -> None:
-        self.binding.settle(self, DONE)
+        self.consumer.acknowledge(self, DONE)
 
     def retry(self) -> None:
-        self.binding.settle(self, RETRY)
+        self.consumer.acknowledge(self, RETRY)
 
     def reject(self) -> None:
-        self.binding.settle(self, REJECTED)
+        self.consumer.acknowledge(self, REJECTED)
 
 
-class Binding(Consumer):
-    """A callback bound to a feed."""
-
-    is_bound = True
+class CallbackConsumer(Consumer):
+    _is_bound = True
     _is_calling = False
 
     def __init__(
         self,
-        broker: "Broker",
+        bindings: "Bindings",
         callback: "Callable[[Delivery], object]",
         auto_ack: bool,
         on_end: "Callable[[int], object] | None",
     ) -> None:
         super().__init__()
-        self._broker, self._callback, self._on_end = broker, callback, on_end
-        self._auto_ack = auto_ack
+        self._bindings, self._node = bindings, bindings.node
+        self._callback, self._auto_ack, self._on_end = callback, auto_ack, on_end
 
     def cancel(self) -> None:
-        """Stop the calls. A queue takes back what has not been settled."""
-        was_bound, self.is_bound = self.is_bound, False
-        if was_bound and not self._is_calling:  # or else, once that message is settled
-            self._broker.messaging.unbind(self)
-            self._broker.wake()
+        """Stop the calls. A queue takes back the messages that are unacknowledged."""
+        was_bound, self._is_bound = self._is_bound, False
+        if was_bound and not self._is_calling:  # During a call, _call() unbinds afterwards.
+            self._bindings.unbind(self)
+            self._node.agenda.request_turn()
 
     def has_room(self) -> bool:
-        is_busy = self._auto_ack and len(self.held) >= _HELD_MAX
-        return self.is_bound and not is_busy and super().has_room()
+        is_busy = self._auto_ack and len(self.unacknowledged) >= _WAITING_CALLS_MAX
+        return self._is_bound and not is_busy and super().has_room()
 
     def send(self, message: "Message", number: int = 0, redeliveries: int = 0) -> None:
-        node = self._broker.node
+        node = self._node
         payload = payload_of(node.router, message)
         delivery = Delivery(message, payload or b"", AS_PUBLISHED | min(message.qos, 1))
-        delivery.id, delivery.redeliveries, delivery.binding = number, redeliveries, self
-        self.held.append((delivery, number))
+        delivery.id, delivery.redeliveries, delivery.consumer = number, redeliveries, self
+        self.unacknowledged.append((delivery, number))
         if payload is None:
-            delivery.reject()
-        else:
-            try:
-                node.agenda.later(self._broker.node.application.call, self._call, delivery)
-            except MemoryError:
-                self.held.pop()
-                raise
+            return delivery.reject()
+        try:
+            node.agenda.later(node.application.call, self._call, delivery)
+        except MemoryError:
+            self.unacknowledged.pop()
+            raise
 
-    def settle(self, ticket: object, verdict: int) -> None:
-        super().settle(ticket, verdict)
-        self._broker.wake()
+    def acknowledge(self, key: object, outcome: int) -> None:
+        super().acknowledge(key, outcome)
+        self._node.agenda.request_turn()
 
     def caught_up(self, count: int, is_last: bool) -> None:
-        agenda = self._broker.node.agenda
         if self._on_end:
-            agenda.later(self._broker.node.application.call, self._on_end, count)
+            self._node.agenda.later(self._node.application.call, self._on_end, count)
         if is_last:
             self.feed.detach(self)
-            agenda.later(self.cancel)
+            self._node.agenda.later(self.cancel)
 
     def _call(self, delivery: Delivery) -> None:
-        if self.resting or not self.is_bound:  # an earlier one failed, and comes first
-            return self.settle(delivery, UNTRIED)
+        if self.is_paused or not self._is_bound:  # A message that failed must be retried first.
+            return self.acknowledge(delivery, UNTRIED)
         self._is_calling = True
         try:
             self._callback(delivery)
@@ -118,35 +121,38 @@ class Binding(Consumer):
             raise
         finally:
             self._is_calling = False
-            if not self.is_bound:
-                self._broker.messaging.unbind(self)
+            if not self._is_bound:
+                self._bindings.unbind(self)
 
 
 class Requester:
-    """Sends requests, and matches what comes to its inbox with them by correlation data."""
+    """Sends requests, and matches the replies in its inbox to them by their correlation data."""
 
-    def __init__(self, broker: "Broker") -> None:
-        self._broker = broker
-        self._inbox = "$inbox/$%s/%x" % (broker.node.name, broker.node.clock.boot)
-        self._count = 0
+    def __init__(self, node: "Node") -> None:
+        self._node, self._inbox, self._count = node, "", 0
         self._waiting: dict[bytes, Callable[[Publication], object]] = {}
-        broker.subscribe(self._inbox, self._on_reply, False)
 
     def ask(
         self,
-        message: "Message",
-        callback: "Callable[[Publication | None], object]",
+        topic: str,
+        payload: object,
+        callback: "OnReply",
         seconds: float,
         resends: int,
         is_survey: bool,
     ) -> None:
-        broker, waiting = self._broker, self._waiting
-        if len(waiting) >= broker.node.limits.consumers:
+        node, application, waiting = self._node, self._node.application, self._waiting
+        message = application.compose(topic, payload, 1, False)
+        if not self._inbox:  # The inbox waits for a request, since every node learns of its filter.
+            inbox = "$inbox/$%s/%x" % (node.name, node.clock.boot)
+            application.subscribe([inbox], self._on_reply, False)
+            self._inbox = inbox
+        if len(waiting) >= node.limits.consumers:
             raise LimitError("%d requests await replies; raise limits.consumers" % len(waiting))
         self._count += 1
         correlation = pack(">I", self._count & 0x3FFFFFFF)
         message.properties = b"\x08" + sized(self._inbox.encode()) + b"\x09" + sized(correlation)
-        message.expiry = int(seconds + 0.999)  # so that it is not served long after we gave up
+        message.expiry = int(seconds + 0.999)  # Nobody should serve a request that has timed out.
 
         def finish() -> None:
             timer.cancel()
@@ -161,16 +167,16 @@ class Requester:
             nonlocal resends
             resends -= 1
             if resends >= 0:
-                broker.node.application.route(message)
+                application.route(message)
             elif correlation in waiting:
                 finish()
                 callback(None)
 
-        timer = broker.every(seconds, on_timeout)
+        timer = application.every(seconds, on_timeout)
         waiting[correlation] = on_reply
         try:
-            if broker.node.application.route(message) == NOBODY and not is_survey:
-                raise MidgeError("nobody serves %r" % message.topic.decode())
+            if application.route(message) == NOBODY and not is_survey:
+                raise MidgeError("nobody serves %r" % topic)
         except MidgeError:
             finish()
             raise
@@ -180,4 +186,4 @@ class Requester:
         if on_reply:
             on_reply(reply)
         else:
-            self._broker.node.monitor.count("dropped/late_reply")
+            self._node.monitor.count("dropped/late_reply")

@@ -18,8 +18,14 @@ from midge.mqtt.wire import Forbidden
 from midge.topics.vpn import outward
 
 if TYPE_CHECKING:
-    from midge.features.messaging.messaging import Messaging
+    from collections.abc import Callable
+    from typing import TypeAlias
+
+    from midge.core.prefixes import Callback, Cancellable
+    from midge.features.messaging.bindings import Bindings
     from midge.mqtt.server import Server
+
+    Subscribe: TypeAlias = Callable[[str, Callback], Cancellable]
 
 # A persistent session remembers a binding as a filter that can match nothing: an exception
 # that starts with NUL, followed by what the client subscribed to.
@@ -62,14 +68,14 @@ class ClientConsumer(Consumer):
             if redeliveries:
                 message.properties += user_property(b"midge-redeliveries", b"%d" % redeliveries)
             packet_id = self._session.lend(message, self.qos, self.tag)
-            self.held.append((packet_id, number))
+            self.unacknowledged.append((packet_id, number))
         except MemoryError:  # The client has to go, and a queue then takes the message back.
             self._session.starve()
             return
         finally:
             message.properties = properties
         if packet_id <= 0:  # too large for the client, or sent at QoS 0
-            self.settle(packet_id, REJECTED if packet_id else DONE)
+            self.acknowledge(packet_id, REJECTED if packet_id else DONE)
 
     def caught_up(self, count: int, is_last: bool) -> None:
         session = self._session
@@ -85,21 +91,24 @@ class Outlet:
     is_blocked = False  # a feed found the connection with no room
     wants_ends = False
 
-    def __init__(self, messaging: "Messaging", session: Session) -> None:
+    def __init__(self, bindings: "Bindings", session: Session) -> None:
         self.session = session
         self.consumers: dict[bytes, ClientConsumer] = {}
-        self._messaging = messaging
+        self._bindings = bindings
 
-    def bind(self, text: bytes, options: int, tag: int, is_patient: bool) -> None:
+    def bind(self, text: bytes, options: int, tag: int, waits_for_queue: bool) -> None:
         if text.split(b"/")[0] in _ONE_OFF:
             self.unbind(text)
         consumer = self.consumers.get(text)
         if not consumer:
             consumer = ClientConsumer(self, text)
-            consumer.is_patient, consumer.is_privileged = is_patient, self.session.is_privileged
+            consumer.waits_for_queue, consumer.is_privileged = (
+                waits_for_queue,
+                self.session.is_privileged,
+            )
             self.consumers[text] = consumer  # first, as it may need heap
             try:
-                self._messaging.bind(consumer, text)
+                self._bindings.bind(consumer, text)
             except Exception:
                 del self.consumers[text]
                 raise
@@ -108,22 +117,22 @@ class Outlet:
     def unbind(self, text: bytes) -> bool:
         consumer = self.consumers.get(text)
         if consumer:
-            self._messaging.unbind(consumer)
+            self._bindings.unbind(consumer)
             del self.consumers[text]
         return bool(consumer)
 
     def acknowledged(self, packet_id: int, reason: int) -> None:
-        verdict = RETRY if reason in (_UNSPECIFIED_ERROR, _IMPLEMENTATION_ERROR) else REJECTED
+        outcome = RETRY if reason in (_UNSPECIFIED_ERROR, _IMPLEMENTATION_ERROR) else REJECTED
         for consumer in self.consumers.values():
-            consumer.settle(packet_id, verdict if reason >= 0x80 else DONE)
+            consumer.acknowledge(packet_id, outcome if reason >= 0x80 else DONE)
 
-    def settle(self, name: bytes, wanted: bytes, verdict: int) -> bool:
+    def settle(self, name: bytes, wanted: bytes, outcome: int) -> bool:
         """Settle the message from that queue whose id is wanted, or with no id, the oldest."""
         for text, consumer in self.consumers.items():
             if text.split(b"/")[:2] in ([b"$queue", name], [b"$endpoint", name]):
-                for ticket, number in consumer.held:
+                for key, number in consumer.unacknowledged:
                     if wanted in (b"", b"%d" % number):
-                        consumer.settle(ticket, verdict)
+                        consumer.acknowledge(key, outcome)
                         return True
         return False
 
@@ -134,11 +143,11 @@ class Outlet:
             self.is_blocked = False
 
 
-class _Bindings(ClientPrefix):
-    def __init__(self, messaging: "Messaging", server: "Server") -> None:
-        self._messaging = messaging
+class _FeedPrefix(ClientPrefix):
+    def __init__(self, bindings: "Bindings", server: "Server", subscribe: "Subscribe") -> None:
+        self._bindings = bindings
         self._monitor = server.node.monitor
-        self.subscribe_callback = messaging.subscribe
+        self.subscribe_callback = subscribe
 
     def subscribe(self, session: Session, text: bytes, options: int, tag: int) -> int:
         prefix, _, rest = text.partition(b"/")
@@ -176,7 +185,7 @@ class _Bindings(ClientPrefix):
         return outlet.unbind(text)
 
     def _outlet_of(self, session: Session) -> Outlet:
-        outlet = session.outlet = session.outlet or Outlet(self._messaging, session)
+        outlet = session.outlet = session.outlet or Outlet(self._bindings, session)
         return outlet
 
     def _on_presence(self, session: Session, reason: int) -> None:
@@ -194,12 +203,12 @@ class _Bindings(ClientPrefix):
                     self._monitor.event("refused/binding", text, True)
 
 
-class Clients(_Bindings):
+class Clients(_FeedPrefix):
     may_subscribe = False  # A filter that matched a queue's address would copy its messages.
 
-    def __init__(self, messaging: "Messaging", server: "Server") -> None:
-        super().__init__(messaging, server)
-        others = _Bindings(messaging, server)
+    def __init__(self, bindings: "Bindings", server: "Server", subscribe: "Subscribe") -> None:
+        super().__init__(bindings, server, subscribe)
+        others = _FeedPrefix(bindings, server, subscribe)
         server.node.hooks.prefixes.add(others, b"$endpoint", b"$new", b"$latest", _END, *_ONE_OFF)
         server.node.hooks.prefixes.add(self, b"$queue")
         server.on_presence.append(self._on_presence)
@@ -212,12 +221,12 @@ class Clients(_Bindings):
         message.retain = False  # or each link that repairs the value would queue it again
         name, _, verb = rest.partition(b"/")
         if verb in (b"reject", b"retry") and isinstance(origin, Session) and origin.outlet:
-            verdict = REJECTED if verb == b"reject" else RETRY
+            outcome = REJECTED if verb == b"reject" else RETRY
             if not message.first_chunk and origin.outlet.settle(
-                name, bytes(message.payload), verdict
+                name, bytes(message.payload), outcome
             ):
                 return ACCEPTED
-        if not verb and self._messaging.queues.may_exist(message.topic, origin):
+        if not verb and self._bindings.queues.may_exist(message.topic, origin):
             return None
         self._monitor.count("refused/no_queue" if message.qos else "dropped/no_queue")
         return NO_SUCH_QUEUE

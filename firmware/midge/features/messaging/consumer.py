@@ -1,4 +1,4 @@
-"""The two ends of a binding: a feed has messages, and a consumer takes and settles them.
+"""The two ends of a binding: a feed has messages, and a consumer takes and acknowledges them.
 
 Any consumer (an MQTT client, a callback, another node) can be bound to any feed
 (a queue, a replay, the retained messages).
@@ -14,24 +14,25 @@ if TYPE_CHECKING:
 
     class Feed(Protocol):
         def wake(self) -> None:
-            """Carry on after the commit, as the consumer may have room."""
+            """Send more after the commit, as the consumer may have room."""
 
-        def settle(self, consumer: "Consumer", number: int, verdict: int) -> None: ...
+        def on_acknowledged(self, consumer: "Consumer", number: int, outcome: int) -> None: ...
 
         def detach(self, consumer: "Consumer") -> None: ...
 
 
-# What a consumer says of a message.
+# The outcomes with which a consumer acknowledges a message. They are also sent between nodes.
 DONE = const(0)
 RETRY = const(1)
 REJECTED = const(2)
-UNTRIED = const(3)  # handed back unseen, which does not count as a delivery
+UNTRIED = const(3)  # The consumer never saw the message, so no delivery is counted.
 
 PREFIX = b"$queue/"
 _NAME_BYTES_MAX = const(64)
 
 
 def address_of(name: bytes) -> bytes:
+    """Return the topic that sends straight to a queue."""
     if not check_topic(name, _NAME_BYTES_MAX, 1) or b"*" in name or b">" in name:
         raise ValueError("a queue's name has 1 to 64 bytes, and none of / + # * >")
     return PREFIX + name
@@ -39,35 +40,36 @@ def address_of(name: bytes) -> bytes:
 
 class Consumer:
     feed: "Feed"
-    window = 1  # messages that it may hold unsettled; the feed decides
-    resting = False  # it asked for a retry, and its queue lets it be for a moment
-    owner = b""  # its client id, if it has one
-    is_privileged = False  # an administrator, for whom room is kept
-    is_patient = True  # it would rather wait for a queue on another node than be refused
+    window = 1  # The feed sets how many messages may be unacknowledged.
+    is_paused = False  # A consumer that asks for a retry gets nothing until the next second.
+    owner = b""  # An MQTT client puts its id here.
+    is_privileged = False  # An administrator may use the room that is kept from others.
+    waits_for_queue = True  # A queue that is unknown now may yet appear on another node.
 
     def __init__(self) -> None:
-        self.held: list[tuple[object, int]] = []  # its ticket and the feed's number, oldest first
+        # Each message has the consumer's key for it and the feed's number. The oldest is first.
+        self.unacknowledged: list[tuple[object, int]] = []
 
     def compile(self, text: bytes) -> bytes:
-        """Return a filter as the trie has it, or raise unless it may read all that matches."""
+        """Return a filter as the trie has it. Raise unless the consumer may read all of it."""
         return compile_filter(text, EITHER)
 
     def address(self, name: bytes) -> bytes:
-        """Return a queue's address as the router knows it, or raise unless it may consume there."""
+        """Return a queue's address as the router has it. Raise unless the consumer may use it."""
         return address_of(name)
 
     def has_room(self) -> bool:
-        return len(self.held) < self.window and not self.resting
+        return len(self.unacknowledged) < self.window and not self.is_paused
 
     def send(self, message: "Message", number: int = 0, redeliveries: int = 0) -> None:
-        """Take a message, whose payload is borrowed. Its number is 0 if it has none to show."""
+        """Take a message, whose payload lasts only for this call. Number 0 means no number."""
         raise NotImplementedError
 
     def caught_up(self, count: int, is_last: bool) -> None:
-        """Learn that what was stored has been sent, and whether that ends the binding."""
+        """Learn that the stored messages have all been sent, and whether the binding now ends."""
 
-    def settle(self, ticket: object, verdict: int) -> None:
-        for entry in self.held:
-            if entry[0] == ticket:
-                self.held.remove(entry)
-                return self.feed.settle(self, entry[1], verdict)
+    def acknowledge(self, key: object, outcome: int) -> None:
+        for entry in self.unacknowledged:
+            if entry[0] == key:
+                self.unacknowledged.remove(entry)
+                return self.feed.on_acknowledged(self, entry[1], outcome)

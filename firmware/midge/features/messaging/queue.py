@@ -1,8 +1,8 @@
-"""A durable backlog that lends each message to one consumer at a time.
+"""A durable backlog that sends each message to one consumer at a time.
 
-A message leaves only when a consumer is done with it, or once its copy in the
-dead message queue is stored. The backlog's marks count the deliveries of the
-messages in flight, so a limit on them holds across power cuts.
+A message leaves only when a consumer is done with it, or once it is stored as a dead letter.
+The backlog's marks count the deliveries of the messages in flight, so max_redeliveries
+holds across power cuts.
 """
 
 from midge.compat import TYPE_CHECKING, const
@@ -21,29 +21,30 @@ if TYPE_CHECKING:
     from midge.message import Message
     from midge.store.backlog import Backlog
 
-# A mark is a message's number << 8 | its count of deliveries, or one of the two fates.
+# A mark is a message's number << 8 | its count of deliveries, or one of the two states below.
 _DELIVERIES_MAX = const(253)
-_DOOMED = const(254)  # rejected, and not yet in the dead message queue
-_BURIED = const(255)  # stored there, in one step with this mark
-_CHECK_SECONDS = const(60)  # longest between looks at the oldest message
-_NEARBY = const(256)  # records that are quicker to read through than to search past
+_TO_BE_MOVED = const(254)  # The message was rejected, and is not yet stored as a dead letter.
+_MOVED = const(255)  # The dead letter was stored, in the same record as this mark.
+_CHECK_SECONDS = const(60)  # The oldest message is checked for expiry at least this often.
+_NEARBY = const(256)  # Reading through this many records is quicker than searching.
 
 
 class Queue(Destination):
-    """Its backlog is named by its address: the topic that sends straight to it."""
+    """The name of a queue's backlog is the queue's address."""
 
+    router: "Router"
     options: "dict[str, Any]"
 
     def __init__(self, router: "Router", backlog: "Backlog | None" = None) -> None:
         super().__init__(router, backlog)
         backlog = self.backlog
-        self.consumers: list[Consumer] = []  # in the order of their turns
+        self.consumers: list[Consumer] = []  # The first with room gets the next message.
         self.idle_since = self.router.clock.uptime
         self._usual_quota = backlog.quota
         self._deliveries = {mark >> 8: mark & 0xFF for mark in backlog.marks}
-        self._waiting = dict.fromkeys(backlog.flight)  # in flight, but with no consumer
-        self._cursor = self.router.store.cursor(0)  # for reading those again
-        self._checking = False  # looking for dead messages, even if no consumer has room
+        self._waiting = dict.fromkeys(backlog.flight)  # No consumer has these yet.
+        self._cursor = self.router.store.cursor(0)  # This reads the waiting messages again.
+        self._checking = False  # While True, dead letters are sought even if no consumer has room.
         self._check_at = 0
         backlog.cursor.jump(backlog.position)
 
@@ -57,50 +58,50 @@ class Queue(Destination):
 
     def attach(self, consumer: "Consumer") -> None:
         options, most = self.options, self.router.store.window
-        # With a limit, a crash must not use up the deliveries of the messages behind its cause.
+        # A message that crashes the board must not use up the deliveries of those behind it.
         usual = 1 if "max_redeliveries" in options else most if self.is_exclusive() else most // 4
         consumer.feed, consumer.window = self, options.get("window", usual or 1)
         self.online = True
         self.wake()
-        self.consumers.append(consumer)  # last, so that a MemoryError leaves it out
+        self.consumers.append(consumer)  # This is last, so a MemoryError leaves it out.
 
     def detach(self, consumer: "Consumer") -> None:
         if consumer in self.consumers:
             self.consumers.remove(consumer)
         self.online = bool(self.consumers)
         self.idle_since = self.router.clock.uptime
-        while consumer.held:
-            self._waiting[consumer.held.pop()[1]] = None
+        while consumer.unacknowledged:
+            self._waiting[consumer.unacknowledged.pop()[1]] = None
         self._checking = True
         self.wake()
 
     def is_exclusive(self) -> bool:
         return bool(self.options.get("exclusive", True))
 
-    def settle(self, consumer: "Consumer", number: int, verdict: int) -> None:
-        if verdict == DONE or number not in self.backlog.flight:
+    def on_acknowledged(self, consumer: "Consumer", number: int, outcome: int) -> None:
+        if outcome == DONE or number not in self.backlog.flight:
             self._release(number)
         else:
             self._waiting[number] = None
             self._checking = True
-            consumer.resting |= verdict == RETRY
-            if verdict == REJECTED:
-                self._mark(number, _DOOMED, True)
-            elif verdict == UNTRIED:
+            consumer.is_paused |= outcome == RETRY
+            if outcome == REJECTED:
+                self._mark(number, _TO_BE_MOVED, True)
+            elif outcome == UNTRIED:
                 self._mark(number, self._deliveries.get(number, 0) - 1, False)
         self.wake()
 
     def tick(self) -> None:
-        """Once a second: end the consumers' rests, and see whether anything has expired."""
+        """Once a second: end the consumers' pauses, and see whether anything has expired."""
         for consumer in self.consumers:
-            if consumer.resting:
-                consumer.resting = False
+            if consumer.is_paused:
+                consumer.is_paused = False
                 self.wake()
         is_due = self.backlog.count and self.router.clock.uptime >= self._check_at
-        # Whatever is in flight and with nobody is dead with nowhere to go, or met a lack of heap.
-        lent = [number for consumer in self.consumers for _, number in consumer.held]
+        # A message is left with nobody if the heap ran out, or its dead letter found no room.
+        sent = [number for consumer in self.consumers for _, number in consumer.unacknowledged]
         for number in self.backlog.flight:
-            if number not in lent and number not in self._waiting:
+            if number not in sent and number not in self._waiting:
                 self._waiting[number] = None
                 is_due = True
         if is_due:
@@ -113,7 +114,7 @@ class Queue(Destination):
     def work(self) -> bool:
         backlog, router = self.backlog, self.router
         for _ in range(router.limits.turn_records):
-            consumer = self._whose_turn()
+            consumer = self._next_consumer()
             if not (backlog.kind and (consumer or self._checking)):
                 return False
             if self._waiting:
@@ -124,10 +125,10 @@ class Queue(Destination):
                 self._checking = False
                 return False
             if record:
-                self._dispose(read_message(record, router.clock).own(), consumer)
+                self._dispatch(read_message(record, router.clock).own(), consumer)
         return True
 
-    def _whose_turn(self) -> "Consumer | None":
+    def _next_consumer(self) -> "Consumer | None":
         for consumer in self.consumers:
             if consumer.has_room():
                 return consumer
@@ -143,60 +144,59 @@ class Queue(Destination):
         while number in self.backlog.flight and (record := cursor.read(number)):
             if cursor.seq == number:
                 return record
-        self._release(number)  # it gave way, or its segment is damaged
+        self._release(number)  # The message was dropped for room, or its segment is damaged.
         return None
 
-    def _dispose(self, message: "Message", consumer: "Consumer | None") -> None:
-        """Lend a message that is in flight, or bury it, or leave it waiting."""
+    def _dispatch(self, message: "Message", consumer: "Consumer | None") -> None:
+        """Send a message that is in flight, make a dead letter of it, or leave it waiting."""
         options, router, number = self.options, self.router, message.seq
         deliveries, life = self._deliveries.get(number, 0), options.get("ttl", message.expiry)
         if 0 <= message.expiry < life:
             life = message.expiry
         message.retain = False
-        if deliveries == _BURIED:
+        if deliveries == _MOVED:
             self._release(number)
-        elif message.first_chunk and not router.store.is_intact(message):
+        elif not router.store.is_intact(message):
             router.monitor.event("store/damaged", "part of %r is lost" % message.topic, True)
             self._release(number)
-        elif deliveries == _DOOMED:
-            self._bury(message, b"rejected")
+        elif deliveries == _TO_BE_MOVED:
+            self._move_to_dead(message, b"rejected")
         elif 0 <= life < message.age:
-            self._bury(message, EXPIRED)
+            self._move_to_dead(message, EXPIRED)
         elif deliveries > options.get("max_redeliveries", _DELIVERIES_MAX):
-            self._bury(message, b"redeliveries")
+            self._move_to_dead(message, b"redeliveries")
         elif not consumer:
             self._waiting[number] = None
             self._checking = False
             wait = _CHECK_SECONDS if life < 0 else min(_CHECK_SECONDS, life - message.age + 1)
             self._check_at = router.clock.uptime + wait
         else:
-            self._lend(message, consumer, deliveries)
+            self._send(message, consumer, deliveries)
 
-    def _lend(self, message: "Message", consumer: "Consumer", deliveries: int) -> None:
+    def _send(self, message: "Message", consumer: "Consumer", deliveries: int) -> None:
         is_limited = "max_redeliveries" in self.options
         self._mark(message.seq, min(deliveries + 1, _DELIVERIES_MAX), is_limited)
         if not self.is_exclusive():
-            self.consumers.append(consumer)  # first, as it may need heap
+            self.consumers.append(consumer)  # This is first, as it may need heap.
             self.consumers.remove(consumer)
         try:
-            if is_limited:  # first, in case this is the message that crashes the board
+            if is_limited:  # The count is stored first, in case this message crashes the board.
                 self.router.store.commit()
             consumer.send(message, message.seq, deliveries)
         except StoreError:
             self._mark(message.seq, deliveries, False)
             self._waiting[message.seq] = None
-            consumer.resting = True
+            consumer.is_paused = True
 
-    def _bury(self, message: "Message", cause: bytes) -> None:
+    def _move_to_dead(self, message: "Message", cause: bytes) -> None:
         backlog, number = self.backlog, message.seq
         name = self.options.get("dead", "dead").encode()
-        marks = [mark for mark in backlog.marks if mark >> 8 != number] + [number << 8 | _BURIED]
+        marks = [mark for mark in backlog.marks if mark >> 8 != number] + [number << 8 | _MOVED]
         root, _, own_name = backlog.name.partition(PREFIX)
+        address = root + PREFIX + name
         if name in (b"", own_name):
             self.router.monitor.count("dropped/" + cause.decode())
-        elif not add_dead_letter(
-            self.router, message, own_name, cause, root + PREFIX + name, (backlog, marks)
-        ):
+        elif not add_dead_letter(self.router, message, own_name, cause, address, (backlog, marks)):
             return  # tick() tries again.
         self._release(number)
 
@@ -209,7 +209,7 @@ class Queue(Destination):
         counts = self._deliveries
         if deliveries > 0:
             counts[number] = deliveries
-            if len(counts) > self.router.store.window:  # some are of messages that gave way
+            if len(counts) > self.router.store.window:  # Some of the messages have been dropped.
                 for gone in [other for other in counts if not self.backlog.holds(other, 1)]:
                     del counts[gone]
         else:

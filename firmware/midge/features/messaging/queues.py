@@ -1,28 +1,33 @@
-"""The queues of a node: declaring them, binding consumers, dead messages and deletion."""
+"""The queues of a node: declaring them, binding consumers to them, and deleting them."""
 
 from midge import cbor
 from midge.compat import TYPE_CHECKING, const
-from midge.core.dead_letters import add_dead_letter
 from midge.core.kinds import QUEUE
 from midge.errors import LimitError, MidgeError, StoreError
 from midge.features.messaging.consumer import address_of
 from midge.features.messaging.queue import Queue
-from midge.topics.filters import is_exception
+from midge.topics.filters import EITHER, compile_filter, is_exception
+from midge.topics.vpn import inward
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
+    from collections.abc import Callable, Container, Sequence
     from typing import Any
 
     from midge.core.destination import Destination
     from midge.core.node import Node
     from midge.features.messaging.consumer import Consumer
-    from midge.message import Message
-    from midge.store.backlog import Backlog
 
-_LINGER_SECONDS = const(60)
+_LINGER_SECONDS = const(60)  # A temporary queue outlives its last consumer by this long.
 
 
-def check_options(options: "dict[str, Any]") -> None:
+def compile_filters(texts: "str | Sequence[str]") -> "list[bytes]":
+    texts = [texts] if isinstance(texts, str) else texts
+    if not all(isinstance(text, str) for text in texts):
+        raise ValueError("filters must be text")
+    return [compile_filter(text.encode(), EITHER) for text in texts]
+
+
+def _check_options(options: "dict[str, Any]") -> None:
     for key, value in options.items():
         if key in ("exclusive", "last_value", "temporary"):
             is_valid = type(value) is bool
@@ -39,15 +44,15 @@ def check_options(options: "dict[str, Any]") -> None:
 
 
 def set_filters(destination: "Destination", filters: "Sequence[bytes]", options: int) -> None:
-    """Have exactly these filters. Past the limit on subscriptions, change nothing."""
+    """Give a destination exactly these filters. If they pass the limit, nothing changes."""
     router = destination.router
-    held = [entry[0] for entry in router.trie.filters(destination.id)]
-    needed = router.trie.count - len(held) + len(set(filters))
+    old = [entry[0] for entry in router.trie.filters(destination.id)]
+    needed = router.trie.count - len(old) + len(set(filters))
     if needed > max(router.trie.count, router.limits.subscriptions):
         router.monitor.count("refused/subscriptions")
         raise LimitError("that makes %d subscriptions; raise limits.subscriptions" % needed)
     # In this order, a power cut never leaves a filter without its exceptions.
-    for compiled in sorted(held, key=is_exception):
+    for compiled in sorted(old, key=is_exception):
         if compiled not in filters:
             destination.unsubscribe(compiled)
     for compiled in sorted(filters, key=is_exception, reverse=True):
@@ -55,15 +60,15 @@ def set_filters(destination: "Destination", filters: "Sequence[bytes]", options:
 
 
 class Queues:
-    def __init__(self, node: "Node") -> None:
-        self.router = node.router
+    def __init__(self, node: "Node", vpns: "Container[str]") -> None:
+        self.router, self._vpns = node.router, vpns
         self.by_address: dict[bytes, Queue] = {}
-        # Told of a queue that is about to come or go; it may raise to prevent the first.
+        # This is told an address and whether its queue exists. Raising prevents a new queue.
         self.on_change: Callable[[bytes, bool], object] = lambda *_: None
         for backlog in node.backlogs(QUEUE):
             queue = self.by_address[backlog.name] = Queue(self.router, backlog)
             queue.configure(cbor.loads(backlog.settings))
-            self.router.trie.add(backlog.name, queue.id, 1)  # in case a cut lost that record
+            self.router.trie.add(backlog.name, queue.id, 1)  # A power cut may have lost this.
         node.hooks.chores.append(self._tick)
         node.hooks.queue_makers.append(self._find_or_declare)
 
@@ -82,14 +87,24 @@ class Queues:
             taker = router.destinations.get(hit >> 8)
             if taker is not origin and (taker in links or origin in links):
                 return True
-        return count < 0  # one who may not publish there is told that, and no more
+        return count < 0  # A forbidden publisher must not learn whether the queue exists.
 
-    def declare(
+    def declare_named(
+        self, name: str, filters: "str | Sequence[str]", vpn: str, options: "dict[str, Any]"
+    ) -> None:
+        """Check what a user has asked for, and declare that queue. Raises ValueError."""
+        if vpn and vpn not in self._vpns:
+            raise ValueError("there is no VPN called %r" % vpn)
+        _check_options(options)
+        compiled = [inward(vpn, each) for each in compile_filters(filters)]
+        self._declare(inward(vpn, address_of(name.encode())), compiled, options)
+
+    def _declare(
         self, address: bytes, filters: "Sequence[bytes]", options: "dict[str, Any]"
     ) -> Queue:
         """Create a queue, or replace its filters and options. It keeps its messages."""
         router, old = self.router, self.by_address.get(address)
-        # There is always room for one more to take dead messages.
+        # The limit allows one more queue for dead letters.
         if not old and len(self.by_address) >= router.limits.queues + ("for_dead" in options):
             router.monitor.count("refused/queues")
             raise LimitError("there are %d queues; raise limits.queues" % len(self.by_address))
@@ -131,9 +146,9 @@ class Queues:
         """Have a consumer take from a queue. Return False if this node has none of that name."""
         address = consumer.address(name)
         queue = self.by_address.get(address)
-        # A lack of heap may have left one without its filter.
+        # A lack of heap may have left a temporary queue without its filter.
         if name.startswith(b"~") and not (queue and self.router.trie.count_of(queue.id)):
-            queue = self.declare(address, (), {"temporary": True, "owner": consumer.owner})
+            queue = self._declare(address, (), {"temporary": True, "owner": consumer.owner})
         if not queue:
             return False
         if queue.options.get("owner", consumer.owner) != consumer.owner:
@@ -149,18 +164,13 @@ class Queues:
         is_changing = queue and queue.options.get("endpoint") != compiled
         if queue and is_changing and (queue.consumers or "endpoint" not in queue.options):
             raise MidgeError("%r is in use with other filters" % name.decode())
-        queue = self.declare(address, (compiled,), {"endpoint": compiled, "dead": ""})
+        queue = self._declare(address, (compiled,), {"endpoint": compiled, "dead": ""})
         if is_changing:
             queue.backlog.clear()
         queue.attach(consumer)
 
-    def bury(self, message: "Message", source: "Backlog", name: bytes, cause: bytes) -> bool:
-        root, found, rest = source.name.partition(b"$queue/")
-        address = (root if found else b"") + b"$queue/" + name
-        return add_dead_letter(self.router, message, rest or source.name, cause, address)
-
     def _find_or_declare(self, address: bytes, options: "dict[str, Any]") -> Queue:
-        return self.by_address.get(address) or self.declare(address, (), options)
+        return self.by_address.get(address) or self._declare(address, (), options)
 
     def _tick(self) -> None:
         for queue in list(self.by_address.values()):
@@ -170,6 +180,6 @@ class Queues:
                     self.router.monitor.count("dropped/temporary_queue", queue.backlog.count)
                     self.delete(queue)
                 except StoreError:
-                    pass  # the store has reported it; try again in a second
+                    pass  # The store has reported the fault, and the next tick tries again.
             else:
                 queue.tick()

@@ -1,6 +1,6 @@
 """The feed that reads the replay log without consuming it.
 
-It keeps reading as the log grows, so there is no seam between old and live.
+It keeps reading as the log grows, so no message falls between the old ones and the live ones.
 """
 
 from midge.clock import EPOCH
@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from midge.features.messaging.consumer import Consumer
     from midge.features.messaging.replay_log import ReplayLog
 
-_NO_TOPIC = b"\xff"  # sorts after every topic
-_TOPIC_WORDS = const(16)  # of RAM for a topic, where a message's number takes one
+_NO_TOPIC = b"\xff"  # This sorts after every topic.
+_TOPIC_WORDS = const(16)  # A topic takes this much RAM, where a message's number takes one.
 
 
 class Replay(Worker):
@@ -42,20 +42,20 @@ class Replay(Worker):
         self._log, self._consumer = log, consumer
         self._since = number - EPOCH if how == b"since" else 0
         self._sent = 0
-        # What is left to do. _run() keeps these current, so that it can start again.
+        # _run() keeps its progress in these, so that it can start again after a MemoryError.
         self._after = number if how == b"after" else backlog.position
-        self._end = backlog.newest  # of what was stored; -1 once the consumer has been told
+        self._end = backlog.newest  # This becomes -1 once the consumer has caught up.
         self._last_count = number if how == b"last" else -1
         self._messages: Iterator[bool] | None = None
         consumer.feed, consumer.window = self, router.store.window
         router.store.request_commit()  # A reader is shown only what is on flash.
         log.wake()
-        log.readers.append(self)  # last, so that a MemoryError leaves it out
+        log.readers.append(self)  # This is last, so a MemoryError leaves it out.
 
     def wake(self) -> None:
         self._log.router.agenda.wake(self)
 
-    def settle(self, consumer: "Consumer", number: int, verdict: int) -> None:
+    def on_acknowledged(self, consumer: "Consumer", number: int, outcome: int) -> None:
         self.wake()
 
     def detach(self, consumer: "Consumer") -> None:
@@ -101,12 +101,12 @@ class Replay(Worker):
             yield self._end >= 0 or cursor.seq < backlog.newest
 
     def _send_last(self, count: int, end: int) -> "Iterator[bool]":
-        """Find each topic's last few messages, then send them; as many topics at a time as fit."""
+        """Send each topic's last messages, in passes over as many topics as fit in RAM."""
         router, backlog = self._log.router, self._log.backlog
         done_to = b""
         while count and done_to != _NO_TOPIC:
-            last: dict[bytes, list[int]] = {}  # numbers, not totals: the log's start may move
-            room, beyond = router.limits.retained, _NO_TOPIC  # from beyond on, topics must wait
+            last: dict[bytes, list[int]] = {}  # Totals would not do, as the log's start may move.
+            room, beyond = router.limits.retained, _NO_TOPIC  # Topics from beyond on must wait.
             cursor = router.store.cursor(backlog.position)
             while cursor.seq < end:
                 record = self._read(cursor, end)
@@ -140,10 +140,10 @@ class Replay(Worker):
         message = read_message(record, router.clock).own()
         if self._since > 0 and message.date < self._since:
             return False
-        self._since = 0  # whatever follows is later, even if its date is unknown
+        self._since = 0  # The following messages are later, even if their dates are unknown.
         if message.expired() or not router.store.is_intact(message):
             return False
-        if has_gap:  # with the id, so that a reader can tell it from one that was published
+        if has_gap:  # The id lets a reader tell this property from one that a publisher set.
             message.properties += user_property(b"midge-gap", b"%d" % message.seq)
         if message.date:
             message.properties += user_property(b"midge-logged", b"%d" % (EPOCH + message.date))

@@ -1,7 +1,7 @@
-"""A log of chosen topics. replay.py reads it.
+"""The replay log, which records chosen topics for replay.py to read.
 
-It is a drop_oldest backlog that takes everything as Direct. It therefore gives
-way to any Guaranteed message, and is never why one is refused.
+The log is a drop_oldest backlog that takes every message as Direct. So it gives way to
+Guaranteed messages, and never causes one to be refused.
 """
 
 from midge.compat import TYPE_CHECKING
@@ -17,12 +17,12 @@ if TYPE_CHECKING:
     from midge.features.messaging.consumer import Feed
     from midge.message import Message
 
-_KIND = declare(b"R", "replay")
+REPLAY = declare(b"R", "replay")
 
 
 class ReplayLog(Destination):
     def __init__(self, node: "Node") -> None:
-        found = node.backlogs(_KIND)
+        found = node.backlogs(REPLAY)
         super().__init__(node.router, found[0] if found else None)
         self.readers: list[Feed] = []
         self._is_guaranteed = False
@@ -30,10 +30,10 @@ class ReplayLog(Destination):
         self._set_quota()
 
     def record(self, filters: "Sequence[bytes]", quota: int) -> None:
-        """Choose the topics. With none, the log is emptied too. A quota of 0 means the usual."""
+        """Choose the topics. No filters empty the log, and a quota of 0 is the default."""
         if quota < 0:
             raise ValueError("the quota is %d bytes" % quota)
-        self.router.store.define(self.backlog, _KIND, b"$replay", b"%d" % quota)
+        self.router.store.define(self.backlog, REPLAY, b"$replay", b"%d" % quota)
         set_filters(self, filters, 0)
         if not filters:
             self.backlog.clear()
@@ -48,7 +48,7 @@ class ReplayLog(Destination):
         return KEEP
 
     def wake(self) -> None:
-        # Stored before it is acknowledged, or before a reader learns a number that a cut undoes.
+        # No publisher or reader may learn of a message that a power cut could still undo.
         if self._is_guaranteed or self.readers:
             self.router.store.request_commit()
         super().wake()

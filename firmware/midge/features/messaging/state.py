@@ -46,7 +46,7 @@ class Tap(Subscriber):
             message.retain = retain
         return True
 
-    def settle(self, consumer: "Consumer", number: int, verdict: int) -> None:
+    def on_acknowledged(self, consumer: "Consumer", number: int, outcome: int) -> None:
         self.wake()
 
     def detach(self, consumer: "Consumer") -> None:
@@ -109,9 +109,9 @@ class Snapshot(Tap):
 
 
 class Latest(Tap):
-    """Eliding. While the consumer is busy, a topic's new value replaces the one that waits.
+    """While the consumer is busy, a topic's new value replaces the value that is waiting.
 
-    Values wait in RAM. What does not fit there takes its turn in the backlog instead.
+    Values wait in RAM. A value that does not fit there waits in the backlog instead.
     """
 
     def __init__(self, router: "Router", consumer: "Consumer", compiled: bytes) -> None:
@@ -151,10 +151,11 @@ class Latest(Tap):
 
     def work(self) -> bool:
         more = False
-        if self.scans or self.sent & 1:  # the retained values come first; then the two take turns
+        # The retained values come first. After them, the backlog and RAM take turns.
+        if self.scans or self.sent & 1:
             more = super().work()
         while self._order and self.has_room(1) and not self.scans:
-            message = self._values.get(self._order[0])  # none if there was no heap for it
+            message = self._values.get(self._order[0])  # A MemoryError may have left no value.
             if message is not None:
                 message.age = self.router.clock.uptime - message.uptime
                 if message.expired():
