@@ -3,13 +3,15 @@
 import json
 import sys
 
-from fake_board import mqtt
 from fake_board.hardware import Board, Reset
 from fake_board.line import Line, Rp2Uart
+
+from tools.kit import packets
 
 scenario, platform, limits, store = sys.argv[1:]
 board = Board(platform)
 log = []
+ACCEPTED = b"\x20\2\0\0"
 
 
 def start(medium=None, **settings):
@@ -37,7 +39,8 @@ def run(broker, seconds):
 def client(broker, name, topic_filter=None, keepalive=0):
     peer = board.stack.connect()
     peer.send(
-        mqtt.connect(name, keepalive) + (mqtt.subscribe(topic_filter) if topic_filter else b"")
+        packets.connect(name.encode(), 4, True, keepalive)
+        + (packets.subscribe(4, [topic_filter.encode()], 0) if topic_filter else b"")
     )
     run(broker, 0.1)
     return peer
@@ -71,8 +74,8 @@ def a_flood_does_not_keep_others_waiting():
     flooder = client(broker, "flooder")
     stuck.stalled = True
     for _ in range(300):
-        flooder.send(mqtt.publish("flood", b"x" * 300))
-    polite.send(mqtt.publish("chat", b"hello"))
+        flooder.send(packets.publish(4, b"flood", b"x" * 300))
+    polite.send(packets.publish(4, b"chat", b"hello"))
     run(broker, 1)
     assert b"hello" in polite.received
     assert not flooder.outgoing, len(flooder.outgoing)
@@ -81,11 +84,11 @@ def a_flood_does_not_keep_others_waiting():
 def a_full_house_refuses_strangers_and_admits_a_takeover():
     broker = start()
     members = [client(broker, f"c{number}") for number in range(broker.node.limits.clients)]
-    assert all(member.received == mqtt.ACCEPTED for member in members)
+    assert all(member.received == ACCEPTED for member in members)
     for number in range(12):
         stranger = client(broker, f"stranger{number}")
-        assert stranger.closed and stranger.received != mqtt.ACCEPTED
-    assert client(broker, "c0").received == mqtt.ACCEPTED
+        assert stranger.closed and stranger.received != ACCEPTED
+    assert client(broker, "c0").received == ACCEPTED
     assert [member.closed for member in members] == [True] + [False] * (len(members) - 1)
 
 
@@ -95,7 +98,7 @@ def running_out_of_sockets_is_survived():
     assert client(broker, "unlucky").closed
     assert broker.node.monitor.counters["refused/accept_failed"] == 1
     hoard.pop().close()
-    assert client(broker, "lucky").received == mqtt.ACCEPTED
+    assert client(broker, "lucky").received == ACCEPTED
 
 
 def health_reports_the_system_heap():
@@ -121,7 +124,7 @@ def wifi_returns_with_its_listeners():
 
     board.network = network
     run(broker, 25)
-    assert client(broker, "late").received == mqtt.ACCEPTED
+    assert client(broker, "late").received == ACCEPTED
     assert [line.split()[1] for line in log] == ["joined", "lost", "cannot", "joined"], log
 
 
@@ -255,10 +258,14 @@ def store_messages_from(line, carrier):
     medium.erase = lambda index: (line.erase(), erase(index))
     broker = start(medium, uplink={"via": [carrier], "export": []})
     numbers = range(1, 201)
-    line.unsent = mqtt.connect("host")
-    line.unsent += b"".join(mqtt.retain(f"t/{n % 50}", bytes([n]) * 100, n) for n in numbers)
+    line.unsent = packets.connect(b"host", 4)
+    line.unsent += b"".join(
+        packets.publish(4, b"t/%d" % (n % 50), bytes([n]) * 100, 1, True, n) for n in numbers
+    )
     run(broker, 20)
-    assert line.received == mqtt.ACCEPTED + b"".join(map(mqtt.acknowledgement, numbers))
+    assert line.received == ACCEPTED + b"".join(
+        packets.acknowledge(packets.PUBACK, n) for n in numbers
+    )
 
 
 def the_console_ring_never_overflows():

@@ -4,39 +4,21 @@ import asyncio
 import sys
 
 from midge import Broker, LimitError, MidgeError, StoreFull
-from midge.clock import EPOCH, Clock
+from midge.clock import EPOCH
 from midge.core.destination import Destination
 from midge.store.records import read_message
 from tools.flash.nor import NorFlash, nor_medium
+from tools.kit.rig import Rig
 
 
-class Board:
-    """A broker on model flash, with a clock that moves only when told to."""
-
+class Board(Rig):
     def __init__(self, **limits):
-        self.flash = NorFlash(32)
-        self._limits = limits
-        self.power_cycle()
-
-    def power_cycle(self):
-        self.now = 0
-        self.log = []
-        clock = Clock(lambda: self.now)
-        self.broker = Broker({"limits": self._limits}, nor_medium(self.flash), clock)
-        self.broker.node.log = self.log.append
-        return self.broker
-
-    def wait(self, seconds=0):
-        for _ in range(seconds * 2 + 1):
-            while not self.broker.poll():
-                pass
-            self.now += 500
-        self.now -= 500
+        super().__init__(32, limits=limits)
 
     def listen(self, filters, **options):
         heard = []
         self.broker.subscribe(filters, heard.append, **options)
-        self.wait()
+        self.run_until_idle()
         return heard
 
     def spool(self, quota=0):
@@ -140,7 +122,7 @@ def case_a_live_value_is_never_followed_by_an_older_retained_one():
     for number in range(100):
         board.broker.poll()
         board.broker.publish("t/%d" % number, "new", number % 2)
-    board.wait()
+    board.run_until_idle()
     assert len(heard) == 200
     assert set({message.topic: message.payload for message in heard}.values()) == {b"new"}
 
@@ -198,7 +180,7 @@ def case_a_callback_that_raises_or_feeds_itself_harms_nobody():
     broker.publish("a", "first")
     broker.poll()
     loop.cancel()
-    board.wait()
+    board.run_until_idle()
     assert payloads(heard[:2]) == [b"first", b"again"]
     assert "ZeroDivisionError" in board.log[0]
 
@@ -210,7 +192,7 @@ def case_a_callback_may_publish_a_burst():
     broker.subscribe("in", lambda m: [broker.publish("out", n, int(m.payload)) for n in range(100)])
     for qos in (0, 1):
         broker.publish("in", qos)
-        board.wait()
+        board.run_until_idle()
     assert payloads(heard) == [b"%d" % number for number in range(100)] * 2
 
 

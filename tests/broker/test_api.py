@@ -28,7 +28,7 @@ def test_buffers_are_sized_by_the_free_heap_however_much_garbage_there_is(spare,
         import sys
         import midge.assemble, midge.store.recovery
         from midge import Broker
-        from tests.mqtt.rig import fill_the_heap
+        from tools.kit.rig import fill_the_heap
         from tools.flash.nor import NorFlash, nor_medium
 
         medium, spare = nor_medium(NorFlash(16)), int(sys.argv[-1])

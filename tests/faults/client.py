@@ -2,8 +2,8 @@
 
 from contextlib import suppress
 
-from tests.mqtt import packets
 from tests.mqtt.conftest import Socket
+from tools.kit import packets
 
 
 class Client(Socket):
@@ -47,7 +47,7 @@ class Client(Socket):
     def _take(self, packet):
         self.messages.append(message := packets.Delivery(5, *packet))
         if message.qos:
-            self.send(packets.acknowledge(0x40, message.packet_id))
+            self.send(packets.acknowledge(packets.PUBACK, message.packet_id))
 
     def __enter__(self):
         return self

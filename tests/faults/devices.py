@@ -3,7 +3,7 @@
 from struct import pack, unpack_from
 
 from tests.faults.heap import Pipe
-from tests.mqtt import packets
+from tools.kit import packets
 
 LOGIN = b"device", b"passwd"
 
@@ -82,7 +82,7 @@ class Device:
             self.unanswered.append(message)
         if qos == 2 and self._is_lasting:
             self.books.single.add(number)
-        self._send(message, 0)
+        self._send(message)
 
     def is_busy(self):
         return bool(self.unanswered or self._releasing or self._requests or self.outgoing)
@@ -94,10 +94,12 @@ class Device:
         if not self.pipe.is_open:
             self.lose_connection()
 
-    def _send(self, message, flags):
+    def _send(self, message, again=False):
         number, topic, size, qos, retain = message
-        data = packets.publish(self.version, topic, payload_for(number, size), qos, retain, number)
-        self.outgoing += bytes([data[0] | flags]) + data[1:]
+        payload = payload_for(number, size)
+        self.outgoing += packets.publish(
+            self.version, topic, payload, qos, retain, number, b"", again
+        )
 
     def _take(self, first, body):
         packet_id = unpack_from(">H", body)[0] if len(body) > 1 else 0
@@ -109,7 +111,7 @@ class Device:
             self._conclude(packet_id, body[2:] < b"\x80", first == 0x50)
         elif first == 0x62:
             self._unreleased.discard(packet_id)
-            self.outgoing += packets.acknowledge(0x70, packet_id)
+            self.outgoing += packets.acknowledge(packets.PUBCOMP, packet_id)
         elif first == 0x70:
             self._releasing.remove(packet_id)
         elif first in (0x90, 0xB0):
@@ -130,9 +132,9 @@ class Device:
             self.filters, self.unanswered, self._releasing = {}, [], []
             self._unreleased.clear()
         for packet_id in self._releasing:
-            self.outgoing += packets.acknowledge(0x62, packet_id)
+            self.outgoing += packets.acknowledge(packets.PUBREL, packet_id)
         for message in self.unanswered:
-            self._send(message, 8)
+            self._send(message, again=True)
 
     def _receive(self, message):
         if message.topic[:1] != b"$" and message.payload:
@@ -141,8 +143,7 @@ class Device:
                 self.received[number] = self.received.get(number, 0) + 1
         if message.qos == 2:
             self._unreleased.add(message.packet_id)
-        if message.qos:
-            self.outgoing += packets.acknowledge(0x30 + 0x10 * message.qos, message.packet_id)
+        self.outgoing += message.answer()
 
     def _conclude(self, packet_id, is_accepted, needs_release):
         number, topic, _, _, retain = self.unanswered.pop(0)
@@ -153,4 +154,4 @@ class Device:
             self.books.promised.add(number)
         if is_accepted and needs_release:
             self._releasing.append(number)
-            self.outgoing += packets.acknowledge(0x62, number)
+            self.outgoing += packets.acknowledge(packets.PUBREL, number)

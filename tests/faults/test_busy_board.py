@@ -8,9 +8,9 @@ from contextlib import closing, suppress
 import pytest
 
 from tests.faults.client import Client
-from tests.mqtt import packets
 from tests.mqtt.access_cases import HASH
 from tests.support import Midge, free_port, wait_until
+from tools.kit import packets
 
 pytestmark = [pytest.mark.bits32, pytest.mark.long]
 

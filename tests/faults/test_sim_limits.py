@@ -5,8 +5,8 @@ import random
 import pytest
 
 from tests.faults.client import Client
-from tests.mqtt import packets
 from tests.support import Midge, free_port
+from tools.kit import packets
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from midge.cbor import dumps
 from midge.errors import MidgeError
-from midge.mqtt.wire import packet
+from tools.kit.packets import frame
 from tools.sim.mesh import Mesh
 
 
@@ -103,18 +103,18 @@ values = st.recursive(
 )
 kinds = "hello", "join", "welcome", "news", "refused", "filter", "sweep", "offer", "ask", "drained"
 controls = st.builds(
-    lambda kind, fields: packet(0xF0, dumps([kind, *fields])),
+    lambda kind, fields: frame(0xF0, dumps([kind, *fields])),
     st.sampled_from(kinds),
     st.lists(values, max_size=3),
 )
 publishes = st.builds(
-    lambda stamp: packet(0x32, b"\0\1z\0\1%c\x7f\0%c%s" % (len(stamp) + 3, len(stamp), stamp)),
+    lambda stamp: frame(0x32, b"\0\1z\0\1%c\x7f\0%c%s" % (len(stamp) + 3, len(stamp), stamp)),
     st.binary(max_size=4) | st.binary(min_size=28, max_size=32),
 )
 
 
 @settings(max_examples=150)
-@given(controls | publishes | st.builds(packet, st.integers(0, 255), st.binary()), st.booleans())
+@given(controls | publishes | st.builds(frame, st.integers(0, 255), st.binary()), st.booleans())
 def test_nonsense_from_a_peer_costs_at_most_the_connection(nonsense, upward):
     mesh = Mesh()
     root, esp = mesh.add("root", 16), mesh.add("esp", 16)

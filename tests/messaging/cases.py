@@ -2,32 +2,26 @@
 
 import sys
 
-from midge import Broker, LimitError, MidgeError, StoreFull
-from midge.clock import Clock
-from tests.broker import api_cases
+from midge import LimitError, MidgeError, StoreFull
 from tests.broker.api_cases import error_of, payloads
-from tools.flash.nor import NorFlash, nor_medium
+from tools.kit.rig import Rig
 
 LARGE = bytes(range(256)) * 24
 
 
-class Board(api_cases.Board):
+class Board(Rig):
     def __init__(self, **settings):
-        self.flash = NorFlash(48)
-        self.settings = dict(settings, messaging=True)
-        self.power_cycle()
+        super().__init__(48, messaging=True, **settings)
 
     def power_cycle(self):
-        self.now = 0
-        self.broker = Broker(self.settings, nor_medium(self.flash), Clock(lambda: self.now))
-        self.broker.node.log = self.broker.on_error = lambda _: None
-        self.messaging, self.publish = self.broker.messaging, self.broker.publish
-        self.counters = self.broker.node.monitor.counters
+        broker = super().power_cycle()
+        broker.on_error = lambda _: None
+        self.messaging, self.publish = broker.messaging, broker.publish
 
     def listen(self, text, **options):
         heard = []
         self.binding = self.messaging.subscribe(text, heard.append, **options)
-        self.wait()
+        self.run_until_idle()
         return heard
 
     def take(self, text):
@@ -38,7 +32,7 @@ class Board(api_cases.Board):
     def send(self, topic, *values, **options):
         for value in values:
             self.publish(topic, value, **options)
-        self.wait()
+        self.run_until_idle()
 
 
 def numbers(messages):
@@ -107,9 +101,9 @@ def case_a_standby_takes_over_in_order():
     board.send("$queue/q", *range(5))
     assert (numbers(first), second) == ([0, 1], [])
     first[1].ack()
-    board.wait()
+    board.run_until_idle()
     active.cancel()
-    board.wait()
+    board.run_until_idle()
     assert [(int(m.payload), m.redeliveries) for m in second] == [(0, 1), (2, 1), (3, 0), (4, 0)]
 
 
@@ -140,7 +134,7 @@ def case_a_callback_may_cancel_itself():
     board = Board(queues=[{"name": "q"}])
     board.send("$queue/q", 0, 1, 2)
     binding = board.broker.subscribe("$queue/q", lambda _: binding.cancel())
-    board.wait()
+    board.run_until_idle()
     assert numbers(board.take("$queue/q")) == [1, 2]
 
 
@@ -309,7 +303,7 @@ def case_eliding_more_topics_than_fit_in_ram_still_ends_with_the_newest():
     board.send("t/1", 301)
     for message in heard:
         message.ack()
-        board.wait()
+        board.run_until_idle()
     newest = {message.topic: message.payload for message in heard}
     assert newest == {f"t/{n}": b"%d" % (301 if n == 1 else 200 + n) for n in range(100)}
 
@@ -343,7 +337,7 @@ def case_replay_has_no_seam_while_messages_keep_coming():
     for n in range(150, 300):
         board.publish("t", n, qos=n % 2)
         board.broker.poll()
-    board.wait()
+    board.run_until_idle()
     assert numbers(heard) == list(range(300))
 
 
@@ -362,7 +356,7 @@ def case_the_last_messages_come_although_a_full_log_moves_on():
     for n in range(400, 420):
         board.publish("ab"[n % 2], n)
         board.broker.poll()
-    board.wait()
+    board.run_until_idle()
     assert numbers(heard) == list(range(396, 420))
     assert "limits.retained" in error_of(MidgeError, board.listen, "$replay/last:200001/#")
 
@@ -376,7 +370,7 @@ def case_replay_says_what_it_no_longer_has():
     assert "reach" in error_of(MidgeError, board.listen, f"$replay/after:{slow[0].id}/t")
     assert "starts at" in error_of(ValueError, board.listen, "$replay/t")
     slow[0].ack()
-    board.wait()
+    board.run_until_idle()
     assert numbers(slow[:16]) == list(range(16)) and numbers(slow[16:])[0] > 16
     assert [b"midge-gap" in message.properties for message in slow] == [False] * 16 + [True]
 

@@ -4,9 +4,9 @@ from unittest.mock import Mock
 import pytest
 
 from midge.mqtt.session import Session
-from midge.mqtt.wire import packet, sized
 from tests.messaging import cases
 from tests.support import run_micropython
+from tools.kit.packets import connect, subscribe
 
 CASES = [name for name in vars(cases) if name.startswith("case_")]
 
@@ -23,13 +23,11 @@ def test_on_micropython():
 def test_a_consumer_that_there_is_no_ram_for_goes_alone(monkeypatch):
     board = cases.Board(queues=[{"name": "q"}])
     board.publish("$queue/q", 1)
-    stream = Mock(write=lambda _, count: count)
     monkeypatch.setattr(Session, "lend", Mock(side_effect=MemoryError))
-    connect = packet(0x10, sized(b"MQTT") + b"\4\2\0\0" + sized(b"c"))
-    subscribe = packet(0x82, b"\0\1" + sized(b"$queue/q") + b"\0")
-    board.broker.server.accept(stream, {}).feed(connect + subscribe)
+    peer = board.open(4)
+    peer.send(connect(b"c", 4) + subscribe(4, [b"$queue/q"], 0))
     board.wait(2)
-    assert stream.close.called and board.counters["refused/memory"] == 1
+    assert not peer.is_open and board.counters["refused/memory"] == 1
     assert cases.numbers(board.take("$queue/q")) == [1]
 
 

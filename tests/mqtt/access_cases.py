@@ -1,9 +1,9 @@
 """Logins, rules, ownership and Message VPNs."""
 
 from midge import Broker, MidgeError, cbor
-from tests.mqtt import packets
-from tests.mqtt.rig import Rig
 from tools.flash.nor import Noise, NorFlash, nor_medium
+from tools.kit import packets
+from tools.kit.rig import Rig
 
 BAD_LOGIN, FORBIDDEN, FULL = 0x86, 0x87, 0x97
 # RFC 7914, section 11: the password "passwd" with the salt "salt", in one round.

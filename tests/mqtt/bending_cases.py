@@ -2,11 +2,11 @@
 
 from struct import pack
 
-from tests.mqtt import packets
 from tests.mqtt.access_cases import HASH, login, user
-from tests.mqtt.packets import connect, publish
-from tests.mqtt.rig import Rig
 from tools.flash.nor import Noise
+from tools.kit import packets
+from tools.kit.packets import connect, publish
+from tools.kit.rig import Rig
 
 SMALL = {"window": 8, "buffer_bytes": 1024}
 
@@ -51,7 +51,7 @@ def case_an_overrun_is_routed_once_through_a_power_cut():
         writer = rig.connect(b"w", durable=True)
         writer.acknowledges = False
         writer.send(_burst(5, ids[:200]))
-        writer.send(b"".join([packets.acknowledge(0x62, i) for _, i in ids[:140]]))
+        writer.send(b"".join([packets.acknowledge(packets.PUBREL, i) for _, i in ids[:140]]))
         rig.power_cycle()
         writer = rig.connect(b"w", durable=True)
         writer.send(_burst(5, ids[140:], duplicate))

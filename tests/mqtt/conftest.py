@@ -3,8 +3,8 @@ import socket
 
 import pytest
 
-from tests.mqtt import packets
 from tests.support import free_port, start_micropython
+from tools.kit import packets
 
 SERVE = """
     import json, sys

@@ -2,9 +2,9 @@
 
 import json
 
-from tests.mqtt.rig import Rig
 from tests.mqtt.room_cases import FULL, abandon, fill, losses
 from tests.mqtt.will_cases import device, state
+from tools.kit.rig import Rig
 
 READING = bytes(300)
 QUEUE = {"name": "jobs", "filters": ["jobs/#"], "quota": 4000}
@@ -14,7 +14,7 @@ def fill_the_store(rig, topics=("a", "b")):
     """Fill it with backlogs of which none has reached its quota."""
     for size in (1000, 0):
         while sum(rig.broker.publish(topic, bytes(size)) for topic in topics):
-            rig.settle()
+            rig.run_until_idle()
     assert rig.node.store.is_short and "dropped/backlog_full" not in rig.counters
 
 

@@ -3,10 +3,10 @@
 import gc
 
 from midge.core.agenda import CROWDED
-from tests.mqtt import packets
-from tests.mqtt.packets import connect, publish, subscribe
-from tests.mqtt.rig import Rig, fill_the_heap
 from tools.flash.nor import Noise
+from tools.kit import packets
+from tools.kit.packets import connect, publish, subscribe
+from tools.kit.rig import Rig, fill_the_heap
 
 FULL = 0x97
 
@@ -115,7 +115,7 @@ def case_a_large_message_from_the_application_reaches_a_slow_subscriber():
     for qos in (0, 1):
         reader.room = 1000
         rig.broker.publish("a", bytes(20000), qos)
-        rig.settle()
+        rig.run_until_idle()
         reader.room = 1 << 20
         assert reader.payloads() == [bytes(20000)]
 
@@ -142,7 +142,7 @@ def case_a_burst_of_direct_messages_reaches_a_callback_whole_and_writes_no_flash
         burst = [publish(5, b"a", b"%d" % number) for number in range(600)]
         for start in range(0, 600, per_write):
             writer.connection.feed(b"".join(burst[start : start + per_write]))
-        rig.settle()
+        rig.run_until_idle()
         assert [int(message.payload) for message in heard] == list(range(600))
         assert rig.node.store.last_seq() == seq
 
@@ -297,7 +297,7 @@ def heap_growth(connections):
 
 def crowd_the_heap(folder, seed, spare_bytes):
     """Have clients ask for more than a MicroPython heap holds, all within the limits."""
-    noise, rig = Noise(seed), Rig(0, store={"path": folder, "size": 1 << 19})
+    noise, rig = Noise(seed), Rig(storage="files", store={"path": folder, "size": 1 << 19})
     words = [b"%02d" % number + b"w" * 230 for number in range(40)]
     wills = [(b"gone", bytes(1500), 3, b"\x18\0\0\0\2"), None]
     hellos = [

@@ -1,8 +1,8 @@
 """What the specifications ask of a server. Clause numbers are those of MQTT 5."""
 
-from tests.mqtt import packets
-from tests.mqtt.packets import connect, frame, publish, subscribe, text
-from tests.mqtt.rig import Rig
+from tools.kit import packets
+from tools.kit.packets import connect, frame, publish, subscribe, text
+from tools.kit.rig import Rig
 
 MALFORMED, PROTOCOL_ERROR = 0x81, 0x82
 ALIAS = b"\x23\0\1"
@@ -189,10 +189,10 @@ def case_what_was_in_flight_is_resent_under_its_own_id():
         rig.connect(b"w").publish(b"a", b"", qos)
     first = reader.take()
     assert [m.duplicate for m in first] == [False] * 3
-    reader.send(packets.acknowledge(0x50, first[1].packet_id))
+    reader.send(packets.acknowledge(packets.PUBREC, first[1].packet_id))
     rig.power_cycle()
     reader = rig.connect(b"r", durable=True)
-    assert reader.answers[1] == (0x62, packets.acknowledge(0, first[1].packet_id)[2:])
+    assert reader.answers[1] == (0x62, packets.acknowledge(packets.PUBREL, first[1].packet_id)[2:])
     resent = [(m.packet_id, m.duplicate) for m in reader.take()]
     assert resent == [(first[0].packet_id, True), (first[2].packet_id, True)]
 
@@ -206,7 +206,7 @@ def case_receive_maximum_holds_in_both_directions():
         writer.publish(b"a")
     sent = reader.take()
     assert len(sent) == 2
-    reader.send(packets.acknowledge(0x40, sent[0].packet_id))
+    reader.send(packets.acknowledge(packets.PUBACK, sent[0].packet_id))
     assert len(reader.take()) == 1
     assert writer.properties[:3] == b"\x21\0\x10"
 
@@ -385,7 +385,7 @@ def case_retained_messages_in_flight_are_resent_before_newer_ones():
         reader.acknowledges = False
         reader.subscribe(b"a/#", qos)
         first = reader.take()
-        reader.send(packets.acknowledge(0x30 + 0x10 * qos, first[0].packet_id))
+        reader.send(first[0].answer())
         first = first[1:] + reader.take()
         writer.publish(first[0].topic, b"live", qos)
         reader.hang_up()

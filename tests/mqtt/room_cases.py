@@ -3,9 +3,9 @@
 import json
 
 from midge import cbor
-from tests.mqtt import packets
 from tests.mqtt.access_cases import ANONYMOUS, CABLE, login, user
-from tests.mqtt.rig import Rig
+from tools.kit import packets
+from tools.kit.rig import Rig
 
 FORBIDDEN, FULL = 0x87, 0x97
 HOUR, DAY = 3600, 24 * 3600
@@ -29,7 +29,7 @@ def fill(rig, topic="log"):
 def pass_time(rig, seconds):
     for _ in range(seconds // 600):
         rig.now += 600_000
-        rig.settle()
+        rig.run_until_idle()
 
 
 def sessions(rig):

@@ -11,8 +11,8 @@ from tests.mqtt import (
     room_cases,
     will_cases,
 )
-from tests.mqtt.rig import cases_in
 from tests.support import run_micropython
+from tools.kit.rig import cases_in
 
 MODULES = [
     protocol_cases,
@@ -35,7 +35,7 @@ def test_on_cpython(case):
 def test_on_micropython(module):
     script = f"""
         import {module.__name__} as module
-        from tests.mqtt.rig import cases_in
+        from tools.kit.rig import cases_in
         for case in cases_in(module.__dict__):
             case()
             print(case.__name__)

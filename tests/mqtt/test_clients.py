@@ -7,9 +7,9 @@ import pytest
 
 from midge_host.settings.passwords import hash_password
 from midge_host.sim import runtimes
-from tests.mqtt import packets
 from tests.support import Midge, Process, free_port, run_micropython, run_midge
 from tests.support.umqtt import umqtt_folder
+from tools.kit import packets
 
 
 @pytest.mark.parametrize("version", ["mqttv31", "mqttv311", "mqttv5"])
@@ -66,8 +66,8 @@ def test_a_64_kib_message_passes_through_a_heap_that_could_not_hold_it(tmp_path)
         import gc, socket, sys
         from hashlib import sha256
         from midge import Broker
-        from tests.mqtt import packets
-        from tests.mqtt.rig import fill_the_heap
+        from tools.kit import packets
+        from tools.kit.rig import fill_the_heap
 
         port, piece = int(sys.argv[-1]), bytes(range(256))
         broker = Broker({"store": {"path": sys.argv[-2]}, "listeners": [{"port": port}]})

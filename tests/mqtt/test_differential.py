@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from tests.mqtt import packets
+from tools.kit import packets
 
 TOPICS = [b"a", b"a/b", b"a/b/c", b"a/", b"/a", b"b//c", "é/b".encode(), b"$x/b"]
 FILTERS = [*TOPICS, b"#", b"+", b"a/#", b"+/b", b"+/+", b"a/+/c", b"/#", b"+//+", b"$x/#"]
@@ -41,7 +41,7 @@ class Party:
                 if first >> 4 == 3:
                     m = packets.Delivery(self.version, first, body)
                     heard.append((m.topic, m.payload, m.qos, m.retain, m.properties))
-                    data += packets.acknowledge(0x30 + 0x10 * m.qos, m.packet_id) * (m.qos > 0)
+                    data += m.answer()
                 elif first in (0x50, 0x62):
                     data += bytes([0x62 if first == 0x50 else 0x70, 2]) + body[:2]
                 elif first in (0x20, 0x90, 0xB0):

@@ -12,8 +12,8 @@ from websockets.sync.client import connect as open_websocket
 from midge_host.common.errors import CommandError
 from midge_host.settings.load import check_settings
 from midge_host.settings.passwords import hash_password
-from tests.mqtt import packets
 from tests.support import Client, Midge, free_port, run_midge
+from tools.kit import packets
 
 HASH = hash_password("sesame", 10)
 TLS = 'certificate = "server.pem", key = "server.pem"'

@@ -3,8 +3,8 @@
 import pytest
 
 from midge_host.common.waiting import wait_until
-from tests.mqtt import packets
 from tests.support import Midge, free_port, run_midge
+from tools.kit import packets
 from tools.sim.mesh import Mesh
 
 

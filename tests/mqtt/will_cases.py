@@ -1,8 +1,8 @@
 """Wills through power cuts, and devices that must not be left offline."""
 
-from tests.mqtt import packets
 from tests.mqtt.access_cases import login, user
-from tests.mqtt.rig import Rig
+from tools.kit import packets
+from tools.kit.rig import Rig
 
 STATE = b"lamp/state"
 DELAY = b"\x18\0\0\0\x0a"
@@ -20,7 +20,7 @@ def device(rig, name=b"lamp", birth_qos=1, retain=True, **options):
 
 
 def state(rig, topic=STATE):
-    rig.settle()
+    rig.run_until_idle()
     message = rig.node.router.retainer.get(topic)
     return message and bytes(message.payload)
 
@@ -50,7 +50,7 @@ def case_the_application_hears_a_will_from_before_the_cut():
     rig.connect(will=will(0, False))
     rig.power_cycle()
     rig.broker.subscribe("lamp/#", heard.append)
-    rig.settle()
+    rig.run_until_idle()
     assert [message.payload for message in heard] == [b"offline"]
 
 
@@ -146,7 +146,7 @@ def case_a_birth_does_not_overtake_a_will_that_waits_for_a_slow_subscriber():
     for _ in range(2):
         device(rig, birth_qos=0, retain=False, will=will(1, False))
     first, slow.acknowledges = slow.take()[0], True
-    slow.send(packets.acknowledge(0x40, first.packet_id))
+    slow.send(packets.acknowledge(packets.PUBACK, first.packet_id))
     assert slow.payloads() == [b"online", b"offline", b"online"]
 
 
@@ -292,7 +292,7 @@ def case_more_wills_than_one_record_can_list_stay_in_ram():
     peers[0].send(packets.GOODBYE)
     peers[-1].hang_up()
     rig.power_cycle()
-    rig.settle()
+    rig.run_until_idle()
     assert rig.node.store.retained.count == 63 + 1
 
 

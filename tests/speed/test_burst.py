@@ -24,30 +24,27 @@ def test_steady_routing_between_sockets_allocates_nothing_in_a_boards_build(qos)
         import micropython, socket, sys
         from midge import Broker
         from midge.clock import Clock
-        from midge.mqtt.wire import packet, sized
         from tools.flash.nor import NorFlash, nor_medium
+        from tools.kit import packets
 
         port, qos = map(int, sys.argv[-2:])
         broker = Broker({"listeners": [{"port": port}]}, nor_medium(NorFlash(16)), Clock(lambda: 0))
         monitor, sink = broker.node.monitor, bytearray(4096)
 
         def connect(version, wanted=b"a/+"):
-            none = b"\\0" * (version == 5)
             client = socket.socket()
             client.connect(socket.getaddrinfo("127.0.0.1", port)[0][-1])
             client.setblocking(False)
             client.setsockopt(6, 1, 1)  # TCP_NODELAY
-            head = sized(b"MQTT") + bytes([version, 2, 0, 0])
-            client.write(packet(0x10, head + none + sized(b"")))
-            client.write(packet(0x82, b"\\0\\1" + none + sized(wanted) + b"\\1"))
+            client.write(packets.connect(b"", version) + packets.subscribe(version, [wanted]))
             return client
 
         clients = [connect(4), connect(5)]
         bystanders = [connect(4, b"b") for _ in range(4)]  # that are heard in the same turn
         while broker.node.router.trie.count < 6:
             broker.poll(100)
-        message = packet(0x30 | qos << 1, sized(b"a/b") + b"\\0\\1" * qos + bytes(32))
-        unwanted = packet(0x30, sized(b"c") + bytes(32))
+        message = packets.publish(4, b"a/b", bytes(32), qos)
+        unwanted = packets.publish(4, b"c", bytes(32))
         burst = message * 16 + b"\\x40\\x02\\x80\\x01" * qos
 
         def exchange(times):

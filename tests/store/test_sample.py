@@ -105,31 +105,22 @@ def test_the_sample_holds_every_kind_of_backlog():
 def test_the_sample_opens_with_all_that_it_holds(tmp_path):
     script = """
         import sys
-        from tools.flash.rig import PUBACK, PUBLISH, Rig, Wire, read_publish
+        from tools.kit.packets import publish
+        from tools.kit.rig import Rig
 
         settings = {"store": {"path": sys.argv[1]}, "messaging": True}
-        rig = Rig("files", 0, dict(settings, uplink={"via": [], "export": ["reading"]}))
-        events = [name for name in rig.node.monitor.counters if name.startswith("store/")]
+        rig = Rig(storage="files", uplink={"via": [], "export": ["reading"]}, **settings)
+        events = [name for name in rig.counters if name.startswith("store/")]
         assert events == ["store/torn"], events
 
         def receive(name, text=None, resend=False):
-            found = []
-
-            def on_packet(kind, flags, body):
-                if kind == PUBLISH:
-                    topic, packet_id, properties, payload = read_publish(flags, body)
-                    found.append((topic, payload, b"text/plain" in properties))
-                    if packet_id:
-                        wire.acknowledge(PUBACK, packet_id)
-
-            wire = Wire(rig, on_packet)
-            wire.connect(name, True)
+            peer = rig.connect(name, durable=True)
             if text:
-                wire.subscribe(text, 1)
+                peer.subscribe(text)
             if resend:
-                wire.publish(b"a/3", b"once", 8 | 4, 7)
-            rig.run_until_idle()
-            return found
+                peer.acknowledges = False
+                peer.send(publish(5, b"a/3", b"once", 2, packet_id=7, duplicate=True))
+            return [(m.topic, m.payload, b"text/plain" in m.properties) for m in peer.take()]
 
         assert [rig.node.backlogs(kind)[0].count for kind in (b"R", b"U", b"D")] == [2, 3, 2]
         assert receive(b"picky") == [(b"p/1", b"skipped", False)]

@@ -11,13 +11,14 @@ import pytest
 from midge.errors import StoreError
 from midge.store.log import HEADER_BYTES, VERSION
 from midge.store.records import MESSAGE, read_message
-from tools.flash.rig import CONNACK, PUBACK, PUBLISH, PUBREC, PUBREL, Rig, Wire, read_publish
+from tools.kit.packets import CONNACK, PUBLISH, PUBREL, Delivery
+from tools.kit.rig import Rig, Wire
 
 KIB = 1024
 
 
 def on_files(folder, size=128 * KIB, **limits):
-    return Rig("files", 0, {"store": {"path": str(folder), "size": size}, "limits": limits})
+    return Rig(storage="files", store={"path": str(folder), "size": size}, limits=limits)
 
 
 @contextmanager
@@ -35,10 +36,9 @@ def receive(rig, name, topic=None, durable=True):
 
     def on_packet(kind, flags, body):
         if kind == PUBLISH:
-            _, packet_id, _, payload = read_publish(flags, body)
-            payloads.append(payload)
-            if packet_id:
-                wire.acknowledge(PUBACK, packet_id)
+            message = Delivery(5, flags, body)
+            payloads.append(message.payload)
+            wire.send(message.answer())
 
     wire = Wire(rig, on_packet)
     wire.connect(name, durable)
@@ -82,10 +82,6 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.glob("*.seg")}
 
 
-def counters(rig):
-    return rig.node.monitor.counters
-
-
 def flip(path, offset, bit=0):
     with path.open("r+b") as file:
         file.seek(offset)
@@ -120,10 +116,10 @@ def folder(original, tmp_path):
 
 def assert_costs_at_most(folder, at_risk):
     with running(folder) as rig:
-        assert counters(rig).keys() & {"store/damaged", "store/torn"}
+        assert rig.counters.keys() & {"store/damaged", "store/torn"}
         rig.broker.publish("a", b"later")
     with running(folder) as rig:
-        assert not counters(rig), "it is reported once"
+        assert not rig.counters, "it is reported once"
         *received, last = receive(rig, b"away")
     assert last == b"later"
     assert received == sorted(received)
@@ -152,7 +148,7 @@ def test_damage_that_appears_while_running_is_reported(original, folder):
         churn(rig, 1)
         flip(folder / f"{index:05d}.seg", 2000)
         received = receive(rig, b"away")
-        assert counters(rig)["store/damaged"] == 1
+        assert rig.counters["store/damaged"] == 1
         assert f"segment {index}" in rig.log[-1]
         churn(rig, 10)
     assert set(payloads(100)) - at_risk < set(received) < set(payloads(100))
@@ -193,14 +189,14 @@ def test_lowering_the_size_keeps_the_contents_and_frees_the_disk(tmp_path):
         assert len(contents(tmp_path)) == 16
         assert receive(rig, b"reader", b"kept", durable=False) == [b"value"]
     with running(tmp_path, 512 * KIB) as rig:
-        assert not counters(rig)
+        assert not rig.counters
         assert receive(rig, b"away") == payloads(50)
 
 
 @pytest.mark.parametrize("storage", ["disk", "nor"])
 def test_a_store_that_is_too_small_is_refused(storage):
     with pytest.raises(StoreError, match="at least 65536 bytes"):
-        Rig(storage, 15, {})
+        Rig(15, storage)
 
 
 def test_lowering_the_size_below_the_contents_is_refused(tmp_path):
@@ -214,17 +210,17 @@ def test_lowering_the_size_below_the_contents_is_refused(tmp_path):
 
 
 def test_lowering_the_size_survives_every_cut():
-    rig = Rig("disk", 64, {})
+    rig = Rig(64, "disk")
     receive(rig, b"filler", b"filler")
     publish(rig, 300, "filler")
     receive(rig, b"away", b"a")
     publish(rig, 50)
     receive(rig, b"filler")
     images = []
-    Rig("disk", 16, {}, rig.disk.torn(0), lambda tear: images.append(tear(len(images))))
+    Rig(16, "disk", rig.disk.torn(0), lambda tear: images.append(tear(len(images))))
     assert len(images) > 20
     for place, image in enumerate(images):
-        rig = Rig("disk", (16, 64)[place % 3 == 0], {}, image)
+        rig = Rig((16, 64)[place % 3 == 0], "disk", image)
         assert receive(rig, b"away") == payloads(50)
 
 
@@ -239,7 +235,7 @@ def test_lowered_limits_still_read_what_is_stored(tmp_path):
 
 
 def test_a_full_disk_skips_messages_and_recovers_by_draining():
-    rig = Rig("disk", 1000, {})
+    rig = Rig(1000, "disk")
     rig.disk.capacity = 16
     receive(rig, b"away", b"a")
     for _ in range(3):
@@ -250,14 +246,14 @@ def test_a_full_disk_skips_messages_and_recovers_by_draining():
 
 @pytest.mark.parametrize("storage", ["disk", "nor"])
 def test_a_failed_write_refuses_the_publish_and_loses_nothing(storage):
-    rig = Rig(storage, 16, {})
+    rig = Rig(16, storage)
     receive(rig, b"away", b"a")
     publish(rig, 3)
     rig.failures = 1000
     for _ in range(50):
         with pytest.raises(StoreError):
             rig.broker.publish("a", b"refused")
-    assert counters(rig)["store/failed"] == 1
+    assert rig.counters["store/failed"] == 1
     rig.failures = 0
     rig.broker.publish("a", b"later")
     received = receive(rig, b"away")
@@ -269,7 +265,7 @@ def test_a_failed_write_refuses_the_publish_and_loses_nothing(storage):
 def test_compaction_that_runs_out_of_heap_or_stack_is_finished_by_the_loop(
     monkeypatch, lack, where
 ):
-    rig = Rig("nor", 16, {})
+    rig = Rig(16)
     receive(rig, b"away", b"a")
     publish(rig, 40)
     with monkeypatch.context() as patch, pytest.raises((StoreError, MemoryError)):
@@ -283,7 +279,7 @@ def test_compaction_that_runs_out_of_heap_or_stack_is_finished_by_the_loop(
 
 
 def test_a_bit_that_flips_ahead_of_the_head_does_not_stop_the_store():
-    rig = Rig("nor", 16, {})
+    rig = Rig(16)
     receive(rig, b"away", b"a")
     rig.broker.publish("kept", b"value", retain=True)
     publish(rig, 3)
@@ -294,14 +290,14 @@ def test_a_bit_that_flips_ahead_of_the_head_does_not_stop_the_store():
     for _ in range(3):
         rig.turn(100)
     rig.broker.publish("a", b"later")
-    for life in (Rig("nor", 16, {}, rig.flash.snapshot()), rig):
+    for life in (Rig(16, image=rig.flash.snapshot()), rig):
         assert receive(life, b"away") == [*payloads(3), b"refused", b"later"]
         assert receive(life, b"reader", b"kept", durable=False) == [b"value"]
 
 
 @pytest.mark.parametrize("segments", [16, 40])
 def test_a_full_store_takes_acknowledgements_and_deletions(segments):
-    rig = Rig("nor", segments, {"limits": {"backlog_percent": 100}})
+    rig = Rig(segments, limits={"backlog_percent": 100})
     receive(rig, b"away", b"a")
     for number in range(20):
         rig.broker.publish(f"kept/{number}", payload(number), retain=True)
@@ -311,7 +307,7 @@ def test_a_full_store_takes_acknowledgements_and_deletions(segments):
     assert receive(rig, b"away") == payloads(first)
     second = fill(rig)
     assert second >= first
-    wire = Wire(rig, lambda *_: None)
+    wire = Wire(rig)
     wire.connect(b"away", durable=False, clean=True)
     rig.run_until_idle()
     wire.hang_up()
@@ -320,16 +316,16 @@ def test_a_full_store_takes_acknowledgements_and_deletions(segments):
 
 
 def test_the_size_of_the_retained_values_is_known_before_and_after_a_restart():
-    rig = Rig("nor", 16, {})
+    rig = Rig(16)
     for topic, size in (("a", 900), ("b", 5000), ("a", 100), ("c", 300), ("c", 0)):
         rig.broker.publish(topic, bytes(size), retain=True)
     size = rig.node.store.retained.size
     assert 5100 < size < 5200
-    assert Rig("nor", 16, {}, rig.flash.snapshot()).node.store.retained.size == size
+    assert Rig(16, image=rig.flash.snapshot()).node.store.retained.size == size
 
 
 def test_an_abandoned_session_neither_pins_the_log_nor_takes_all_of_it():
-    rig = Rig("nor", 32, {})
+    rig = Rig(32)
     receive(rig, b"abandoned", b"a")
     count = fill(rig)
     churn(rig, 60)
@@ -340,7 +336,7 @@ def test_an_abandoned_session_neither_pins_the_log_nor_takes_all_of_it():
 
 @pytest.mark.parametrize("fault", ["erase", "program"])
 def test_a_worn_out_block_is_taken_out_of_use(fault):
-    rig = Rig("nor", 24, {})
+    rig = Rig(24)
     receive(rig, b"away", b"a")
     bad, perform = rig.node.store.log.free[0], rig.flash._perform
     rig.flash.memory[bad * 4096 + 100] = 0 if fault == "erase" else 0xFF
@@ -358,16 +354,16 @@ def test_a_worn_out_block_is_taken_out_of_use(fault):
                 accepted.append(data)
         assert set(accepted) <= set(receive(rig, b"away"))
     assert max(rig.flash.erases) > 4
-    assert (counters(rig)["store/failed"], counters(rig)["store/worn"]) == (2, 1)
+    assert (rig.counters["store/failed"], rig.counters["store/worn"]) == (2, 1)
 
 
 def test_a_pubrel_outlives_failed_writes_and_then_a_cut():
     def acknowledge(kind, flags, body):
         if kind == PUBLISH:
-            wire.acknowledge(PUBREC, read_publish(flags, body)[1])
+            wire.send(Delivery(5, flags, body).answer())
 
     images = []
-    rig = Rig("nor", 16, {}, b"", lambda tear: images.append(tear(0)))
+    rig = Rig(16, watcher=lambda tear: images.append(tear(0)))
     wire = Wire(rig, acknowledge)
     wire.connect(b"away", True)
     wire.subscribe(b"a", 2)
@@ -391,14 +387,14 @@ def test_a_pubrel_outlives_failed_writes_and_then_a_cut():
     assert images
     for image in images:
         kinds = []
-        life = Rig("nor", 16, {}, image)
+        life = Rig(16, image=image)
         Wire(life, lambda kind, *_, kinds=kinds: kinds.append(kind)).connect(b"away", True)
         life.run_until_idle()
         assert kinds in ([CONNACK, PUBLISH], [CONNACK, PUBREL])
 
 
 def test_a_lost_deletion_leaves_one_session_of_that_name():
-    rig = Rig("nor", 16, {})
+    rig = Rig(16)
     log = rig.node.store.log
     receive(rig, b"twice", b"old")
     rig.broker.server.remove(rig.broker.server.sessions[b"twice"])
@@ -409,7 +405,7 @@ def test_a_lost_deletion_leaves_one_session_of_that_name():
     receive(rig, b"twice", b"new")
     rig.flash.memory[deletion_ends - 1] ^= 1
     for _ in range(2):
-        rig = Rig("nor", 16, {}, rig.flash.snapshot())
+        rig = Rig(16, image=rig.flash.snapshot())
         assert len(rig.node.backlogs(b"S")) == 1
         rig.broker.publish("old", b"old")
         rig.broker.publish("new", b"new")
@@ -417,21 +413,21 @@ def test_a_lost_deletion_leaves_one_session_of_that_name():
 
 
 def test_sessions_that_come_and_go_leave_the_reserve_as_it_was():
-    rig = Rig("nor", 16, {})
+    rig = Rig(16)
     store = rig.node.store
     before = store.reserve(), store.catalog.size
-    wire = Wire(rig, lambda *_: None)
+    wire = Wire(rig)
     wire.connect(b"hasty", True)
-    wire.publish(b"a", b"never released", 4, 1)
+    wire.publish(b"a", b"never released", 2)
     rig.run_until_idle()
     wire.hang_up()
-    Wire(rig, lambda *_: None).connect(b"hasty", durable=False, clean=True)
+    Wire(rig).connect(b"hasty", durable=False, clean=True)
     rig.run_until_idle()
     assert (store.reserve(), store.catalog.size) == before
 
 
 def test_a_full_store_lets_in_a_consumer_whose_settings_have_changed():
-    rig = Rig("nor", 16, {"limits": {"backlog_percent": 100}})
+    rig = Rig(16, limits={"backlog_percent": 100})
     receive(rig, b"away", b"a")
     rig.broker.server.sessions[b"away"].set_expiry(3600)
     count = fill(rig)
@@ -441,7 +437,7 @@ def test_a_full_store_lets_in_a_consumer_whose_settings_have_changed():
 
 
 def test_a_nearly_full_store_compacts_between_messages():
-    rig = Rig("nor", 128, {"limits": {"backlog_percent": 100}})
+    rig = Rig(128, limits={"backlog_percent": 100})
     receive(rig, b"away", b"a")
     rig.broker.publish("kept", b"first", retain=True)
     publish(rig, 1950)
@@ -456,7 +452,7 @@ def test_a_nearly_full_store_compacts_between_messages():
 
 
 def test_room_that_is_wasted_between_full_segments_is_won_back():
-    rig, chance = Rig("nor", 64, {}), random.Random(1)
+    rig, chance = Rig(64), random.Random(1)
     latest = {}
     for number in range(1000):
         topic = number if number < 410 else chance.randrange(410)
@@ -466,10 +462,10 @@ def test_room_that_is_wasted_between_full_segments_is_won_back():
 
 
 def test_a_checkpoint_takes_a_definition_whose_state_has_outgrown_the_buffer():
-    rig = Rig("nor", 16, {"limits": {"buffer_bytes": 300}})
+    rig = Rig(16, limits={"buffer_bytes": 300})
     receive(rig, b"n" * 250, b"a")
     marks = list(range(1, 33)) + list(range(0x10001, 0x10021))
     rig.node.backlogs(b"S")[0].set_marks(marks)
     churn(rig, 10)
     assert rig.node.store.catalog.checkpoint_base
-    assert Rig("nor", 16, {}, rig.flash.snapshot()).node.backlogs(b"S")[0].marks == marks
+    assert Rig(16, image=rig.flash.snapshot()).node.backlogs(b"S")[0].marks == marks

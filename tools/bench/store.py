@@ -16,7 +16,8 @@ from midge_host.sim.processes import Midge, free_port
 from tools.bench import DEVICE, Figure, on_unix_port
 from tools.bench.load import RawClient
 from tools.bench.site import receive_all
-from tools.flash.rig import PUBACK, PUBLISH, Rig, Wire, read_publish
+from tools.kit.packets import PUBLISH, Delivery
+from tools.kit.rig import Rig, Wire
 
 _TOPIC = b"site/greenhouse/temp/001"
 
@@ -79,7 +80,7 @@ def _fill_and_drain(folder: str, count: int) -> tuple[int, float]:
     """Return the heap of a broker that has started on the backlog, and the rate of draining it."""
     _fill(folder, count)
     tracemalloc.start()
-    rig = Rig("files", 0, {"store": {"path": folder}, "limits": {"window": 64}})
+    rig = Rig(storage="files", store={"path": folder}, limits={"window": 64})
     heap = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     received = 0
@@ -88,7 +89,7 @@ def _fill_and_drain(folder: str, count: int) -> tuple[int, float]:
         nonlocal received
         if kind == PUBLISH:
             received += 1
-            wire.acknowledge(PUBACK, read_publish(flags, body)[1])
+            wire.send(Delivery(5, flags, body).answer())
 
     with closing(rig.broker):
         started = time.process_time()

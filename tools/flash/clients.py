@@ -8,21 +8,12 @@ from struct import pack, unpack
 
 from midge.compat import TYPE_CHECKING
 from tools.flash.nor import Noise
-from tools.flash.rig import (
-    CONNACK,
-    PUBACK,
-    PUBCOMP,
-    PUBLISH,
-    PUBREC,
-    PUBREL,
-    SUBACK,
-    UNSUBACK,
-    Wire,
-    read_publish,
-)
+from tools.kit import packets
+from tools.kit.packets import CONNACK, PUBACK, PUBCOMP, PUBLISH, PUBREC, PUBREL, SUBACK, UNSUBACK
+from tools.kit.rig import Wire
 
 if TYPE_CHECKING:
-    from tools.flash.rig import Rig
+    from tools.kit.rig import Rig
 
 # Whether a session, a subscription or a queued message is there.
 NO, MAYBE, YES = 0, 1, 2
@@ -41,10 +32,11 @@ def tag_for(number: int, size: int, topic: bytes) -> bytes:
     return pack(">BHII", 0x09, 8 + len(topic), number, size) + topic + expiry
 
 
-def identify(topic: bytes, properties: bytes, payload: bytes) -> int:
+def identify(message: packets.Delivery) -> int:
     """Return a delivered message's number, having checked that it is whole."""
+    properties, payload = message.properties, message.payload
     number = unpack(">I", properties[3:7])[0] if len(properties) > 7 else 0
-    tag = tag_for(number, len(payload), topic)
+    tag = tag_for(number, len(payload), message.topic)
     if number & 1:  # Its life has grown shorter.
         tag = tag[:-4] + b"\x10" + properties[-3:]
     is_whole = properties == tag and payload == payload_for(number, len(payload))
@@ -110,7 +102,7 @@ class Consumer(Client):
             if wanted:
                 wire.subscribe(topic, 0x20 | 2)  # Without the retained message.
             else:
-                wire.unsubscribe(topic)
+                wire.send(packets.unsubscribe(5, topic))
             rig.run_until_idle()
 
     def expect(self, number: int, topic: bytes) -> None:
@@ -151,12 +143,12 @@ class Consumer(Client):
             done = YES if kind == SUBACK else NO
             self.filters[topic] = before if body[-1] >= _REFUSED else done
         elif kind == PUBREL and self.wire:
-            packet_id = body[0] << 8 | body[1]
+            packet_id = packets.packet_id_of(body)
             self.owed.pop(self._unreleased.pop(packet_id, 0), 0)
             self.wire.acknowledge(PUBCOMP, packet_id)
         elif kind == PUBLISH:
-            topic, packet_id, properties, payload = read_publish(flags, body)
-            self.receive(identify(topic, properties, payload), flags >> 1 & 3, packet_id)
+            message = packets.Delivery(5, flags, body)
+            self.receive(identify(message), message.qos, message.packet_id)
 
     def receive(self, number: int, qos: int, packet_id: int) -> None:
         what = f"message {number} for {self.name!r}"
@@ -181,7 +173,7 @@ class Publisher(Client):
         self.number = 0
         self.accepted = 0
         self.retained: dict[bytes, list[int]] = {}  # The values that each topic may have.
-        self.in_doubt: tuple[bytes, int, int] | None = None  # QoS 2, which is sent until answered.
+        self.in_doubt: tuple[bytes, int, int, bool] | None = None  # QoS 2 is sent until answered.
         self._releasing = 0
         self._retaining: dict[int, tuple[bytes, int]] = {}
 
@@ -197,7 +189,7 @@ class Publisher(Client):
             self.retained.setdefault(topic, [_NO_VALUE]).append(value)
             if qos:
                 self._retaining[self.number] = topic, value
-        request = topic, size, qos << 1 | retain
+        request = topic, size, qos, retain
         self.in_doubt = request if qos == 2 else None
         self._send(*request)
 
@@ -212,9 +204,9 @@ class Publisher(Client):
 
         def on_packet(kind: int, flags: int, body: bytes) -> None:
             if kind == PUBLISH:
-                topic, _, properties, payload = read_publish(flags, body)
-                assert topic not in found, f"{topic!r} has two retained values"
-                found[topic] = identify(topic, properties, payload)
+                message = packets.Delivery(5, flags, body)
+                assert message.topic not in found, f"{message.topic!r} has two retained values"
+                found[message.topic] = identify(message)
 
         wire = Wire(rig, on_packet)
         wire.connect(b"reader", False, True)
@@ -227,8 +219,7 @@ class Publisher(Client):
 
     def on_connect(self, present: bool) -> None:
         if self.in_doubt:
-            topic, size, flags = self.in_doubt
-            self._send(topic, size, flags | 8)
+            self._send(*self.in_doubt, again=True)
         elif self._releasing and self.wire:
             self.wire.acknowledge(PUBREL, self._releasing)
 
@@ -237,7 +228,7 @@ class Publisher(Client):
         if kind == PUBCOMP:
             self._releasing = 0
         elif kind in (PUBACK, PUBREC) and self.wire:
-            packet_id = body[0] << 8 | body[1]
+            packet_id = packets.packet_id_of(body)
             number = self.number - (self._packet_id() - packet_id) % 16
             accepted = len(body) < 3 or body[2] < _REFUSED
             self._conclude(number, accepted, kind == PUBREC)
@@ -263,7 +254,7 @@ class Publisher(Client):
     def _packet_id(self) -> int:
         return self.number % 16 + 1  # Few, so that an id left behind by a cut is met again.
 
-    def _send(self, topic: bytes, size: int, flags: int) -> None:
+    def _send(self, topic: bytes, size: int, qos: int, retain: bool, again: bool = False) -> None:
         assert self.wire
         payload, tag = payload_for(self.number, size), tag_for(self.number, size, topic)
-        self.wire.publish(topic, payload, flags, self._packet_id(), tag)
+        self.wire.publish(topic, payload, qos, retain, self._packet_id(), tag, again)

@@ -17,14 +17,14 @@ from midge.compat import TYPE_CHECKING
 from midge.core.node import Node
 from tools.flash import workloads
 from tools.flash.nor import Noise
-from tools.flash.rig import Rig, Wire
+from tools.kit.rig import Rig, Wire
 
 if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-    from tools.flash.rig import Tear
     from tools.flash.workloads import Workload
+    from tools.kit.rig import Tear
 
 _CALM_OPERATIONS = 150  # The most between two cuts that the workload carries on from.
 _BROWN_OUT_OPERATIONS = 6
@@ -70,7 +70,7 @@ class Run:
     def _take_cut(self, first: int) -> "Rig | None":
         image, workload = self._cuts.pop(0)
         if self.count >= first:
-            rig = Rig(self.storage, workload.segments, workload.settings(), image)
+            rig = Rig(workload.segments, self.storage, image, **workload.settings())
             _copy(workload, {}).audit(rig)
             rig.check_user_files()
         self.count += 1
@@ -88,7 +88,7 @@ class Run:
         share = workload.room(self._noise)  # An audit loads everything.
         Node.recover = lambda self, room=None: recover(self, share)  # type: ignore[method-assign]
         try:
-            return Rig(self.storage, workload.segments, workload.settings(), image, self._cut)
+            return Rig(workload.segments, self.storage, image, self._cut, **workload.settings())
         finally:
             Node.recover = recover  # type: ignore[method-assign]
 

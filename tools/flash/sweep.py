@@ -12,7 +12,7 @@ import click
 
 from midge_host.sim import runtimes
 from tools.flash.cuts import all_workloads
-from tools.flash.rig import STORAGES, UNDER_LITTLEFS
+from tools.kit.rig import STORAGES, UNDER_LITTLEFS
 
 _ROOT = Path(__file__).parents[2]
 _RUN_CUTS_MIN = 700  # Enough to go round the store several times.

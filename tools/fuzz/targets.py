@@ -17,11 +17,11 @@ from midge.link.link import Channel, Link
 from midge.link.serial import SerialLink
 from midge.link.switchboard import Switchboard
 from midge.mesh.peer import CHANNEL
-from midge.mqtt.wire import packet, sized
 from midge.store.log import HEADER_BYTES, MAGIC
 from midge.store.records import FRAME_BYTES, seal
 from tools.flash.nor import BLOCK_BYTES, Noise, NorFlash, nor_medium
-from tools.flash.rig import PUBLISH, Rig, Wire
+from tools.kit.packets import PUBLISH, connect, frame, text
+from tools.kit.rig import Rig, Wire
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
@@ -31,7 +31,7 @@ _SEGMENTS = 20
 # Small limits, so that short inputs reach them. The password is "passwd" (RFC 7914).
 _LIMITS = {"buffer_bytes": 256, "packet_bytes": 2000, "subscriptions": 24, "window": 2}
 _HASH = "pbkdf2-sha256:1:73616c74:55ac046e56e3089fec1691c22544b605f94185216dde0465e68b9d57c20dacbc"
-_SETTINGS = {
+_SETTINGS: "dict[str, Any]" = {
     "limits": _LIMITS,
     "health": False,
     "messaging": True,
@@ -62,11 +62,7 @@ def _ignore(*_: object) -> None:
 
 
 def _wire(rig: Rig, is_cable: bool, on_packet: "Callable[[int, int, bytes], None]") -> Wire:
-    before = set(rig.broker.server.clients)
-    wire = Wire(rig, on_packet)
-    for client in set(rig.broker.server.clients) - before:
-        client.listener = {"anonymous": True, "admin": is_cable}
-    return wire
+    return Wire(rig, on_packet, {"anonymous": True, "admin": is_cable})
 
 
 def _check_serves(rig: Rig) -> None:
@@ -75,14 +71,14 @@ def _check_serves(rig: Rig) -> None:
     wire.connect(b"the fuzzer's own client", False, True)
     wire.subscribe(b"#", 0)
     rig.run_until_idle()
-    wire.publish(b"check", b"", 0, 0)
+    wire.publish(b"check", b"")
     rig.run_until_idle()
     assert PUBLISH in kinds, "the broker no longer serves"
 
 
 def mqtt(data: bytes) -> None:
     """Three clients send anything, hang up, and let time pass. The broker must still start."""
-    rig = Rig("nor", _SEGMENTS, _SETTINGS)
+    rig = Rig(_SEGMENTS, **_SETTINGS)
     wires: dict[int, Wire] = {}
     for what, piece in _steps(data):
         which = what % 3
@@ -100,7 +96,8 @@ def mqtt(data: bytes) -> None:
     assert not (server.clients or server.online), "a connection has leaked"
     assert not rig.node.store.compactor.pinned, "a large message has leaked"
     limits = dict(_LIMITS, subscriptions=100)  # so that there is room for one more
-    _check_serves(Rig("nor", _SEGMENTS, dict(_SETTINGS, limits=limits), rig.flash.snapshot()))
+    rig.power_cycle(limits=limits)
+    _check_serves(rig)
 
 
 class _Echo:
@@ -175,12 +172,11 @@ class _Neighbour:
 def peer(data: bytes) -> None:
     """A node's parent and its child send any packets. It must go on serving, and start again."""
     parent, child = _Neighbour(), _Neighbour()
-    settings = {"limits": _LIMITS, "health": False, "messaging": True}
-    links = {
+    links: dict[str, Any] = {
         "uplink": {"via": [{"type": "link", "link": parent}]},
         "downlinks": [{"type": "link", "link": child}],
     }
-    rig = Rig("nor", _SEGMENTS, dict(settings, **links))
+    rig = Rig(_SEGMENTS, limits=_LIMITS, health=False, messaging=True, **links)
     rig.broker.subscribe("#", _ignore)
     for what, piece in _steps(data):
         neighbour: Any = child if what & 1 else parent
@@ -190,13 +186,13 @@ def peer(data: bytes) -> None:
             else:
                 neighbour.on_up(child)
         if piece:
-            neighbour.sink.feed(packet(piece[0], piece[1:]))
+            neighbour.sink.feed(frame(piece[0], piece[1:]))
         else:
             rig.broker.publish("a/b", bytes(what), what >> 1 & 1, bool(what & 4))
         rig.turn(1000 * (what >> 6))
     rig.run_until_idle()
-    settings["limits"] = dict(_LIMITS, subscriptions=100)
-    _check_serves(Rig("nor", _SEGMENTS, dict(settings, **links), rig.flash.snapshot()))
+    rig.power_cycle(limits=dict(_LIMITS, subscriptions=100))
+    _check_serves(rig)
 
 
 def codec(data: bytes) -> None:
@@ -209,28 +205,27 @@ def codec(data: bytes) -> None:
     assert len(cbor.dumps(cbor.loads(once))) == len(once)
 
 
-def _connect(name: bytes, version: int = 5, login: bytes = b"") -> bytes:
-    five = version == 5
-    head = b"\0\4MQTT" + pack("BB", version, 0x2C | 0xC0 * bool(login)) + b"\0\2"
-    head += b"\x0b\x11\0\0\0\3\x21\0\2\x22\0\1" * five
-    will = b"\5\x18\0\0\0\1" * five + sized(b"a/will") + sized(b"gone")
-    return packet(0x10, head + sized(name) + will + login)
+def _connect(name: bytes, version: int = 5, login: "tuple[bytes, bytes] | None" = None) -> bytes:
+    will = b"a/will", b"gone", 3, b"\x18\0\0\0\1"
+    return connect(name, version, False, 2, b"\x11\0\0\0\3\x21\0\2\x22\0\1", will, login)
 
 
-def _conversation(version: int, wanted: bytes, topic: bytes, login: bytes = b"") -> bytes:
+def _conversation(
+    version: int, wanted: bytes, topic: bytes, login: "tuple[bytes, bytes] | None" = None
+) -> bytes:
     none = b"\0" * (version == 5)
     extras = b"\x13\x02\0\0\0\2\x23\0\1\x08\0\1r\x26\0\1k\0\1v" * (version == 5)
     steps = [
         (0, _connect(b"r", version, login)),
-        (0, packet(0x82, b"\0\1" + b"\2\x0b\7" * (version == 5) + sized(wanted) + b"\2")),
+        (0, frame(0x82, b"\0\1" + b"\2\x0b\7" * (version == 5) + text(wanted) + b"\2")),
         (1, _connect(b"w", version, login)),
-        (1, packet(0x31, sized(topic) + none + b"direct")),
-        (1, packet(0x33, sized(topic) + b"\0\1" + extras + bytes(300))),
-        (1, packet(0x34, sized(topic) + b"\0\2" + none + b"once") + b"\x62\2\0\2"),
+        (1, frame(0x31, text(topic) + none + b"direct")),
+        (1, frame(0x33, text(topic) + b"\0\1" + extras + bytes(300))),
+        (1, frame(0x34, text(topic) + b"\0\2" + none + b"once") + b"\x62\2\0\2"),
         (0, b"\x40\2\0\4\x50\2\0\5\x70\2\0\5\xc0\0"),
         (0, b""),
         (0xC0, _connect(b"r", version, login)),
-        (0, packet(0xA2, b"\0\2" + none + sized(wanted)) + b"\xe0\0"),
+        (0, frame(0xA2, b"\0\2" + none + text(wanted)) + b"\xe0\0"),
     ]
     return b"".join([_step(*step) for step in steps])
 
@@ -240,8 +235,8 @@ def _visit(is_child: bool) -> bytes:
         return b"\xf0" + cbor.dumps(fields)
 
     def publish(flags: int, stamp: bytes, payload: bytes) -> bytes:
-        properties = sized(b"\x7f" + sized(stamp))[1:]
-        return bytes((0x30 | flags,)) + sized(b"a/c") + b"\0\1"[: flags & 2] + properties + payload
+        properties = text(b"\x7f" + text(stamp))[1:]
+        return bytes((0x30 | flags,)) + text(b"a/c") + b"\0\1"[: flags & 2] + properties + payload
 
     terms = [[2000, 256, 250, 32], 2, [[1, 3], []], False]
     hello = [say("hello", 1), say("news", [7], 1000), say("welcome", b"p", terms)]
@@ -259,13 +254,13 @@ _image: list[bytes] = []
 
 def _sound_image() -> bytes:
     if not _image:
-        rig = Rig("nor", _SEGMENTS, {"limits": _LIMITS, "health": False})
-        wire = Wire(rig, _ignore)
+        rig = Rig(_SEGMENTS, limits=_LIMITS, health=False)
+        wire = Wire(rig)
         wire.connect(b"c", True)
         wire.subscribe(b"a/+", 2)
         for number in range(60):
             payload = Noise(number).take(number * 53 % 400)
-            wire.publish(b"a/%d" % (number % 7), payload, number % 4, number + 1)
+            wire.publish(b"a/%d" % (number % 7), payload, number >> 1 & 1, number & 1, number + 1)
             rig.run_until_idle()
         rig.node.flush()
         _image.append(rig.flash.snapshot())
@@ -288,8 +283,8 @@ def _damaged(data: bytes) -> bytearray:
 
 def store(data: bytes) -> None:
     """A damaged store opens and serves."""
-    rig = Rig("nor", _SEGMENTS, {"limits": _LIMITS, "health": False}, bytes(_damaged(data)))
-    Wire(rig, _ignore).connect(b"c", True)
+    rig = Rig(_SEGMENTS, image=bytes(_damaged(data)), limits=_LIMITS, health=False)
+    Wire(rig).connect(b"c", True)
     _check_serves(rig)
 
 
@@ -328,11 +323,11 @@ TARGETS: "dict[str, Callable[[bytes], object]]" = {
 SEEDS = {
     "mqtt": [
         _conversation(4, b"a/#", b"a/b"),
-        _conversation(5, b"$smf/a/*", b"a/b", sized(b"u") + sized(b"passwd")),
+        _conversation(5, b"$smf/a/*", b"a/b", (b"u", b"passwd")),
         _conversation(5, b"$share/g/+/b", b"a/b"),
         _conversation(5, b"$endpoint/q/#", b"$queue/q"),
         _conversation(5, b"$latest/#", b"a/b"),
-        _step(2, _connect(b"c") + packet(0x30, sized(b"$admin/queues") + b"\0\xa1\x61a\1")),
+        _step(2, _connect(b"c") + frame(0x30, text(b"$admin/queues") + b"\0\xa1\x61a\1")),
     ],
     "link": [
         b"".join([_step(0, pack("<BHHH", 0x22, n, n // 2, 1) + b"data" * n) for n in (1, 0, 2, 3)]),

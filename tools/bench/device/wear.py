@@ -3,7 +3,8 @@
 import json
 
 from tools.flash.littlefs import Board
-from tools.flash.rig import PUBACK, PUBLISH, Rig, Wire, read_publish
+from tools.kit.packets import PUBLISH, Delivery
+from tools.kit.rig import Rig, Wire
 
 TOPIC = b"site/greenhouse/temp/001"
 PAYLOAD = bytes(64)
@@ -22,10 +23,10 @@ class Trial:
     """A publisher and a persistent subscriber, with one message between them at a time."""
 
     def __init__(self, port: str, segments: int, retained_bytes: int) -> None:
-        self.rig = rig = Rig(port, segments, {})
+        self.rig = rig = Rig(segments, port)
         self.before = list(rig.flash.erases)
         self.received = 0
-        self.publisher = Wire(rig, lambda *_: None)
+        self.publisher = Wire(rig)
         self.publisher.connect(b"sensor", False, True)
         self.consumer = Wire(rig, self._on_packet)
         self.consumer.connect(b"logger", True)
@@ -33,14 +34,14 @@ class Trial:
         rig.run_until_idle()
         topics = retained_bytes // 256  # Records of 256 bytes.
         for number in range(topics):
-            self.publisher.publish(b"site/greenhouse/set/%04d" % number, bytes(201), 3, 1)
+            self.publisher.publish(b"site/greenhouse/set/%04d" % number, bytes(201), 1, True)
             rig.run_until_idle()
         assert rig.node.store.retained.count == topics
 
     def erases_per_message(self, count: int) -> float:
         before, self.received = sum(self.rig.flash.erases), 0
         for _ in range(count):
-            self.publisher.publish(TOPIC, PAYLOAD, 2, 1)
+            self.publisher.publish(TOPIC, PAYLOAD, 1)
             self.rig.run_until_idle()
         assert self.received == count
         return (sum(self.rig.flash.erases) - before) / count
@@ -52,7 +53,7 @@ class Trial:
     def _on_packet(self, kind: int, flags: int, body: bytes) -> None:
         if kind == PUBLISH:
             self.received += 1
-            self.consumer.acknowledge(PUBACK, read_publish(flags, body)[1])
+            self.consumer.send(Delivery(5, flags, body).answer())
 
 
 def steady(port: str, retained_bytes: int) -> float:

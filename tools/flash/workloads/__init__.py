@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from typing import Any
 
     from tools.flash.nor import Noise
-    from tools.flash.rig import Rig
+    from tools.kit.rig import Rig
 
 
 class Workload:

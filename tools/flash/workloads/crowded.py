@@ -6,7 +6,7 @@ from tools.flash.workloads.mqtt import Traffic
 
 if TYPE_CHECKING:
     from tools.flash.nor import Noise
-    from tools.flash.rig import Rig, Wire
+    from tools.kit.rig import Rig, Wire
 
 
 class Sleeper(Consumer):

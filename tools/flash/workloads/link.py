@@ -12,7 +12,7 @@ from midge.compat import TYPE_CHECKING
 from midge.forward.stamp import Coder
 from midge.mesh.peer import CHANNEL, VERSION
 from midge.message import Message
-from midge.mqtt.wire import STAMP, sized
+from midge.mqtt.wire import STAMP
 from tools.flash.clients import (
     IF_ACKNOWLEDGED,
     YES,
@@ -22,14 +22,15 @@ from tools.flash.clients import (
     payload_for,
     tag_for,
 )
-from tools.flash.rig import PUBACK, PUBLISH, Wire, read_publish
 from tools.flash.workloads import Workload
+from tools.kit.packets import PUBACK, PUBLISH, Delivery, frame, packet_id_of, text
+from tools.kit.rig import Wire
 
 if TYPE_CHECKING:
     from typing import Any
 
     from tools.flash.nor import Noise
-    from tools.flash.rig import Rig
+    from tools.kit.rig import Rig
 
 _UP, _DOWN = b"up", b"down"
 _CONTROL = 15
@@ -52,14 +53,14 @@ class Cable:
 class PeerWire(Wire):
     number = CHANNEL
 
-    def accept(self, rig: "Rig") -> "Any":
+    def accept(self, rig: "Rig", listener: object) -> "Any":
         link: Any = next(one for one in rig.node.hooks.services if isinstance(one, Cable))
         self.link = link
         self.encoder, self.decoder = Coder(), Coder()
         return link.on_channel(self)
 
     def tell(self, *fields: object) -> None:
-        self.send(_CONTROL << 4, dumps(fields))
+        self.send(frame(_CONTROL << 4, dumps(fields)))
 
 
 class Parent(Consumer):
@@ -92,8 +93,8 @@ class Parent(Consumer):
             size, message = self._sizes[number - 1], Message(_DOWN, b"", 1)
             message.boot, message.seq = _PARENTS_BOOT, number
             stamp = self.wire.encoder.encode(message, Clock(lambda: 0), 1, True)
-            properties = pack("B", STAMP) + sized(stamp) + tag_for(number, size, _DOWN)
-            self.wire.publish(_DOWN, payload_for(number, size), 2, number, properties)
+            properties = pack("B", STAMP) + text(stamp) + tag_for(number, size, _DOWN)
+            self.wire.publish(_DOWN, payload_for(number, size), 1, False, number, properties)
         rig.run_until_idle()
 
     def answer(self, rig: "Rig", places: "list[int]") -> None:
@@ -111,13 +112,14 @@ class Parent(Consumer):
         elif kind == PUBACK and body[2:]:
             self.hang_up()  # It is full. The next hello says where to go on.
         elif kind == PUBACK:
-            self._note_stored(body[0] << 8 | body[1])
+            self._note_stored(packet_id_of(body))
         elif kind == PUBLISH:
-            topic, packet_id, properties, payload = read_publish(flags, body)
-            end = 3 + properties[2]
-            self._mark = self.wire.decoder.decode(properties[3:end], b"child")[1]
-            number = identify(topic, properties[end:], payload)
-            self.receive(number, 1, packet_id)
+            message = Delivery(5, flags, body)
+            end = 3 + message.properties[2]
+            self._mark = self.wire.decoder.decode(message.properties[3:end], b"child")[1]
+            message.properties = message.properties[end:]
+            number = identify(message)
+            self.receive(number, 1, message.packet_id)
             del self.owed[number]
 
     def _note_stored(self, newest: int) -> None:

@@ -1,15 +1,15 @@
 """A queue that is acknowledged, retried and rejected out of order, and a replay log."""
 
 from midge.compat import TYPE_CHECKING
-from midge.mqtt.wire import sized
 from tools.flash.nor import Noise
-from tools.flash.rig import PUBACK, PUBLISH, Wire, read_publish
 from tools.flash.workloads import Workload
+from tools.kit import packets
+from tools.kit.rig import Wire
 
 if TYPE_CHECKING:
     from typing import Any
 
-    from tools.flash.rig import Rig
+    from tools.kit.rig import Rig
 
 _DONE, _RETRY, _REJECT = 0x00, 0x80, 0x99
 _MAX_REDELIVERIES = 2
@@ -35,7 +35,7 @@ class Reader:
 
     def answer(self, place: int, reason: int) -> None:
         packet_id = self.inbox.pop(place)[1]
-        self.wire.send(PUBACK << 4, packet_id.to_bytes(2, "big") + bytes([reason]))
+        self.wire.send(packets.acknowledge(packets.PUBACK, packet_id, bytes([reason])))
 
     def drain(self, rig: "Rig") -> "list[tuple[int, int, bytes]]":
         taken = []
@@ -49,11 +49,12 @@ class Reader:
         return taken
 
     def _on_packet(self, kind: int, flags: int, body: bytes) -> None:
-        if kind == PUBLISH:
-            _, packet_id, properties, payload = read_publish(flags, body)
+        if kind == packets.PUBLISH:
+            message = packets.Delivery(5, flags, body)
+            payload = message.payload
             number = int(payload.split(b":")[0])
             assert payload == _payload(number, self._sizes[number]), f"message {number} is torn"
-            self.inbox.append((number, packet_id, properties))
+            self.inbox.append((number, message.packet_id, message.properties))
             self.deliveries[number] = self.deliveries.get(number, 0) + 1
 
 
@@ -87,7 +88,7 @@ class Jobs(Workload):
         noise.choice([self._publish] * 3 + [self._work] * 5 + [self._clear_dead])(rig, noise)
         rig.turn(noise.choice((0, 0, 1000)))
         rig.run_until_idle()
-        if rig.is_committed() and not rig.node.monitor.counters.get("store/failed"):
+        if rig.is_committed() and not rig.counters.get("store/failed"):
             self._places.update(self._once_committed)
         self._once_committed = {}
 
@@ -105,7 +106,9 @@ class Jobs(Workload):
         for number, _, properties in queued:
             before = self._deliveries.get(number, 0)
             assert before <= _MAX_REDELIVERIES, f"message {number} is delivered too often"
-            assert not before or sized(b"midge-redeliveries") in properties, f"{number} seems new"
+            assert not before or packets.text(b"midge-redeliveries") in properties, (
+                f"{number} seems new"
+            )
         for number, places in self._places.items():
             copies = numbers.count(number) + dead.count(number)
             assert copies <= 1, f"message {number} is there {copies} times"
@@ -120,15 +123,15 @@ class Jobs(Workload):
         number = len(self._sizes) + 1
         self._sizes[number] = noise.choice(self.sizes)
         # The log alone takes a note, and is never why one is refused: not even if writes fail.
-        is_failing = rig.failures or rig.node.monitor.counters.get("store/failed")
+        is_failing = rig.failures or rig.counters.get("store/failed")
         topic = b"job" if is_failing or noise.below(4) else b"note"
         if topic == b"job":
             self._places[number] = _QUEUE | _NOWHERE
-        self._publisher.publish(topic, _payload(number, self._sizes[number]), 2, number)
+        self._publisher.publish(topic, _payload(number, self._sizes[number]), 1, False, number)
 
     def _on_answer(self, kind: int, flags: int, body: bytes) -> None:
-        if kind == PUBACK and body[2:] < b"\x80":
-            number = body[0] << 8 | body[1]
+        if kind == packets.PUBACK and body[2:] < b"\x80":
+            number = packets.packet_id_of(body)
             self._accepted.append(number)
             if number in self._places:
                 self._places[number] &= ~_NOWHERE

@@ -1,16 +1,16 @@
 """Sessions and retained messages, in several mixes. All of them run long enough to compact."""
 
 from midge.compat import TYPE_CHECKING
-from midge.mqtt.wire import sized
 from tools.flash.clients import YES, Consumer, Publisher
-from tools.flash.rig import PUBACK, Wire
 from tools.flash.workloads import Workload
+from tools.kit import packets
+from tools.kit.rig import Wire
 
 if TYPE_CHECKING:
     from typing import Any
 
     from tools.flash.nor import Noise
-    from tools.flash.rig import Rig
+    from tools.kit.rig import Rig
 
 _TOPICS = [b"t/%d" % number for number in range(5)]
 _LAZY = b"lazy/"
@@ -77,7 +77,7 @@ class Traffic(Workload):
         rig.turn()
 
     def retain_lazily(self, rig: "Rig", noise: "Noise", consumer: Consumer) -> None:
-        counters = rig.node.monitor.counters
+        counters = rig.counters
         topic, before = _LAZY + b"%d" % noise.below(3), self.publisher.number
         self.publisher.publish(topic, noise.choice((0, 20)), 0, True)
         if noise.below(2) and self.publisher.number > before:
@@ -146,15 +146,14 @@ class Device:
 
     def visit(self, rig: "Rig", noise: "Noise") -> None:
         """Connect and say so. The connection before stays open, as after a restart."""
-        hello = b"\0\4MQTT\5" + bytes([0x26 | self._qos << 3]) + b"\0\2\0"  # Keepalive 2 s.
-        hello += sized(b"%d" % noise.below(1 << 20))
-        will = b"\0" + sized(self.topic) + sized(self._payload)
+        name = b"%d" % noise.below(1 << 20)
+        will = self.topic, self._payload, self._qos << 1 | 1, b""
         self.is_born, self.wire = False, Wire(rig, self._on_packet)
-        self.wire.send(0x10, hello + will)
+        self.wire.send(packets.connect(name, keepalive=2, will=will))
         rig.run_until_idle()
         if self.wire.is_open:
             self._was_online = _state_of(rig, self) == b"online"
-            self.wire.publish(self.topic, b"online", 3, 1)
+            self.wire.publish(self.topic, b"online", 1, True)
             rig.run_until_idle()
 
     def leave(self, rig: "Rig", politely: bool) -> None:
@@ -162,13 +161,13 @@ class Device:
         if self.wire and self.wire.is_open:
             if politely:
                 self.has_left = True
-                self.wire.send(0xE0, b"")
+                self.wire.send(packets.GOODBYE)
             else:
                 self.wire.hang_up()
             rig.run_until_idle()
 
     def _on_packet(self, kind: int, flags: int, body: bytes) -> None:
-        if kind == PUBACK and body[2:] < b"\x80":
+        if kind == packets.PUBACK and body[2:] < b"\x80":
             self.is_born = True
             self.has_left &= self._was_online
 
@@ -197,13 +196,13 @@ class Wills(Traffic):
         for _ in range(4):
             for device in self.devices:
                 if device.wire and device.wire.is_open:
-                    device.wire.send(0xC0, b"")
+                    device.wire.send(packets.PING)
             rig.turn(1100)
             rig.run_until_idle()
         for device in self.devices:
             if device.is_born and device.wire and device.wire.is_open:
                 assert _state_of(rig, device) == b"online", f"{device.topic!r} is up, but offline"
-                device.has_left &= "store/failed" in rig.node.monitor.counters
+                device.has_left &= "store/failed" in rig.counters
 
     def audit(self, rig: "Rig") -> None:
         rig.run_until_idle()
