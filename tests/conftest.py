@@ -1,11 +1,13 @@
 """Fixtures for every layer. Whatever they start ends with the test."""
 
 from contextlib import ExitStack
+from itertools import count
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support import Client, Mosquitto, Process
+from tools.kit.client import Client
+from tools.kit.processes import Mosquitto, Node, Process
 
 # A loaded machine must not fail a property test.
 settings.register_profile("midge", deadline=None, suppress_health_check=[HealthCheck.too_slow])
@@ -26,9 +28,26 @@ def keep():
 
 
 @pytest.fixture
-def mosquitto(keep, tmp_path):
-    """A running Mosquitto, with `port` and `url`."""
-    return keep(Mosquitto(tmp_path / "mosquitto"))
+def start(keep, tmp_path):
+    """start("sim" or "bridge", *flags, settings=TOML, store=NAME) returns a Node that serves.
+
+    Its store is named after the command unless told, so that a later one carries on from it.
+    """
+    return lambda command, *flags, store=None, **options: keep(
+        Node(command, tmp_path / (store or command), *flags, **options)
+    )
+
+
+@pytest.fixture
+def mosquitto_with(keep, tmp_path):
+    """mosquitto_with(*lines of its configuration) returns one that runs, with `port` and `url`."""
+    folders = (tmp_path / f"mosquitto-{number}" for number in count())
+    return lambda *lines, **options: keep(Mosquitto(next(folders), *lines, **options))
+
+
+@pytest.fixture
+def mosquitto(mosquitto_with):
+    return mosquitto_with()
 
 
 @pytest.fixture

@@ -14,6 +14,7 @@ from midge_host.cli.client.connection import Connection
 from midge_host.cli.client.options import Target
 from midge_host.sim import runtimes
 from midge_host.sim.processes import Midge, Mosquitto, Process, free_port
+from tools.kit.processes import Node
 
 _PICTURE = Path(__file__).parents[1] / "docs" / "status.png"
 _PORTS = {"greenhouse": "tty0", "pump-house": "tty1", "weather": "tty2"}
@@ -21,11 +22,11 @@ _SECONDS = 130
 
 
 def _start_board(stack: ExitStack, folder: Path, name: str) -> tuple[Midge, Connection]:
-    port, settings = free_port(), folder / f"{name}.toml"
-    settings.write_text(f'name = "{name}"')
-    flags = ["--port", port, "--store", folder / f"{name}-store", "--serial", _PORTS[name]]
-    board = stack.enter_context(Midge("sim", settings, "--board", "pico-w", *flags))
-    board.wait_for("ready")
+    flags = "--board", "pico-w", "--serial", _PORTS[name]
+    board = stack.enter_context(
+        Node("sim", folder / f"{name}-store", *flags, settings={"name": name})
+    )
+    port = board.port
     absent = ["-p", port, "-i", "irrigation", "-c", "-q", 1, "-t", f"{name}/soil/0", "-E"]
     Process(runtimes.mosquitto("mosquitto_sub"), *absent).wait()
     return board, stack.enter_context(Target(port=port).connect())
@@ -52,11 +53,9 @@ def main() -> None:
         stack.enter_context(chdir(folder))
         upstream = stack.enter_context(Mosquitto(folder / "mosquitto"))
         boards = {name: _start_board(stack, folder, name) for name in _PORTS}
-        settings = folder / "bridge.toml"
-        settings.write_text(f'upstreams = [{{ name = "home", url = "{upstream.url}" }}]')
-        flags = [f"--device={device}" for device in _PORTS.values()]
-        flags += [f"--port={free_port()}", f"--web={web}", f"--store={folder / 'store'}"]
-        stack.enter_context(Midge("bridge", settings, *flags)).wait_for("ready")
+        settings = {"upstreams": [{"name": "home", "url": upstream.url}]}
+        flags = [f"--web={web}", *(f"--device={device}" for device in _PORTS.values())]
+        stack.enter_context(Node("bridge", folder / "store", *flags, settings=settings))
 
         playwright = stack.enter_context(sync_playwright())
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))

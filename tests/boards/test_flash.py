@@ -22,7 +22,7 @@ from midge_host.flashing.fit import heap_for_files
 from midge_host.settings.for_board import for_board, message_capacity
 from midge_host.settings.load import check_settings, load_settings
 from midge_host.settings.passwords import hash_password
-from tests.support import Midge, free_port, run_micropython, run_midge
+from tools.kit.processes import run_micropython, run_midge
 from tools.mip_package import package_json
 
 WIFI = {"ssid": "shed"}
@@ -96,16 +96,15 @@ def test_a_uart_link_defaults_to_the_profiles_pins(name, given, used):
 
 @pytest.mark.bits32
 @pytest.mark.parametrize("top", ["", "messaging = true\n"], ids=["plain", "messaging"])
-def test_the_least_heap_that_is_accepted_serves_what_init_writes(keep, connect, tmp_path, top):
+def test_the_least_heap_that_is_accepted_serves_what_init_writes(start, connect, tmp_path, top):
     run_midge("init", "--ssid", "shed", cwd=tmp_path, check=True)
     text = (tmp_path / "midge.toml").read_text()
     (tmp_path / "midge.toml").write_text(top + re.sub("(?m)^password = {.*", "", text))
     password = (tmp_path / "midge.passwords").read_text().split()[-1]
     needed = heap_for_files(load_settings(tmp_path / "midge.toml").for_broker())
-    port, heap = free_port(), needed + (5 << 10)  # which the simulator itself takes
-    where = "--port", port, "--store", tmp_path / "store", "--store-size", "1m"
-    keep(Midge("sim", tmp_path / "midge.toml", "--heap", heap, *where)).wait_for("ready")
-    client = connect(port, prepare=lambda paho: paho.username_pw_set("device", password))
+    heap = needed + (5 << 10)  # which the simulator itself takes
+    port = start("sim", "--heap", heap, "--store-size", "1m", settings=tmp_path / "midge.toml").port
+    client = connect(port, login=("device", password))
     client.subscribe("tank/#")
     assert client.publish("tank/level", "73", retain=True) < 0x80
     assert client.wait_for(1)[0].payload == b"73"

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from midge_host.common.boards import load_board
-from tests.support import run_micropython
+from tools.kit.processes import run_micropython
 
 HERE = Path(__file__).parent
 ON_BOTH = [

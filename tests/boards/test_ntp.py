@@ -2,7 +2,7 @@
 
 import socket
 
-from tests.support import start_micropython
+from tools.kit.processes import start_micropython
 
 SCRIPT = """
     import sys

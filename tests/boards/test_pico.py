@@ -21,7 +21,8 @@ from midge_host.flashing.releases import Release
 from midge_host.sim import runtimes
 from tests.boards import bootsel
 from tests.boards.blank import download_site
-from tests.support import Client, Midge, free_port, run_midge, wait_until
+from tools.kit.client import Client
+from tools.kit.processes import Midge, free_port, run_midge, wait_until
 from tools.pico import install
 from tools.pico.emulator import BLANK, Pico, flash_image
 

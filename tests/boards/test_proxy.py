@@ -4,13 +4,14 @@ import socket
 
 import pytest
 
-from tests.support import Midge, free_port, wait_until
+from tools.kit import packets
+from tools.kit.processes import Midge, free_port, wait_until
 
 
 @pytest.fixture
-def cable(keep, tmp_path):
+def cable(keep, start, tmp_path):
     device, port = tmp_path / "cable", free_port()
-    board = keep(Midge("sim", "--port", free_port(), "--store", tmp_path / "s", "--serial", device))
+    board = start("sim", "--serial", device)
     proxy = keep(Midge("proxy", "--device", device, "--port", port))
     proxy.wait_for("ready")
     return board, proxy, port
@@ -39,7 +40,7 @@ def test_what_a_client_sent_before_hanging_up_still_arrives(cable, connect):
     listener = connect(int(board.command[board.command.index("--port") + 1]))
     listener.subscribe("t")
     with socket.create_connection(("127.0.0.1", port)) as hasty:
-        hasty.sendall(b"\x10\x0d\x00\x04MQTT\x04\x02\x00\x00\x00\x01h")
+        hasty.sendall(packets.connect(b"h", 4))
         assert hasty.recv(4) == b"\x20\x02\0\0"
         hasty.sendall(b"".join(b"\x30\x17\x00\x01t%020d" % number for number in range(400)))
     assert [int(message.payload) for message in listener.wait_for(400)] == list(range(400))

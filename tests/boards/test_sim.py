@@ -5,18 +5,12 @@ import socket
 
 import pytest
 
-from tests.support import Midge, free_port, is_listening, run_midge
+from tools.kit.processes import free_port, is_listening, run_midge
 
 
 @pytest.fixture
-def sim(keep, tmp_path):
-    def start(*arguments):
-        port = free_port()
-        process = keep(Midge("sim", "--port", port, "--store", tmp_path / "store", *arguments))
-        process.wait_for("ready")
-        return process, port
-
-    return start
+def sim(start):
+    return lambda *flags, **more: (node := start("sim", *flags, store="store", **more), node.port)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -63,7 +57,7 @@ def test_a_boards_file_is_simulated_on_loopback_with_that_boards_limits(sim, con
         'board = "pico-w"\n[wifi]\nssid = "shed"\npassword = "correct horse"\n'
         '[[listeners]]\nhost = "0.0.0.0"\nanonymous = true\n[[uplink.via]]\ntype = "console"\n'
     )
-    process, port = sim(tmp_path / "midge.toml", "--heap", "1M")
+    process, port = sim("--heap", "1M", settings=tmp_path / "midge.toml")
     assert f"127.0.0.1:{port}" in process.output
     assert [connect(port).connack.is_failure for _ in range(25)] == [False] * 24 + [True]
 

@@ -4,7 +4,7 @@ import socket
 import threading
 from contextlib import suppress
 
-from tests.support import free_port
+from tools.kit.processes import free_port
 
 _REFUSED_VERSION = b"\x20\x02\x00\x01"
 

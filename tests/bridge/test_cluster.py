@@ -7,7 +7,8 @@ from contextlib import suppress
 import pytest
 
 from midge_host.common.cache import cached
-from tests.support import Client, Process, free_port, wait_until
+from tools.kit.client import Client
+from tools.kit.processes import Process, free_port, wait_until
 
 pytestmark = pytest.mark.cluster
 

@@ -8,7 +8,7 @@ from midge_host.settings.passwords import hash_password
 from tests.bridge.relay import Relay
 from tests.bridge.test_upstream_receiving import until_fence
 from tests.bridge.test_watching import login
-from tests.support import run_midge, wait_until
+from tools.kit.processes import run_midge, wait_until
 
 READINGS = [b"%01000d" % number for number in range(60)]
 SMALL = ("--store-size", "128k")

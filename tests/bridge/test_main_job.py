@@ -11,7 +11,8 @@ import pytest
 
 from midge_host.sim import runtimes
 from midge_host.sim.cable import PullableCable
-from tests.support import Client, free_port, run_midge, wait_until
+from tools.kit.client import Client
+from tools.kit.processes import free_port, run_midge, wait_until
 
 
 def mosquitto_pub(port, topic, text):

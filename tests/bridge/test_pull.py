@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from midge.message import Message
 from midge_host.cli.export.table import Table
 from midge_host.common.errors import CommandError
-from tests.support import run_midge
+from tools.kit.processes import run_midge
 
 
 def rows_of(path):

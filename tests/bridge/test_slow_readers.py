@@ -9,10 +9,11 @@ import zmq
 
 from midge_host.cli.client.cable import attach
 from midge_host.cli.client.options import Target
-from tests.support import free_port, wait_until
+from tools.kit import packets
+from tools.kit.processes import free_port, wait_until
 
-_CONNECT = b"\x10\x0d\0\4MQTT\4\2\0\0\0\1c"  # as "c", with no keepalive
-_SUBSCRIBE = b"\x82\x06\0\1\0\1t\1"
+_CONNECT = packets.connect(b"c", 4)
+_SUBSCRIBE = packets.subscribe(4, [b"t"])
 _UPGRADE = (
     b"GET /mqtt HTTP/1.1\r\nHost: localhost\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n"
     b"Sec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==\r\nSec-WebSocket-Version: 13\r\n"

@@ -7,8 +7,7 @@ import trustme
 
 from midge_host.sim import runtimes
 from tests.bridge.relay import Relay
-from tests.support import free_port, run_midge, wait_until
-from tests.support.commands import ROOT
+from tools.kit.processes import ROOT, free_port, run_midge, wait_until
 
 
 def assert_carries(bridge, broker, connect, **options):

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.bridge.relay import Relay
-from tests.support import wait_until
+from tools.kit.processes import wait_until
 
 
 def retained(connect, node):

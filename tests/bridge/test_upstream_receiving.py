@@ -3,7 +3,7 @@
 import pytest
 
 from tests.bridge.relay import Relay
-from tests.support import Midge, free_port, wait_until
+from tools.kit.processes import Midge, free_port, wait_until
 
 PROTOCOLS = pytest.mark.parametrize("protocol", ['protocol = "5"', 'protocol = "3.1.1"'])
 

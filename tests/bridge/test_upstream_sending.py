@@ -9,7 +9,7 @@ from midge_host.cli.client.options import Target
 from midge_host.cli.client.reports import ask
 from midge_host.health.findings import examine
 from tests.bridge.relay import Relay
-from tests.support import Midge, free_port, wait_until
+from tools.kit.processes import free_port, wait_until
 
 
 def subscriber(connect, node, topic_filter):
@@ -268,13 +268,12 @@ def test_the_newest_value_is_still_owed_after_a_crash(start, mosquitto, connect,
 
 
 @pytest.mark.parametrize("prefix", ["", "site/"])
-def test_bridges_that_are_each_others_upstream_make_no_loop(keep, connect, tmp_path, prefix):
+def test_bridges_that_are_each_others_upstream_make_no_loop(start, connect, prefix):
     ports, bridges = (free_port(), free_port()), []
     for name, port, other in zip("ab", ports, ports[::-1], strict=True):
-        file = tmp_path / f"{name}.toml"
         table = f'url = "mqtt://127.0.0.1:{other}"\nprefix = "{prefix}"'
-        file.write_text(f'name = "{name}"\n[[upstreams]]\n{table}')
-        bridges.append(keep(Midge("bridge", file, "--port", port, "--store", tmp_path / name)))
+        settings = f'name = "{name}"\n[[upstreams]]\n{table}'
+        bridges.append(start("bridge", settings=settings, store=name, port=port))
     for bridge in bridges:
         bridge.wait_for("so remove the other")
     sensor, dashboard = connect(ports[0]), connect(ports[1])

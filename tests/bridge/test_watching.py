@@ -5,7 +5,7 @@ import pytest
 from midge_host.settings.passwords import hash_password
 from midge_host.sim.cable import PullableCable
 from tests.bridge.test_upstream_receiving import until_fence
-from tests.support import free_port, wait_until
+from tools.kit.processes import free_port, wait_until
 
 
 @pytest.fixture
@@ -29,7 +29,7 @@ def users(*names):
 
 
 def login(name):
-    return {"prepare": lambda client: client.username_pw_set(name, "secret")}
+    return {"login": (name, "secret")}
 
 
 def test_watchers_neither_hide_nor_repeat_a_command(site, mosquitto, connect):

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import Process, free_port, start_micropython
+from tools.kit.processes import Process, free_port, start_micropython
 
 SERVE = Path(__file__).with_name("serve.py")
 

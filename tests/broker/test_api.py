@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from tests.broker import api_cases
-from tests.support import run_micropython
+from tools.kit.processes import run_micropython
 
 CASES = [name for name in vars(api_cases) if name.startswith("case_")]
 

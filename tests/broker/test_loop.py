@@ -2,7 +2,7 @@
 
 import socket
 
-from tests.support import free_port, run_micropython
+from tools.kit.processes import free_port, run_micropython
 
 
 def test_a_handler_that_always_fails_starves_no_other():

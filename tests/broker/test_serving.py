@@ -4,7 +4,8 @@ import socket
 
 import pytest
 
-from tests.support import wait_until
+from tools.kit import packets
+from tools.kit.processes import wait_until
 
 
 @pytest.mark.parametrize("how", ["run", "poll", "serve"])
@@ -81,7 +82,7 @@ def test_a_silent_client_is_dropped_and_its_will_published(start, connect):
     node = start()
     watcher = connect(node.port)
     watcher.subscribe("gone")
-    body = b"\0\4MQTT\4\x06\0\1" + b"\0\1s" + b"\0\4gone" + b"\0\3bye"
+    hello = packets.connect(b"s", 4, keepalive=1, will=(b"gone", b"bye", 0, b""))
     with socket.create_connection(("127.0.0.1", node.port), timeout=30) as silent:
-        silent.sendall(bytes([0x10, len(body)]) + body)
+        silent.sendall(hello)
         assert watcher.wait_for(1)[0].payload == b"bye"

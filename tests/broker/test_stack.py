@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support import Midge, free_port
+from tools.kit.processes import Midge, free_port
 from tools.pico.emulator import Pico, flash_image
 
 pytestmark = [pytest.mark.pico, pytest.mark.timeout(900)]

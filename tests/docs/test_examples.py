@@ -20,7 +20,7 @@ import pytest
 from midge_host.cli import main
 from midge_host.settings.load import check_settings
 from midge_host.sim import runtimes
-from tests.support import Midge, free_port
+from tools.kit.processes import Node, free_port
 
 ROOT = Path(__file__).parents[2]
 PAGES = sorted([*ROOT.glob("README.md"), *ROOT.glob("docs/*.md")])
@@ -190,8 +190,7 @@ def test_transcripts_run(page, keep, tmp_path):
     environment = {name: value for name, value in os.environ.items() if name[:6] != "MIDGE_"}
     environment |= variables_of(settings) | {"MIDGE_PORT": str(port)}
     environment["PATH"] = os.pathsep.join([*map(str, tools), os.environ["PATH"]])
-    flags = ["--port", port, "--store", tmp_path / "midge-store"]
-    keep(Midge("sim", config, *flags, env=environment)).wait_for("ready")
+    keep(Node("sim", tmp_path / "midge-store", settings=config, port=port, env=environment))
     terminal = Terminal(tmp_path, environment, keep(ExitStack()))
     for block in blocks:
         if block.kind == "console":

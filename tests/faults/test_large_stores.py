@@ -4,13 +4,16 @@ from itertools import count
 
 import pytest
 
-from tests.faults.client import Client
-from tests.support import Midge, free_port
+from tools.kit.sockets import RawClient
 
 pytestmark = pytest.mark.bits32
 
 _STORE_BYTES = 1000 << 10
 _ROOMY = "--heap", "4M"
+
+
+def resume(port, name):
+    return RawClient(port, name.decode(), persistent=True, may_be_refused=True)
 
 
 class Hoard:
@@ -23,16 +26,16 @@ class Hoard:
 
     def add_session(self, port, name, filters):
         """Return whether the session and all its filters were granted."""
-        with Client(port, name) as client:
+        with resume(port, name) as client:
             if not client.is_kept:
                 return False
             granted = self.filters[name] = []
-            granted += (text for text in filters if client.subscribe(text))
+            granted += (text for text in filters if client.try_subscribe(text))
         if not granted:
             del self.filters[name]  # With nothing to lose, it may give way.
             return False
-        with Client(port, b"", False) as sender:  # A session with a message never gives way.
-            assert sender.publish(granted[0], name)
+        with RawClient(port) as sender:  # A session with a message never gives way.
+            assert sender.try_publish(granted[0], name)
         self.queued[name] = [(granted[0], name)]
         return len(granted) == len(filters)
 
@@ -52,9 +55,9 @@ class Hoard:
         self.take_sessions(port, 250)
 
     def take_retained(self, port):
-        with Client(port, b"", False) as client:
+        with RawClient(port) as client:
             for number in count():
-                if not client.publish(topic := b"r/%d" % number, b"%d" % number, True):
+                if not client.try_publish(topic := b"r/%d" % number, b"%d" % number, True):
                     return
                 self.retained[topic] = b"%d" % number
 
@@ -68,49 +71,45 @@ class Hoard:
     def visit(self, port, names):
         """Collect the messages of those sessions that this start has loaded."""
         for name in names:
-            with Client(port, name) as client:
+            with resume(port, name) as client:
                 assert client.is_present or not client.is_kept, "a session on flash was replaced"
                 if client.is_present:
                     assert client.drain(len(self.queued[name])) == self.queued[name]
                     self.queued[name] = []
 
     def check(self, port):
-        with Client(port, b"", False) as sender:
-            assert sender.subscribe(b"r/#")
+        with RawClient(port) as sender:
+            assert sender.try_subscribe(b"r/#")
             assert dict(sender.drain(len(self.retained))) == self.retained
             for name, filters in self.filters.items():
-                assert all(sender.publish(text, b"probe") for text in filters)
+                assert all(sender.try_publish(text, b"probe") for text in filters)
                 owed = self.queued[name] + [(text, b"probe") for text in filters]
-                with Client(port, name) as client:
+                with resume(port, name) as client:
                     assert client.is_present and client.drain(len(owed)) == owed
 
 
 @pytest.fixture
-def start(keep, tmp_path):
-    """start(*options) cuts the power of the simulator before, and returns the new one's port."""
-    (settings := tmp_path / "midge.toml").write_text("")
+def boot(start):
+    """boot(*options) cuts the power of the simulator before, and returns the new one's port."""
 
-    def start(*options):
-        if start.process:
-            assert start.process.popen.poll() is None, start.process.output
-            start.process.kill()
-        port = free_port()
-        where = "--port", port, "--store", tmp_path / "store", "--store-size", _STORE_BYTES
-        start.process = keep(Midge("sim", settings, *where, *options))
-        start.process.wait_for("ready")
-        return port
+    def boot(*options):
+        if boot.node:
+            assert boot.node.popen.poll() is None, boot.node.output
+            boot.node.kill()
+        boot.node = start("sim", "--store-size", _STORE_BYTES, *options)
+        return boot.node.port
 
-    start.process = None
-    return start
+    boot.node = None
+    return boot
 
 
 def churn(port, store_bytes):
     """Pass so much through the store. A session that is not kept gets it in chunks all the same."""
-    with Client(port, b"", False) as reader, Client(port, b"", False) as sender:
-        assert reader.subscribe(b"churn")
+    with RawClient(port) as reader, RawClient(port) as sender:
+        assert reader.try_subscribe(b"churn")
         for number in range(store_bytes // 12_000):
             payload = b"%5d" % number * 2400
-            assert sender.publish(b"churn", payload)
+            assert sender.try_publish(b"churn", payload)
             assert reader.drain(1) == [(b"churn", payload)]
             reader.messages.clear()
 
@@ -130,17 +129,17 @@ def churn(port, store_bytes):
         ),
     ],
 )
-def test_a_store_that_a_pico_2_w_has_filled_opens_in_any_heap_and_loses_nothing(start, fill):
+def test_a_store_that_a_pico_2_w_has_filled_opens_in_any_heap_and_loses_nothing(boot, fill):
     hoard = Hoard()
-    fill(hoard, start("--board", "pico2-w"))
+    fill(hoard, boot("--board", "pico2-w"))
     assert hoard.filters or hoard.retained
-    churn(start("--board", "pico2-w"), 24_000)
-    assert "stay on flash" not in start.process.output
+    churn(boot("--board", "pico2-w"), 24_000)
+    assert "stay on flash" not in boot.node.output
 
     for place, board in enumerate(("pico-w", "esp32")):
-        port = start("--board", board)
+        port = boot("--board", board)
         hoard.visit(port, list(hoard.filters)[place::3])
         churn(port, 2 * _STORE_BYTES)
-        assert "store/" not in start.process.output
+        assert "store/" not in boot.node.output
     print(len(hoard.filters), sum(map(len, hoard.filters.values())), len(hoard.retained))
-    hoard.check(start(*_ROOMY))
+    hoard.check(boot(*_ROOMY))

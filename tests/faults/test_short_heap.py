@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import run_micropython
+from tools.kit.processes import run_micropython
 
 pytestmark = pytest.mark.bits32
 SEEDS = [*range(1, 5), *(pytest.param(seed, marks=pytest.mark.long) for seed in range(5, 105))]

@@ -4,27 +4,19 @@ import random
 
 import pytest
 
-from tests.faults.client import Client
-from tests.support import Midge, free_port
 from tools.kit import packets
+from tools.kit.sockets import RawClient
 
 
 @pytest.fixture
-def sim(keep, tmp_path):
-    def start(*arguments):
-        port = free_port()
-        keep(Midge("sim", "--port", port, "--store", tmp_path / "store", *arguments)).wait_for(
-            "ready"
-        )
-        return port
-
-    return start
+def sim(start):
+    return lambda *flags: start("sim", *flags).port
 
 
 def test_a_plain_simulator_takes_hundreds_of_clients_and_thousands_of_subscriptions(sim, keep):
     port, clients = sim(), []
     for number in range(300):
-        clients.append(client := keep(Client(port, b"client %d" % number, False)))
+        clients.append(client := keep(RawClient(port, f"client {number}")))
         filters = [b"room/%d/sensor/%d/+" % (number, n) for n in range(9)] + [b"all"]
         assert client.exchange(packets.subscribe(5, filters)) == [(0x90, b"\0\1\0" + b"\1" * 10)]
     assert clients[0].publish(b"room/299/sensor/8/state", b"one")
@@ -39,9 +31,9 @@ def test_an_image_larger_than_the_heap_reaches_a_client_that_was_away(sim, board
     port = sim("--board", board)
     for size in (83_000, 200_000):
         image = random.Random(size).randbytes(size)
-        with Client(port, b"viewer") as viewer:
-            assert viewer.subscribe(b"camera")
-        with Client(port, b"camera", False) as camera:
-            assert camera.publish(b"camera", image)
-        with Client(port, b"viewer") as viewer:
+        with RawClient(port, "viewer", persistent=True) as viewer:
+            assert viewer.try_subscribe(b"camera")
+        with RawClient(port, "camera") as camera:
+            assert camera.try_publish(b"camera", image)
+        with RawClient(port, "viewer", persistent=True) as viewer:
             assert viewer.drain(1) == [(b"camera", image)]

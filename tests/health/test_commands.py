@@ -13,7 +13,7 @@ from midge_host.cli.client.options import wire_filter
 from midge_host.common.errors import Exit
 from midge_host.common.payloads import render
 from midge_host.settings.passwords import hash_password
-from tests.support import free_port, run_midge, wait_until
+from tools.kit.processes import free_port, run_midge, wait_until
 
 HOSTILE = "\x1b[2J\x9b31m\r\u202e[bold]x"
 
@@ -157,7 +157,7 @@ def test_commands_reach_a_board_on_its_cable_and_through_the_bridge(start, midge
     assert "midge bridge (process" in busy.stdout
 
     assert "unplug it first" in midge("forget", "shed", "--yes", *at).stderr
-    board.process.kill()
+    board.kill()
     wait_until(lambda: midge("forget", "shed", "--yes", *at).exit_code == 0, "the link to fall")
     assert heard() == ["bridge"]
 

@@ -15,7 +15,7 @@ from serial.tools.list_ports_common import ListPortInfo
 from midge_host.cli.client import carriers
 from midge_host.common.errors import Exit
 from midge_host.sim import runtimes
-from tests.support import free_port, wait_until
+from tools.kit.processes import free_port, wait_until
 
 
 @pytest.fixture

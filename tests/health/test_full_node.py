@@ -5,16 +5,13 @@ import json
 
 import pytest
 
-from tests.support import Midge, free_port
-
 
 @pytest.fixture
-def board(midge, keep, tmp_path):
+def board(midge, start, tmp_path):
     """Returns its port, its cable and its users' passwords."""
-    settings, cable, port = tmp_path / "midge.toml", tmp_path / "cable", free_port()
+    settings, cable = tmp_path / "midge.toml", tmp_path / "cable"
     midge("init", settings, "--board", "pico-w", "--name", "shed")
-    flags = "--port", port, "--serial", cable, "--store", tmp_path / "store"
-    keep(Midge("sim", settings, *flags)).wait_for("midge: ready")
+    port = start("sim", "--serial", cable, settings=settings).port
     lines = (tmp_path / "midge.passwords").read_text().splitlines()
     return port, cable, dict(line.split() for line in lines)
 
@@ -23,10 +20,7 @@ def test_every_slot_and_subscription_is_taken(board, midge, connect, monkeypatch
     port, cable, passwords = board
 
     def device(name, **options):
-        def log_in(paho):
-            paho.username_pw_set("device", passwords["device"])
-
-        return connect(port, name, prepare=log_in, **options)
+        return connect(port, name, login=("device", passwords["device"]), **options)
 
     for name in ("tcp", "cable"):
         with device(name, persistent=True) as absent:

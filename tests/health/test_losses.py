@@ -14,7 +14,7 @@ from midge_host.health.collector import Collector
 from midge_host.health.findings import examine
 from midge_host.health.ledger import Ledger
 from midge_host.web import metrics
-from tests.support import wait_until
+from tools.kit.processes import wait_until
 
 SMALL = 'name = "shed"\nlimits.backlog_percent = 1\nstore.size = "256k"\n'
 NO_EXPORT = 'uplink = { via = [{ type = "console" }], export = [] }'
@@ -30,12 +30,6 @@ def doctor(midge):
         return result.exit_code, "\n".join(" | ".join(finding.values()) for finding in findings)
 
     return run
-
-
-def restart(node):
-    node.process.kill()
-    node.process.start()
-    node.process.wait_for("ready")
 
 
 def overfill(connect, port, count):
@@ -59,11 +53,11 @@ def test_a_loss_says_how_many_whose_and_when_until_it_is_seen(start, connect, mi
     assert "from 'sensor', on 'a'" in said
     assert midge("sub", "$SYS/midge/loss/S/gone", "--count", 1, *at).stdout.endswith(" 7\n")
 
-    restart(board)
+    board.power_cycle()
     assert "missed 7 messages" in doctor(*at)[1]
     assert "shed: session 'gone' missed 7 messages" in midge("seen", *at).stdout
     assert doctor(*at) == (0, "")
-    restart(board)
+    board.power_cycle()
     assert doctor(*at) == (0, "")
     assert midge("seen", *at).stdout == "There is no loss to see.\n"
 
@@ -76,17 +70,17 @@ def test_a_bridge_shows_a_boards_loss_through_restarts(start, connect, midge, do
     at = ("--port", bridge.port)
     wait_until(lambda: "shed | session 'gone' missed 7" in doctor(*at)[1], "the board's report")
 
-    board.process.kill()
-    restart(bridge)
+    board.kill()
+    bridge.power_cycle()
     code, said = doctor(*at)
     assert code == Exit.UNWELL and "missed 7" in said
     assert "missed 7" in midge("seen", *at).stdout
     assert doctor(*at)[0] == 0
 
-    bridge.process.kill()
-    restart(board)
+    bridge.kill()
+    board.power_cycle()
     overfill(connect, board.port, 2)
-    restart(bridge)
+    bridge.power_cycle()
     wait_until(lambda: "missed 2 messages" in doctor(*at)[1], "only what has not been seen")
     assert "missed 9 messages" in doctor("--port", board.port)[1]
     assert "missed 2" in midge("seen", *at).stdout

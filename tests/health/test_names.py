@@ -5,7 +5,7 @@ import pytest
 
 from midge_host.cli.client.options import Target
 from midge_host.cli.client.reports import ask
-from tests.support import wait_until
+from tools.kit.processes import wait_until
 
 # The board's application says whatever it is asked to, as one with a fault might.
 _APP = """
@@ -31,7 +31,7 @@ class Site:
         self.boards, self._clients, self._connect = {}, {}, connect
         for name in ("barn", "shed"):
             flags = "--serial", folder / name, "--app", folder / "app.py"
-            self.boards[name] = start("sim", *flags, settings=f'name = "{name}"')
+            self.boards[name] = start("sim", *flags, settings=f'name = "{name}"', store=name)
             self._clients[name] = connect(self.boards[name].port)
         self.bridge = start("bridge", "--device", folder / "barn", "--device", folder / "shed")
         wait_until(lambda: len(self.reports()) == 3)
@@ -69,10 +69,10 @@ def site(start, connect, tmp_path):
 
 def test_a_name_stays_where_it_was_until_it_is_forgotten(site, midge):
     site.claim("barn", "coop")
-    site.boards["barn"].process.kill()
-    site.bridge.process.stop()
-    site.bridge.process.start()
-    site.bridge.process.wait_for("board shed is connected")
+    site.boards["barn"].kill()
+    site.bridge.stop()
+    site.bridge.start()
+    site.bridge.wait_for("board shed is connected")
     wait_until(lambda: "shed" in site.reports())
     site.claim("shed", "barn", "coop", "bridge", "pen")
     assert site.presence() == {

@@ -7,8 +7,7 @@ from urllib.request import urlopen
 
 import pytest
 
-from tests.support import Process, free_port
-from tests.support.commands import ROOT
+from tools.kit.processes import ROOT, Process, free_port
 from tools.pico.emulator import Pico, flash_image
 
 pytestmark = [pytest.mark.pico, pytest.mark.timeout(1800)]

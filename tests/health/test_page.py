@@ -8,7 +8,7 @@ import threading
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.support import free_port
+from tools.kit.processes import free_port
 
 pytestmark = pytest.mark.browser
 expect.set_options(timeout=60_000)
@@ -53,10 +53,10 @@ def test_the_page_follows_the_mesh_and_text_stays_text(page, start, connect, tmp
     assert complaints == []
     assert all(url.startswith(f"http://127.0.0.1:{web}/") for url in fetched)
 
-    board.process.kill()
+    board.kill()
     expect(page.locator("#findings")).to_contain_text("downlink 'shed' is down")
     expect(page.locator(".link.up")).to_have_count(0)
-    assert bridge.process.stop() == 0
+    assert bridge.stop() == 0
     expect(page.locator("#verdict")).to_have_text("The bridge does not answer")
 
 

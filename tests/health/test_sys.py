@@ -17,7 +17,8 @@ from midge_host.health.findings import examine
 from midge_host.health.ledger import Ledger
 from midge_host.health.roster import Roster
 from midge_host.settings.local_admin import USER, add_local_admin, password_for
-from tests.support import free_port, run_micropython, run_midge, wait_until
+from tools.kit import packets
+from tools.kit.processes import free_port, run_micropython, run_midge, wait_until
 from tools.sim.mesh import Mesh
 
 
@@ -151,9 +152,9 @@ def test_admin_requests(tmp_path, connect):
                 connection.admin("node/forget", name="shed")
 
         login = USER, password_for("localhost", port)
-        stock = connect(port, prepare=lambda paho: paho.username_pw_set(*login))
-        stranger = connect(port, prepare=lambda paho: paho.username_pw_set("DVES_USER", "x"))
-        impostor = connect(port, prepare=lambda paho: paho.username_pw_set(USER, "x"))
+        stock = connect(port, login=login)
+        stranger = connect(port, login=("DVES_USER", "x"))
+        impostor = connect(port, login=(USER, "x"))
         assert impostor.connack.is_failure
         assert not stranger.connack.is_failure
         stranger.subscribe("answers")
@@ -190,7 +191,7 @@ def test_the_local_admin_is_private_and_opens_no_listener(start, midge, tmp_path
     assert password_for("192.0.2.1", sim.port) is None
     assert run_midge("sim", "--port", sim.port, "--store", tmp_path / "second").returncode == 1
     assert midge("pub", "$admin/x", "--port", sim.port).exit_code == 0
-    sim.process.kill()
+    sim.kill()
     assert password_for("localhost", sim.port) is None
 
 
@@ -218,7 +219,7 @@ class Trickle:
     def __init__(self, broker, text, rate):
         self.rate, self.room, self.taken = rate, 100, b""
         self.connection = broker.server.accept(self, {"anonymous": True})
-        self.connection.feed(b"\x10\x0c\0\4MQTT\4\2\0\0\0\0")
+        self.connection.feed(packets.connect(version=4))
         size = len(text)
         self.connection.feed(bytes([0x82, size + 5, 0, 1, 0, size]) + text + b"\0")
 

@@ -8,7 +8,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from midge_host.settings.passwords import hash_password
-from tests.support import free_port, run_midge, wait_until
+from tools.kit.processes import free_port, run_midge, wait_until
 
 
 def get(port, path, method="GET", **headers):
@@ -54,7 +54,7 @@ def test_metrics_cover_the_mesh_and_the_check_follows_the_upstream(
 def test_only_this_page_on_this_computer_is_served(start):
     web = free_port()
     bridge = start("bridge", "--web", web)
-    assert f"http://127.0.0.1:{web}/" in bridge.process.output
+    assert f"http://127.0.0.1:{web}/" in bridge.output
     assert json.loads(get(web, "/api/state")[1])["nodes"][0]["name"] == "bridge"
     assert get(web, "/", Host=f"localhost:{web}")[0] == 200
     assert get(web, "/api/state", Host=f"rebound.example:{web}")[0] == 403
@@ -63,7 +63,7 @@ def test_only_this_page_on_this_computer_is_served(start):
     assert get(web, "/api/state", "POST")[0] == 405
     assert get(web, "/..%2fserver.py")[0] == 404
     assert get(web, "/api/tail?filter=a/%23/b")[0] == 400
-    assert bridge.process.stop() == 0
+    assert bridge.stop() == 0
 
 
 def test_a_password_guards_every_path(start):

@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-from tests.support import run_midge
+from tools.kit.processes import run_midge
 
 
 def test_a_wrong_flag_or_command_is_one_line():

@@ -10,7 +10,6 @@ from midge_host.cli import main
 from midge_host.common.boards import all_boards, load_board
 from midge_host.settings.for_board import for_board
 from midge_host.settings.load import check_settings, load_settings
-from tests.support import Midge, free_port
 
 
 @pytest.fixture
@@ -71,15 +70,14 @@ def test_the_commented_examples_are_valid_too(init, tmp_path, flags):
 
 
 @pytest.mark.parametrize(("command", "flag"), [("sim", "--board=pico-w"), ("bridge", "--bridge")])
-def test_the_fresh_password_logs_in_and_is_private(init, tmp_path, keep, connect, command, flag):
+def test_the_fresh_password_logs_in_and_is_private(init, tmp_path, start, connect, command, flag):
     said = init("out.toml", flag).output
     passwords = dict(map(str.split, (tmp_path / "out.passwords").read_text().splitlines()))
     assert passwords["device"] not in said + (tmp_path / "out.toml").read_text()
     assert {file.stat().st_mode & 0o777 for file in tmp_path.glob("out.*")} == {0o600}
-    port = free_port()
-    keep(Midge(command, "out.toml", "--port", port, "--store", "store")).wait_for("ready")
+    port = start(command, settings=tmp_path / "out.toml").port
     assert connect(port).connack.is_failure
-    login = connect(port, prepare=lambda paho: paho.username_pw_set("device", passwords["device"]))
+    login = connect(port, login=("device", passwords["device"]))
     assert not login.connack.is_failure
 
 

@@ -4,8 +4,7 @@ import ast
 
 from midge_host.build import linker, shortener
 from midge_host.common.paths import FIRMWARE
-from tests.support import run_micropython
-from tests.support.commands import board_build
+from tools.kit.processes import board_build, run_micropython
 
 PROGRAM = {
     "app.__init__": "",

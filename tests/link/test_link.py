@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from midge.link.link import Link
 from midge.link.serial import SerialLink
 from tests.link import storms
-from tests.support import run_micropython
+from tools.kit.processes import run_micropython
 from tools.sim.wire import Dice, Pair, Talker, Weather
 
 carriers = pytest.mark.parametrize("udp", [False, True], ids=["serial", "udp"])

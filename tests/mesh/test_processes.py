@@ -5,25 +5,17 @@ from pathlib import Path
 import pytest
 
 from midge_host.settings.passwords import hash_password
-from tests.support import Client, Midge, Mosquitto, free_port, run_micropython, wait_until
+from tools.kit.client import Client
+from tools.kit.processes import Midge, free_port, run_micropython, wait_until
 
 KEY = "a key that is long enough"
 
 
 @pytest.fixture
-def board(keep, tmp_path):
-    def start(name, settings, *flags):
-        (tmp_path / f"{name}.toml").write_text(f'name = "{name}"\n{settings}')
-        port = free_port()
-        store = tmp_path / name
-        sim = keep(
-            Midge("sim", tmp_path / f"{name}.toml", "--port", port, "--store", store, *flags)
-        )
-        sim.wait_for("ready")
-        sim.port = port
-        return sim
-
-    return start
+def board(start):
+    return lambda name, settings, *flags: start(
+        "sim", *flags, settings=f'name = "{name}"\n{settings}', store=name
+    )
 
 
 def calling(port, key=KEY):
@@ -97,9 +89,9 @@ def test_a_wrong_key_is_reported_by_the_parent(board):
 
 
 def test_a_bridge_three_boards_and_two_brokers_lose_nothing_to_kills(
-    board, connect, keep, tmp_path
+    board, connect, start, mosquitto_with, tmp_path
 ):
-    brokers = [keep(Mosquitto(tmp_path / name)) for name in ("north", "south")]
+    brokers = [mosquitto_with(), mosquitto_with()]
     watchers = [connect(broker.port) for broker in brokers]
     for watcher in watchers:
         watcher.subscribe("tank/#", 1)
@@ -109,11 +101,8 @@ def test_a_bridge_three_boards_and_two_brokers_lose_nothing_to_kills(
         "pico": board("pico", "", "--serial", uart),
         "esp": board("esp", calling(port) + wired_to(uart)),
     }
-    (tmp_path / "bridge.toml").write_text(listening(port, "esp") + wired_to(usb))
-    flags = "--port", free_port(), "--store", tmp_path / "bridge"
     upstreams = [word for broker in brokers for word in ("--upstream", broker.url)]
-    bridge = keep(Midge("bridge", tmp_path / "bridge.toml", *flags, *upstreams))
-    bridge.wait_for("ready")
+    bridge = start("bridge", *upstreams, settings=listening(port, "esp") + wired_to(usb))
 
     def readings(watcher, name):
         """Upstream delivery is at least once, so keep each reading's first arrival."""
@@ -152,7 +141,7 @@ def test_links_keep_vpns_apart(board, connect):
     root = board("root", listening(port, "esp") + "".join(tables))
     esp = board("esp", calling(port) + "".join(reversed(tables)))
     clients = {
-        (sim, vpn): connect(sim.port, prepare=lambda c, v=vpn: c.username_pw_set(v, "secret"))
+        (sim, vpn): connect(sim.port, login=(vpn, "secret"))
         for sim in (root, esp)
         for vpn in ("red", "blue")
     }

@@ -7,8 +7,8 @@ from paho.mqtt.packettypes import PacketTypes
 
 from midge_host.settings.passwords import hash_password
 from midge_host.sim import runtimes
-from tests.support import wait_until
-from tests.support.client import properties
+from tools.kit.client import properties
+from tools.kit.processes import wait_until
 
 QUEUE = '[[queues]]\nname = "q"\nfilters = ["job/>"]\n'
 
@@ -227,10 +227,7 @@ def test_rules_and_vpns_cover_every_prefix(start, connect):
         filters = ["#"]
     """)
     owner, limited, guest = (
-        connect(
-            sim.port, name, prepare=lambda paho, name=name: paho.username_pw_set(name, "secret")
-        )
-        for name in ("owner", "limited", "guest")
+        connect(sim.port, name, login=(name, "secret")) for name in ("owner", "limited", "guest")
     )
     owner.publish("private", "owner's", retain=True)
     for text in ("$queue/q", "$get/#", "$latest/#", "$replay/all/#", "$endpoint/mine/#"):

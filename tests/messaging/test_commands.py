@@ -4,8 +4,8 @@ import json
 
 from paho.mqtt.packettypes import PacketTypes
 
-from tests.support import Midge, wait_until
-from tests.support.client import properties
+from tools.kit.client import properties
+from tools.kit.processes import Midge, wait_until
 
 
 def lines(result):

@@ -1,6 +1,6 @@
 """A board's own build of the firmware, a cable and a bridge, with stock clients at both ends."""
 
-from tests.support import wait_until
+from tools.kit.processes import wait_until
 
 
 def test_a_boards_queue_serves_both_ends_of_the_cable(start, connect, midge, tmp_path):

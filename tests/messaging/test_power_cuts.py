@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from midge_host.common.paths import FIRMWARE
-from tests.support.commands import ROOT
+from tools.kit.processes import ROOT
 
 SAFEGUARDS = [
     ("queues.py", "(source, marks) if marks else None", "None", "is there 2 times"),

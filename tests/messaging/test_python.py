@@ -5,8 +5,8 @@ import pytest
 
 from midge.mqtt.session import Session
 from tests.messaging import cases
-from tests.support import run_micropython
 from tools.kit.packets import connect, subscribe
+from tools.kit.processes import run_micropython
 
 CASES = [name for name in vars(cases) if name.startswith("case_")]
 

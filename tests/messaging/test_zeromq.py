@@ -5,7 +5,7 @@ import zmq
 
 from midge_host.common.errors import CommandError
 from midge_host.settings.load import check_settings
-from tests.support import free_port, wait_until
+from tools.kit.processes import free_port, wait_until
 
 
 @pytest.fixture

@@ -76,7 +76,7 @@ class Books:
         """Its client is back, and has been sent all that waited."""
         self.absences.remove(absence)
         gaps = self.recorded["S", absence.name]
-        if not device.had_session:
+        if not device.session_present:
             has_rights = self.now < absence.left_at + WEEK and absence.owed & self.promised
             assert not has_rights, f"{absence.name} lost its session within a week"
             least = absence.owed_in_first_week if absence.owed & self.promised else 0

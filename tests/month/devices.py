@@ -5,10 +5,8 @@ import socket
 import time
 from contextlib import suppress
 
-import paho.mqtt.client as paho
-from paho.mqtt.enums import CallbackAPIVersion
-
 from midge_host.common.waiting import PATIENCE_SECONDS
+from midge_host.sim.client import Recorder
 
 _REDIAL_SECONDS = 0.2
 
@@ -43,38 +41,25 @@ class Network:
         return True
 
 
-class Device:
+class Device(Recorder):
     """An MQTT client. `filters` are subscribed to whenever the broker has no session for it."""
 
     def __init__(
         self, network, port, name, password=None, *, filters=(), qos=1, mqtt5=False,
         persistent=False, in_flight=20, redials=True, has_will=False,
     ):  # fmt: skip
+        super().__init__(name, 5 if mqtt5 else 4, persistent)
         self.name, self.redials = name, redials
-        self.messages = []
-        self.answers = {}  # reason codes, by packet id
         self.unanswered = set()
         self.connections = 0
-        self.is_ready = self.had_session = self.was_refused = False
+        self.is_ready = self.was_refused = False
         self.on_ready = lambda: None
         self._network, self._has_will = network, has_will
         self._filters = [(text, qos) for text in filters]
         self._dials, self._dialled_at = 0, -_REDIAL_SECONDS
-        self.paho = paho.Client(
-            CallbackAPIVersion.VERSION2,
-            name,
-            clean_session=None if mqtt5 else not persistent,
-            protocol=paho.MQTTv5 if mqtt5 else paho.MQTTv311,
-            reconnect_on_failure=False,
-        )
         if password:
             self.paho.username_pw_set("device", password)
         self.paho.max_inflight_messages_set(in_flight)
-        self.paho.on_connect = self._on_connect
-        self.paho.on_subscribe = self._on_subscribe
-        self.paho.on_publish = self._on_publish
-        self.paho.on_disconnect = lambda *_: setattr(self, "is_ready", False)
-        self.paho.on_message = lambda _, __, message: self.messages.append(message)
         self.paho.connect_async("127.0.0.1", port, keepalive=0)  # The board's time jumps.
         network.devices.append(self)
 
@@ -123,7 +108,7 @@ class Device:
         """Return whether all were granted."""
         packet_id = self.paho.subscribe([(text, 1) for text in filters])[1]
         self._network.wait(lambda: packet_id in self.answers, f"a SUBACK for {self.name}")
-        return self.answers.pop(packet_id) < 0x80
+        return not self.answers.pop(packet_id).is_failure
 
     def leave(self):
         """Say goodbye, and wait until the broker has freed its slot."""
@@ -140,25 +125,29 @@ class Device:
         if self.paho.socket():
             self.paho.socket().close()
 
-    def _on_connect(self, _client, _data, flags, reason, _properties):
+    def on_connack(self, flags, reason):
+        super().on_connack(flags, reason)
         self.connections += 1
-        self.had_session, self.was_refused = flags.session_present, reason.is_failure
-        if self._filters and not (self.had_session or self.was_refused):
+        self.was_refused = reason.is_failure
+        if self._filters and not (self.session_present or self.was_refused):
             self.paho.subscribe(self._filters)
-        elif not self.was_refused:
-            self._become_ready()
+        else:
+            self._become_ready_unless_refused()
 
-    def _on_subscribe(self, _client, _data, packet_id, reasons, _properties):
-        self.answers[packet_id] = max(reason.value for reason in reasons)
+    def on_suback(self, packet_id, reasons):
+        super().on_suback(packet_id, reasons)
         if not self.is_ready:
-            self.was_refused = self.answers[packet_id] >= 0x80
-            if not self.was_refused:
-                self._become_ready()
+            self.was_refused = self.answers[packet_id].is_failure
+            self._become_ready_unless_refused()
 
-    def _become_ready(self):
-        self.is_ready = True
-        self.on_ready()
-
-    def _on_publish(self, _client, _data, packet_id, reason, _properties):
-        self.answers[packet_id] = reason.value
+    def on_answer(self, packet_id, reason):
+        super().on_answer(packet_id, reason)
         self.unanswered.discard(packet_id)
+
+    def on_disconnect(self, reason):
+        self.is_ready = False
+
+    def _become_ready_unless_refused(self):
+        if not self.was_refused:
+            self.is_ready = True
+            self.on_ready()

@@ -88,7 +88,7 @@ class Greenhouse:
             meter.finish(but=8)
         meter.finish()
         meter.leave()
-        self.books.promised |= {name for name, packet in sent if meter.answers[packet] < 0x80}
+        self.books.promised |= {name for name, packet in sent if meter.answers[packet].value < 0x80}
 
     def cut_power(self):
         self._cuts += 1

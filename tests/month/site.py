@@ -11,8 +11,8 @@ from midge_host.common.errors import Exit
 from midge_host.sim.board import SimulatedBoard
 from midge_host.sim.cable import PullableCable
 from tests.month.devices import Device, Network
-from tests.support import Midge, Mosquitto, free_port, start_micropython
-from tests.support.umqtt import umqtt_folder
+from tools.kit.processes import Mosquitto, Node, start_micropython
+from tools.kit.umqtt import umqtt_folder
 from tools.unix32 import micropython32
 
 NAME = "greenhouse"
@@ -36,8 +36,8 @@ class Site(ExitStack):
         self._passwords = dict(line.split() for line in lines)
 
         self._mosquitto = self.enter_context(Mosquitto(folder / "mosquitto"))
-        flags = ["--device", cable, "--upstream", self._mosquitto.url, "--port", free_port()]
-        bridge = Midge("bridge", folder / "bridge.toml", *flags, "--store", folder / "bridge")
+        flags = ["--device", cable, "--upstream", self._mosquitto.url]
+        bridge = Node("bridge", folder / "bridge", *flags, settings=folder / "bridge.toml")
         self.bridge = self.enter_context(bridge)
         self.board = SimulatedBoard(
             folder, settings, board=profile, serial=folder / "uart", micropython=micropython32()

@@ -88,7 +88,7 @@ def _abandon(house, name, topics):
 def come_back(house, absence):
     """An absent client returns for all that it is owed, and then ends its session."""
     device = house.site.device(absence.name, persistent=True, redials=False).join()
-    if device.had_session:
+    if device.session_present:
         house.catch_up(device)
     house.see_losses()
     house.books.check_return(absence, device)

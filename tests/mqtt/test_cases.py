@@ -11,7 +11,7 @@ from tests.mqtt import (
     room_cases,
     will_cases,
 )
-from tests.support import run_micropython
+from tools.kit.processes import run_micropython
 from tools.kit.rig import cases_in
 
 MODULES = [

@@ -7,9 +7,9 @@ import pytest
 
 from midge_host.settings.passwords import hash_password
 from midge_host.sim import runtimes
-from tests.support import Midge, Process, free_port, run_micropython, run_midge
-from tests.support.umqtt import umqtt_folder
 from tools.kit import packets
+from tools.kit.processes import Process, free_port, run_micropython, run_midge
+from tools.kit.umqtt import umqtt_folder
 
 
 @pytest.mark.parametrize("version", ["mqttv31", "mqttv311", "mqttv5"])
@@ -47,16 +47,14 @@ def test_a_slow_hash_does_not_stop_the_loop(serve, dial):
         assert ann.exchange() == []
 
 
-def test_passwd_makes_a_hash_that_the_settings_take(keep, connect, tmp_path):
+def test_passwd_makes_a_hash_that_the_settings_take(start, connect):
     line = run_midge("passwd", input="open sesame\n").stdout
     rounds, salt, key = line.split('"')[1].split(":")[1:]
     assert (
         hashlib.pbkdf2_hmac("sha256", b"open sesame", bytes.fromhex(salt), int(rounds)).hex() == key
     )
-    config, port = tmp_path / "midge.toml", free_port()
-    config.write_text(f'[[users]]\nname = "ann"\n{line}')
-    keep(Midge("sim", config, "--port", port, "--store", tmp_path / "store")).wait_for("ready")
-    ann = connect(port, prepare=lambda paho: paho.username_pw_set("ann", "open sesame"))
+    port = start("sim", settings=f'[[users]]\nname = "ann"\n{line}').port
+    ann = connect(port, login=("ann", "open sesame"))
     assert (ann.connack, connect(port).connack) == (0, 0x87)
 
 
@@ -193,7 +191,7 @@ def test_a_long_token_logs_in_and_a_longer_one_is_told_why_not(serve, connect):
     users = [{"name": "ann", "password": hash_password(token, 10)}]
     port = serve(users=users, limits={"buffer_bytes": 1024})
     for password, code in ((token, 0), (token * 20, 0x95)):
-        ann = connect(port, prepare=lambda paho, text=password: paho.username_pw_set("ann", text))
+        ann = connect(port, login=("ann", password))
         assert ann.connack == code
 
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.support import run_micropython
 from tools.fuzz.targets import SEEDS, TARGETS, mutations
+from tools.kit.processes import run_micropython
 
 COUNTS = {"mqtt": 60, "link": 300, "peer": 40, "cbor": 2000, "store": 30, "forgery": 30}
 

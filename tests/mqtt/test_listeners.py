@@ -12,8 +12,9 @@ from websockets.sync.client import connect as open_websocket
 from midge_host.common.errors import CommandError
 from midge_host.settings.load import check_settings
 from midge_host.settings.passwords import hash_password
-from tests.support import Client, Midge, free_port, run_midge
 from tools.kit import packets
+from tools.kit.client import Client
+from tools.kit.processes import Midge, free_port, run_midge
 
 HASH = hash_password("sesame", 10)
 TLS = 'certificate = "server.pem", key = "server.pem"'

@@ -3,16 +3,14 @@
 import pytest
 
 from midge_host.common.waiting import wait_until
-from tests.support import Midge, free_port, run_midge
 from tools.kit import packets
+from tools.kit.processes import run_midge
 from tools.sim.mesh import Mesh
 
 
-def test_a_node_with_every_slot_and_subscription_taken_can_be_examined(keep, connect, tmp_path):
-    port, cable, config = free_port(), tmp_path / "cable", tmp_path / "midge.toml"
-    config.write_text('name = "shed"\n[limits]\nclients = 3\nsubscriptions = 16\n')
-    flags = "--port", port, "--serial", cable, "--store", tmp_path / "store"
-    keep(Midge("sim", config, *flags)).wait_for("ready")
+def test_a_node_with_every_slot_and_subscription_taken_can_be_examined(start, connect, tmp_path):
+    cable, settings = tmp_path / "cable", 'name = "shed"\n[limits]\nclients = 3\nsubscriptions = 16'
+    port = start("sim", "--serial", cable, settings=settings).port
     devices = [connect(port, f"device-{number}", persistent=True) for number in range(3)]
     for device in devices:
         device.subscribe("cmd")
@@ -25,14 +23,11 @@ def test_a_node_with_every_slot_and_subscription_taken_can_be_examined(keep, con
 
 
 def test_a_device_that_dies_with_the_board_goes_offline_upstream(
-    keep, connect, mosquitto, tmp_path
+    start, connect, mosquitto, tmp_path
 ):
-    port, cable = free_port(), tmp_path / "cable"
-    flags = "--port", port, "--serial", cable, "--store", tmp_path / "board"
-    board = keep(Midge("sim", *flags))
-    board.wait_for("ready")
-    far = "--upstream", mosquitto.url, "--port", free_port(), "--store", tmp_path / "bridge"
-    keep(Midge("bridge", "--device", cable, *far))
+    board = start("sim", "--serial", tmp_path / "cable")
+    start("bridge", "--device", tmp_path / "cable", "--upstream", mosquitto.url)
+    port = board.port
     cloud = connect(mosquitto.port)
     cloud.subscribe("+/state")
 
@@ -48,8 +43,7 @@ def test_a_device_that_dies_with_the_board_goes_offline_upstream(
     announce("pump")
     announce("lamp")
     wait_until(lambda: len(states()) == 2, states)
-    board.kill()
-    keep(Midge("sim", *flags)).wait_for("ready")
+    board.power_cycle()
     announce("lamp")
     wait_until(lambda: states() == {"pump/state": b"offline", "lamp/state": b"online"}, states)
     connect(port).publish("last/state", "x")

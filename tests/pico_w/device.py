@@ -3,12 +3,8 @@
 import socket
 import struct
 
-import paho.mqtt.client as paho
-from paho.mqtt.enums import CallbackAPIVersion
-from paho.mqtt.packettypes import PacketTypes
-
+from midge_host.sim.client import Recorder
 from tests.pico_w.site import PORT
-from tests.support.client import properties
 from tools.pico.network import BOARD
 
 _KEEPALIVE_SECONDS = 120  # which paho counts in this computer's time, however slow the emulator
@@ -31,24 +27,19 @@ class Device:
         self._paho = None
 
     def power_on(self):
-        self._unanswered, self._answers = {}, {}
-        five = self.version == 5
-        self._paho = client = paho.Client(
-            CallbackAPIVersion.VERSION2,
-            self.name,
-            clean_session=None if five else False,
-            protocol=paho.MQTTv5 if five else paho.MQTTv311,
-        )
+        recorder = Recorder(self.name, self.version, persistent=True, reconnect=True)
+        recorder.on_connack = self._on_connack
+        recorder.on_disconnect = lambda _: setattr(self, "is_connected", False)
+        recorder.on_suback = lambda _, reasons: self.granted.extend(reasons)
+        self._unanswered, self._answers = {}, recorder.answers
+        self._paho = client = recorder.paho
         client.username_pw_set("device", self._password)
         client.will_set(f"boat/{self.name}/status", "offline", 1, retain=True)
         client.reconnect_delay_set(1, 1)
-        client.on_connect, client.on_publish = self._on_connect, self._on_publish
-        client.on_disconnect = lambda *_: setattr(self, "is_connected", False)
         client.on_message = lambda _, __, each: self.received.add((each.topic, each.payload))
-        client.on_subscribe = lambda _, __, ___, codes, ____: self.granted.extend(codes)
-        expiry = properties(PacketTypes.CONNECT, SessionExpiryInterval=86400)
-        options = {"clean_start": False, "properties": expiry} if five else {}
-        client.connect_async(BOARD, PORT, _KEEPALIVE_SECONDS, self.address, **options)
+        client.connect_async(
+            BOARD, PORT, _KEEPALIVE_SECONDS, self.address, **recorder.session_options
+        )
         client.loop_start()
 
     def power_off(self):
@@ -83,10 +74,7 @@ class Device:
                 self.acknowledged.add(message)
         return len(self._unanswered)
 
-    def _on_connect(self, _client, _data, flags, reason, _properties):
+    def _on_connack(self, flags, reason):
         if not reason.is_failure:
             self.sessions_present.append(flags.session_present)
             self.is_connected = True
-
-    def _on_publish(self, _client, _data, packet_id, reason, _properties):
-        self._answers[packet_id] = reason

@@ -14,8 +14,9 @@ from midge_host.common.boards import load_board
 from midge_host.settings.for_board import for_board
 from midge_host.settings.load import load_settings
 from midge_host.sim import runtimes
-from tests.support import Client, Process, run_midge, wait_until
 from tools.kit import packets
+from tools.kit.client import Client
+from tools.kit.processes import Process, run_midge, wait_until
 from tools.pico import install
 from tools.pico.capture import flows
 from tools.pico.emulator import Pico, flash_image

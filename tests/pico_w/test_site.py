@@ -12,7 +12,8 @@ from paho.mqtt.client import topic_matches_sub
 from tests.boards import bootsel
 from tests.pico_w.device import Device
 from tests.pico_w.site import PATIENCE, Site, initialise
-from tests.support import Client, Midge, Mosquitto, free_port
+from tools.kit.client import Client
+from tools.kit.processes import Mosquitto, Node
 from tools.pico.emulator import BLANK
 from tools.pico.network import HOST
 
@@ -134,8 +135,8 @@ def start_upstream(site, folder):
     mosquitto = site.enter_context(Mosquitto(folder / "mosquitto"))
     subscriber = site.enter_context(Client(mosquitto.port))
     subscriber.subscribe("boat/#")
-    arguments = "--upstream", mosquitto.url, "--port", free_port(), "--store", folder / "pc"
-    bridge = site.enter_context(Midge("bridge", folder / "bridge.toml", *arguments))
+    flags, settings = ["--upstream", mosquitto.url], folder / "bridge.toml"
+    bridge = site.enter_context(Node("bridge", folder / "pc", *flags, settings=settings))
     site.callback(
         lambda: print(
             "--- the bridge", *(x for x in bridge.lines if "subscribed to" not in x), sep="\n"

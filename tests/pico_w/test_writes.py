@@ -6,7 +6,7 @@ from statistics import median
 import pytest
 
 from tests.pico_w.site import PATIENCE
-from tests.support import wait_until
+from tools.kit.processes import wait_until
 
 pytestmark = [pytest.mark.pico_w, pytest.mark.timeout(900)]
 

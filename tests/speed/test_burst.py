@@ -3,8 +3,7 @@ from pathlib import Path
 import pytest
 
 from tests.speed import burst_cases
-from tests.support import free_port, run_micropython
-from tests.support.commands import board_build
+from tools.kit.processes import board_build, free_port, run_micropython
 
 
 def test_the_fast_path_changes_no_result_in_viper():

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from midge.errors import StoreError
 from midge.store.mount import open_medium
-from tests.support import run_micropython, start_micropython, wait_until
 from tools.flash.nor import NorFlash, nor_medium
+from tools.kit.processes import run_micropython, start_micropython, wait_until
 
 ON_LITTLEFS = Path(__file__).with_name("media_on_littlefs.py")
 SIZE = 8 * 4096

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from midge import cbor
 from midge_host.cli.export.store_folder import open_folder
-from tests.support import run_micropython
+from tools.kit.processes import run_micropython
 
 SAMPLE = Path(__file__).with_name("sample_v1")
 FOREVER = b"\xff" * 4

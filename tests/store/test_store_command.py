@@ -10,7 +10,7 @@ from midge import Broker
 from midge.clock import Clock
 from midge.mqtt.session import Session
 from midge_host.cli.commands.store import command
-from tests.support import Midge, free_port, run_midge
+from tools.kit.processes import run_midge
 
 LARGE = "0123456789" * 900
 
@@ -99,10 +99,9 @@ def test_a_loss_is_listed_and_its_record_is_no_backlog(folder):
     assert store("check", folder).stdout == "102 messages are intact\n"
 
 
-def test_a_will_is_counted_but_not_exported(keep, connect, tmp_path):
-    port, folder = free_port(), tmp_path / "store"
-    board = keep(Midge("sim", "--port", port, "--store", folder))
-    board.wait_for("midge: ready")
+def test_a_will_is_counted_but_not_exported(start, connect, tmp_path):
+    board = start("sim")
+    port, folder = board.port, tmp_path / "sim"
     connect(port, prepare=lambda paho: paho.will_set("lamp", "offline")).publish("a", "1", 1, True)
     board.kill()
     facts = json.loads(store("list", folder, "--json").stdout)

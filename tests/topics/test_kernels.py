@@ -5,7 +5,7 @@ import pytest
 
 from midge import kernels
 from midge.mqtt import runs
-from tests.support import run_micropython
+from tools.kit.processes import run_micropython
 
 EDGES = bytes.fromhex("00 23 2b 2f 41 7f 80 8f 90 9f a0 bf c0 c1 c2 df e0 ed ef f0 f4 f5 ff")
 TEXTS = """

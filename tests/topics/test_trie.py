@@ -4,8 +4,8 @@ import pytest
 
 from midge.topics.filters import EITHER, MQTT, SMF, compile_filter, filter_text, is_exact
 from midge.topics.trie import Trie
-from tests.support import run_micropython
 from tests.topics import model
+from tools.kit.processes import run_micropython
 
 HERE = Path(__file__).parent
 DIALECTS = {"mqtt": MQTT, "smf": SMF, "either": EITHER}

@@ -7,11 +7,12 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from statistics import median
 
-from midge_host.sim.processes import Midge, Process, free_port
+from midge_host.sim.processes import Process
 from tools.bench import DEVICE, Figure, cpu_seconds
-from tools.bench.load import RawClient, Workload, load
-from tools.bench.simulated import Simulated, write_settings
+from tools.bench.load import Workload, load
 from tools.bench.site import publish_all, receive_all
+from tools.kit.processes import Node
+from tools.kit.sockets import RawClient
 
 SETTINGS = {
     "store": {"size": 8 << 20},
@@ -19,17 +20,6 @@ SETTINGS = {
 }
 HEAP = 8 << 20
 START = "the whole start, with 2,000 records"
-
-
-class Bridge(Midge):
-    def __init__(self, folder: Path) -> None:
-        self.port = free_port()
-        config = write_settings(folder, SETTINGS)
-        super().__init__("bridge", config, "--port", self.port, "--store", folder / "store")
-
-    def start(self) -> None:
-        super().start()
-        self.wait_for("ready")
 
 
 def scattered_topics(count: int) -> list[bytes]:
@@ -40,7 +30,7 @@ def scattered_topics(count: int) -> list[bytes]:
     return [b"/".join([b"site", *path, b"%d" % number]) for number, path in enumerate(paths)]
 
 
-def jobs(broker: Simulated | Bridge, scale: int) -> dict[str, float]:
+def jobs(broker: Node, scale: int) -> dict[str, float]:
     """Return the µs for each unit of each job."""
     costs = {}
 
@@ -60,7 +50,7 @@ def jobs(broker: Simulated | Bridge, scale: int) -> dict[str, float]:
             for topic in topics[: 200 * scale]:
                 client.subscribe(b"+/" + topic)
         with timed("retain, of 1,000", len(topics)):
-            publish_all(client, [(topic, bytes(100)) for topic in topics], flags=1)
+            publish_all(client, [(topic, bytes(100)) for topic in topics], retain=True)
         with timed("look up a retained topic, of 1,000", 200):
             for topic in topics[:: 5 * scale]:
                 client.subscribe(topic)
@@ -82,8 +72,7 @@ def jobs(broker: Simulated | Bridge, scale: int) -> dict[str, float]:
         with timed("connect, in a storm of 20", 20 * scale):
             for number in range(20 * scale):
                 connect(f"storm-{number}")
-        broker.kill()
-        broker.start()
+        broker.power_cycle()
         costs[START] = cpu_seconds(broker.popen.pid) * 1e6
         with timed("drain a session, of 1,000", 1000 * scale):
             receive_all(connect("absent", persistent=True), 1000 * scale)
@@ -101,10 +90,10 @@ def measure() -> Iterator[Figure]:
     with tempfile.TemporaryDirectory() as scratch:
         folders = (Path(scratch, str(number)) for number in range(100))
 
-        def start(where: str, *flags: object) -> Simulated | Bridge:
+        def start(where: str, *flags: object) -> Node:
             if where == "CPython":
-                return Bridge(next(folders))
-            return Simulated(next(folders), SETTINGS, *flags, heap=HEAP)
+                return Node("bridge", next(folders), settings=SETTINGS)
+            return Node("sim", next(folders), "--heap", HEAP, *flags, settings=SETTINGS)
 
         def run(where: str) -> tuple[dict[str, float], dict[str, float]]:
             with start(where) as small, start(where) as large:

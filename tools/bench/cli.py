@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from tools.bench import Figure, median
-from tools.bench.simulated import Simulated
+from tools.kit.processes import Node
 
 WHERE = "CPython"
 LINES = 1000
@@ -34,7 +34,7 @@ def measure() -> Iterator[Figure]:
 
     with (
         tempfile.TemporaryDirectory() as folder,
-        Simulated(Path(folder), {}, heap=2 << 20) as board,
+        Node("sim", Path(folder, "store"), "--heap", 2 << 20) as board,
     ):
         port = "--port", board.port
         publish = partial(midge, "pub", "tank/level", "73.25", "--retain", *port)

@@ -13,9 +13,9 @@ from midge_host.sim.processes import Mosquitto
 from tools.bench import Figure, cpu_seconds
 from tools.bench.load import Workload, load
 from tools.bench.peers import Amqtt
-from tools.bench.simulated import Simulated
+from tools.kit.processes import Node
 
-Server = Simulated | Mosquitto | Amqtt
+Server = Node | Mosquitto | Amqtt
 
 # Each with its target: Mosquitto's cost divided by ours.
 WORKLOADS = [
@@ -65,9 +65,11 @@ def measure() -> Iterator[Figure]:
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
 
-        def start(name: str, **settings: object) -> Simulated:
+        def start(name: str, **settings: object) -> Node:
             settings.setdefault("limits", LIMITS)
-            return stack.enter_context(Simulated(folder / name, settings, heap=HEAP))
+            return stack.enter_context(
+                Node("sim", folder / name, "--heap", HEAP, settings=settings)
+            )
 
         plain, second, guarded = start("plain"), start("second"), start("guarded", users=[user])
         slow = start("slow", limits={"burst_bytes": 0})

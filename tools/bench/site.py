@@ -11,12 +11,12 @@ from typing import Any
 from midge_host.common.boards import Board
 from midge_host.common.waiting import wait_until
 from midge_host.settings.passwords import hash_password
-from midge_host.sim.processes import Midge, free_port
 from midge_host.sim.simulator import SIMULATOR_BYTES
 from tools.bench import DEVICE
 from tools.bench.frozen import frozen32
-from tools.bench.load import RawClient
-from tools.bench.simulated import Simulated
+from tools.kit import packets
+from tools.kit.processes import Node
+from tools.kit.sockets import RawClient
 from tools.unix32 import micropython32
 
 KINDS = b"temperature", b"humidity", b"battery", b"state", b"power"
@@ -62,7 +62,7 @@ def measured_limits(site: Site, heap: int) -> dict[str, int]:
     with running(site, heap) as board, closing(RawClient(board.port, "a", 5, site.login)) as client:
         client.subscribe(b"probe/answer")
         client.send(client.publication(b"probe/ask", b"limits"))
-        limits: dict[str, int] = json.loads(client.receive()[1])
+        limits: dict[str, int] = json.loads(client.receive().payload)
     return limits
 
 
@@ -84,11 +84,13 @@ def state_topic(number: int) -> bytes:
     return b"home/room%d/device%d/%s" % (number // 40, number // 5, KINDS[number % 5])
 
 
-def publish_all(client: RawClient, messages: list[tuple[bytes, bytes]], flags: int = 0) -> None:
+def publish_all(
+    client: RawClient, messages: list[tuple[bytes, bytes]], retain: bool = False
+) -> None:
     """Publish at QoS 1, a few at a time, and see each acknowledged."""
     for start in range(0, len(messages), 8):
         batch = list(enumerate(messages[start : start + 8], 1))
-        client.send(b"".join(client.publication(*message, n, flags) for n, message in batch))
+        client.send(b"".join(client.publication(*message, n, retain) for n, message in batch))
         for number, _ in batch:
             client.expect_acknowledgement(number)
 
@@ -96,16 +98,16 @@ def publish_all(client: RawClient, messages: list[tuple[bytes, bytes]], flags: i
 def receive_all(client: RawClient, count: int) -> list[tuple[bytes, bytes]]:
     messages = []
     for _ in range(count):
-        topic, payload, acknowledgement = client.receive()
-        client.send(acknowledgement)
-        messages.append((topic, payload))
+        message = client.receive()
+        client.send(message.answer())
+        messages.append((message.topic, message.payload))
     return messages
 
 
 def heap_in_use(client: RawClient) -> int:
     """Ask the probe, through a client that subscribes to its answers and expects nothing else."""
     client.send(client.publication(b"probe/ask", b""))
-    used, counters = json.loads(client.receive()[1])
+    used, counters = json.loads(client.receive().payload)
     if short := [name for name in counters if "memory" in name or name == "heap/short"]:
         raise ConnectionError(f"the broker ran out of heap: {short}")
     return int(used)
@@ -116,23 +118,22 @@ def let_uplink_catch_up(client: RawClient) -> None:
 
     def has_caught_up() -> bool:
         client.send(client.publication(b"probe/ask", b"spooled"))
-        return int(client.receive()[1]) < _SPOOLED_BYTES_MAX
+        return int(client.receive().payload) < _SPOOLED_BYTES_MAX
 
     wait_until(has_caught_up, "the uplink's spool to drain")
 
 
 @contextmanager
-def running(site: Site, heap: int) -> Iterator[Simulated]:
+def running(site: Site, heap: int) -> Iterator[Node]:
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         flags: list[object] = ["--store-size", site.store_bytes, "--app", DEVICE / "probe.py"]
         flags += ["--serial", folder / "cable"] * site.uplink
         flags += ["--micropython", frozen32() if site.frozen else micropython32()]
-        board = Simulated(folder / "board", site.settings, *flags, heap=heap)
+        board = Node("sim", folder / "board", "--heap", heap, *flags, settings=site.settings)
         stack.enter_context(board)
         if site.uplink:
-            flags = ["--device", folder / "cable", "--store", folder / "bridge"]
-            stack.enter_context(Midge("bridge", *flags, "--port", free_port())).wait_for("ready")
+            stack.enter_context(Node("bridge", folder / "bridge", "--device", folder / "cable"))
         try:
             yield board
         except OSError as error:
@@ -157,7 +158,7 @@ def connected(site: Site, port: int) -> Iterator[list[RawClient]]:
         for start in range(0, len(wishes), site.at_once):
             batch = wishes[start : start + site.at_once]
             for client, topic_filter in batch:
-                client.ask_for(topic_filter, 1)
+                client.send(packets.subscribe(client.version, [topic_filter]))
             for client, topic_filter in batch:
                 client.expect_grant(topic_filter, 1)
         yield clients
@@ -165,12 +166,12 @@ def connected(site: Site, port: int) -> Iterator[list[RawClient]]:
 
 def _strain(clients: list[RawClient], size: int) -> None:
     """Have every client hold a packet's worth of the broker's heap, then pass it a large one."""
-    packets = [client.publication(b"strain", bytes(size - 16), 1) for client in clients]
-    for client, packet in zip(clients[1:], packets[1:], strict=True):
+    large = [client.publication(b"strain", bytes(size - 16), 1) for client in clients]
+    for client, packet in zip(clients[1:], large[1:], strict=True):
         client.send(packet[:-1])
     heap_in_use(clients[0])
     publish_all(clients[0], [(b"strain", bytes(32 * 1024))])
-    for client, packet in zip(clients[1:], packets[1:], strict=True):
+    for client, packet in zip(clients[1:], large[1:], strict=True):
         client.send(packet[-1:])
         client.expect_acknowledgement(1)
 
@@ -185,15 +186,17 @@ def exercise(site: Site, heap: int) -> int:
                 absent.subscribe(b"other/%d/#" % number if number else b"log/#", 1)
                 absent.disconnect()
         with connected(site, board.port) as clients:
-            for client, messages, flags in (clients[0], states, 1), (clients[-1], events, 0):
+            for client, messages, retain in (
+                (clients[0], states, True),
+                (clients[-1], events, False),
+            ):
                 for start in range(0, len(messages), _SPURT):
-                    publish_all(client, messages[start : start + _SPURT], flags)
+                    publish_all(client, messages[start : start + _SPURT], retain)
                     let_uplink_catch_up(clients[0])
             used = heap_in_use(clients[0])
             if site.held_bytes:
                 _strain(clients, site.held_bytes)
-        board.kill()
-        board.start()
+        board.power_cycle()
         with connected(site, board.port) as clients:
             clients[0].subscribe(b"home/+/+/+", 1)
             found = receive_all(clients[0], site.retained)

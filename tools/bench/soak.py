@@ -7,8 +7,9 @@ import sys
 from collections.abc import Iterator
 from contextlib import closing
 
-from tools.bench.load import RawClient, Workload, load
+from tools.bench.load import Workload, load
 from tools.bench.site import Site, heap_in_use, publish_all, receive_all, running, state_topic
+from tools.kit.sockets import RawClient
 
 HEAP = 96 << 10
 WORKLOADS = [
@@ -28,7 +29,7 @@ def one_round(port: int, number: int) -> int:
     events = [(b"log/%d" % number, bytes(size)) for size in (64,) * 20 + (5000,)]
     with closing(RawClient(port, f"visitor-{number}", 5)) as visitor:
         visitor.subscribe(b"only/for/%d/#" % number)
-        publish_all(visitor, states, flags=1)
+        publish_all(visitor, states, retain=True)
         publish_all(visitor, events)
     with closing(RawClient(port, "absent", 4, persistent=True)) as absent:
         if receive_all(absent, len(events)) != events:
@@ -48,7 +49,7 @@ def soak(messages: int, samples: int = 10) -> Iterator[tuple[int, int]]:
             while sent < messages * sample // samples:
                 sent += one_round(board.port, rounds)
                 rounds += 1
-            with closing(RawClient(board.port, "probe")) as probe:
+            with closing(RawClient(board.port, "probe", 4)) as probe:
                 probe.subscribe(b"probe/answer")
                 yield sent, heap_in_use(probe)
 

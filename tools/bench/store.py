@@ -12,12 +12,12 @@ from statistics import harmonic_mean
 from midge import Broker
 from midge.message import Message
 from midge.mqtt.session import Session
-from midge_host.sim.processes import Midge, free_port
 from tools.bench import DEVICE, Figure, on_unix_port
-from tools.bench.load import RawClient
 from tools.bench.site import receive_all
 from tools.kit.packets import PUBLISH, Delivery
+from tools.kit.processes import Node
 from tools.kit.rig import Rig, Wire
+from tools.kit.sockets import RawClient
 
 _TOPIC = b"site/greenhouse/temp/001"
 
@@ -56,11 +56,9 @@ def _backlog() -> Iterator[Figure]:
 def _peak_ram(count: int) -> float:
     """Return the most MiB that a bridge holds, from starting on a backlog until that has gone."""
     with tempfile.TemporaryDirectory() as folder:
-        _fill(folder, count)
-        port = free_port()
-        with Midge("bridge", "--store", folder, "--port", port) as bridge:
-            bridge.wait_for("ready", 300)
-            with closing(RawClient(port, "absent", 5, None, True)) as client:
+        _fill(f"{folder}/store", count)
+        with Node("bridge", Path(folder, "store")) as bridge:
+            with closing(RawClient(bridge.port, "absent", 5, None, True)) as client:
                 for _ in range(count // 1000):
                     receive_all(client, 1000)
             status = Path(f"/proc/{bridge.popen.pid}/status").read_text()
