@@ -167,11 +167,11 @@ def normalise(given: "Mapping[str, Any]") -> "Settings":
             settings["ntp"] = wifi["ntp"]
     port = settings.get("ntp", "").partition(":")[2] or "123"
     _require(port.isdigit() and 0 < int(port) < 65536, "ntp", "must be HOST or HOST:PORT")
-    check_access(settings)
+    _check_access(settings)
     return settings  # type: ignore[no-any-return]
 
 
-def check_access(settings: "Mapping[str, Any]") -> None:
+def _check_access(settings: "Mapping[str, Any]") -> None:
     """Raise MidgeError unless the users, the VPNs and whatever names them agree."""
     users, vpns = _names(settings, "users"), _names(settings, "vpns")
     for section in ("users", "listeners", "queues"):
@@ -183,10 +183,10 @@ def check_access(settings: "Mapping[str, Any]") -> None:
                 _check_user(table, place)
             elif section == "listeners" and not (users or table.get("anonymous")):
                 cause = "%s is open to the network; add users, or set anonymous = true"
-                _require(is_loopback(table["host"]), place, cause % table["host"])
+                _require(_is_loopback(table["host"]), place, cause % table["host"])
 
 
-def is_loopback(host: str) -> bool:
+def _is_loopback(host: str) -> bool:
     is_numeric = host.replace(".", "").isdigit()
     return host in ("localhost", "::1") or (is_numeric and host.startswith("127."))
 
@@ -277,7 +277,7 @@ def _fault_in(value: "Any", rule: "Rule") -> str:
 
 
 def is_name(text: str) -> bool:
-    """Return whether a node or a VPN may be called that."""
+    """Return whether a node or a VPN may have that name."""
     for sign in text:
         if not ("a" <= sign <= "z" or "A" <= sign <= "Z" or "0" <= sign <= "9" or sign in "-_."):
             return False

@@ -17,25 +17,24 @@ def main(descriptor: int) -> None:
     """Read the settings from an open file, and serve until SIGINT or SIGTERM."""
     signals = _catch_signals()
     with open(descriptor) as file:
-        settings = json.load(file)
-    application, cable = settings.pop("application"), settings.pop("cable", None)
-    has_clock = settings.pop("has_clock")
-    if "control" in settings:
+        orders = json.load(file)
+    application, cable, has_clock = orders["application"], orders["cable"], orders["has_clock"]
+    if orders["control"]:
         from simulator import clock
 
-        clock.take_over(settings.pop("control"))
+        clock.take_over(orders["control"])
     from midge.errors import MidgeError
 
     failure = SystemExit(1)
     try:
         from midge.launch import open_broker, serve
 
-        broker = open_broker(settings)
+        broker = open_broker(orders["settings"])
         if has_clock:
             import time  # not before now, as it may have been replaced
 
             broker.set_time(int(time.time()))
-        del settings
+        del orders
 
         def stop(events: int) -> None:
             broker.node.hooks.on_close.insert(0, sys.exit)  # out of the application's own loop too

@@ -9,6 +9,7 @@ from midge import Broker
 from midge.clock import Clock
 from midge.forward import stamp
 from midge.message import Message
+from midge.settings import normalise
 from midge_host.cli.client.options import Target
 from midge_host.common.errors import CommandError
 from midge_host.common.paths import DATA
@@ -134,7 +135,8 @@ def test_the_collector_takes_only_whole_reports_under_their_own_name(node):
 
 def test_admin_requests(tmp_path, connect):
     port = free_port()
-    settings = {"store": {"path": str(tmp_path / "store")}, "listeners": [{"port": port}]}
+    store = {"path": str(tmp_path / "store")}
+    settings = normalise({"store": store, "listeners": [{"port": port}]})
     add_local_admin(settings)
     broker = Broker(settings)
     broker.node.hooks.commands["double"] = lambda request: request.get("number", int) * 2
@@ -182,9 +184,8 @@ def test_admin_requests(tmp_path, connect):
 
 
 def test_the_local_admin_is_private_and_opens_no_listener(start, midge, tmp_path):
-    exposed = {"listeners": [{"host": "192.0.2.1"}]}
-    add_local_admin(exposed)
-    assert exposed == {"listeners": [{"host": "192.0.2.1"}]}
+    (tmp_path / "exposed.toml").write_text('listeners = [{ host = "192.0.2.1" }]')
+    assert "open to the network" in run_midge("bridge", tmp_path / "exposed.toml").stderr
 
     sim = start("sim")
     assert (DATA / "admin" / str(sim.port)).stat().st_mode & 0o077 == 0

@@ -22,7 +22,7 @@ from midge_host.bridge.udp import UdpPort
 from midge_host.bridge.usb import UsbFollower
 from midge_host.common.errors import printable
 from midge_host.health.roster import Roster
-from midge_host.settings.for_bridge import broker_settings
+from midge_host.settings.for_bridge import for_bridge
 from midge_host.settings.links import Serial, UdpChildren
 from midge_host.settings.root import Settings
 from midge_host.upstream.connector import Connector
@@ -84,8 +84,8 @@ class Bridge:
             earlier = signal.signal(number, lambda *_: loop.call_soon_threadsafe(self.stop))
             self.on_stop.callback(signal.signal, number, earlier)
 
-        core = broker_settings(settings)
-        self.broker = broker = Broker(core)
+        core = for_bridge(settings)
+        self.broker = broker = Broker(dict(core))
         self.on_stop.callback(broker.close)
         self.node = node = broker.node
         node.log = lambda text: log.warning("%s", text.removeprefix("midge: "))

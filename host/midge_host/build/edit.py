@@ -8,6 +8,7 @@ from typing import Any, Self
 from midge_host.build import esp32, firmware, pools, rp2
 from midge_host.build.image import NoRoomForMachineCode, Refused
 from midge_host.common.boards import Board
+from midge_host.settings import NodeSettings
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Origin:
         return cls(*map(record.__getitem__, names)) if record.keys() >= set(names) else None
 
 
-def digest(board: Board, settings: dict[str, Any], origin: Origin) -> str:
+def digest(board: Board, settings: NodeSettings, origin: Origin) -> str:
     """Name the image that `edit` would make. Only the settings that size the pools count."""
     modules = firmware.frozen_modules(board.architecture)
     tools = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
@@ -36,7 +37,7 @@ def digest(board: Board, settings: dict[str, Any], origin: Origin) -> str:
 
 
 def edit(
-    plain: bytes, board: Board, settings: dict[str, Any], origin: Origin
+    plain: bytes, board: Board, settings: NodeSettings, origin: Origin
 ) -> tuple[bytes, list[str]]:
     """Return the file to install, and sentences for the user on how it has turned out."""
     record = origin.record() | {"DIGEST": digest(board, settings, origin)}
@@ -62,7 +63,7 @@ def edit(
     return rp2.to_uf2(rp2.freeze(program, firmware.frozen_modules("armv6m", record))), notes
 
 
-def _pools(board: Board, settings: dict[str, Any]) -> pools.Pools | None:
+def _pools(board: Board, settings: NodeSettings) -> pools.Pools | None:
     if board.chip == "rp2040" and settings.get("listeners"):
         return pools.Pools.for_clients(settings.get("limits", {}).get("clients"))
     return None

@@ -3,7 +3,6 @@
 import itertools
 import sys
 from dataclasses import replace
-from typing import Any
 
 import click
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn
@@ -12,6 +11,7 @@ from midge_host.common.errors import CommandError
 from midge_host.flashing import plan
 from midge_host.flashing.options import Options, agree
 from midge_host.flashing.repl import Repl
+from midge_host.settings import NodeSettings
 
 _OUR_MAIN = b"# Written by `midge flash`"
 
@@ -30,7 +30,7 @@ def _has_users_main(repl: Repl) -> bool:
 
 
 def prepare(
-    repl: Repl, settings: dict[str, Any], options: Options, architecture: str, is_frozen: bool
+    repl: Repl, settings: NodeSettings, options: Options, architecture: str, is_frozen: bool
 ) -> tuple[plan.Plan, bool]:
     """Return what has to change, and whether main.py will then be ours."""
     present = repl.digests(*plan.MANAGED)

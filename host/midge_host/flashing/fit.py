@@ -1,7 +1,5 @@
 """Judges what a board is too small for, before anything on it has changed."""
 
-from typing import Any
-
 import midge
 from midge_host.common.boards import Board
 from midge_host.common.errors import CommandError
@@ -9,6 +7,7 @@ from midge_host.flashing import images, releases
 from midge_host.flashing.micropython import Chip
 from midge_host.flashing.program import Program
 from midge_host.flashing.repl import Identity
+from midge_host.settings import NodeSettings
 
 _LOADED_HEAP_BYTES = 184 << 10  # for Midge as files and a small site
 _MESSAGING_BYTES = 48 << 10  # its code, and a larger table of names
@@ -27,19 +26,19 @@ def check_version(found: Identity) -> None:
         )
 
 
-def heap_for_files(settings: dict[str, Any]) -> int:
+def heap_for_files(settings: NodeSettings) -> int:
     has_messaging = any(map(settings.get, ("messaging", "queues", "replay")))
     return _LOADED_HEAP_BYTES + _MESSAGING_BYTES * has_messaging
 
 
-def as_files(settings: dict[str, Any], heap_bytes: int) -> dict[str, Any]:
+def as_files(settings: NodeSettings, heap_bytes: int) -> NodeSettings:
     """Return the settings for Midge as files. A heap that they nearly fill gets no fast path."""
     if heap_bytes >= heap_for_files(settings) + _SPARE_HEAP_BYTES:
         return settings
     return settings | {"limits": {"burst_bytes": 0} | settings.get("limits", {})}
 
 
-def check_heap(board: Board, settings: dict[str, Any], heap_bytes: int, why_files: str) -> None:
+def check_heap(board: Board, settings: NodeSettings, heap_bytes: int, why_files: str) -> None:
     """For Midge as files. An ESP32 that is to use Wi-Fi was measured with its radio on."""
     if board.port == "esp32":
         # A radio keeps its memory through a soft reset, and nothing shows whether it was started.
@@ -48,7 +47,7 @@ def check_heap(board: Board, settings: dict[str, Any], heap_bytes: int, why_file
 
 
 def check_program(
-    board: Board, settings: dict[str, Any], program: Program, found: Identity | Chip | None
+    board: Board, settings: NodeSettings, program: Program, found: Identity | Chip | None
 ) -> None:
     """`found` is None for a Pico that waits as a drive, which tells nothing about itself."""
     contents = images.contents(board, program.plain)
@@ -62,7 +61,7 @@ def check_program(
     _check_filesystem(board, program.plain, found)
 
 
-def too_much_for_files(board: Board, settings: dict[str, Any]) -> str:
+def too_much_for_files(board: Board, settings: NodeSettings) -> str:
     """Name what in the settings would have `--stock` refused, if anything."""
     heap_bytes = _plain_heap(board, settings)
     if not heap_bytes or heap_bytes >= heap_for_files(settings):
@@ -70,7 +69,7 @@ def too_much_for_files(board: Board, settings: dict[str, Any]) -> str:
     return "[wifi] and [[listeners]]" if board.port == "esp32" else "messaging, queues and replay"
 
 
-def _plain_heap(board: Board, settings: dict[str, Any]) -> int | None:
+def _plain_heap(board: Board, settings: NodeSettings) -> int | None:
     """Return the heap under the plain image, on those boards where it can be too small."""
     if board.name == "pico-w":
         return _PLAIN_PICO_W_HEAP_BYTES
@@ -99,7 +98,7 @@ def _check_filesystem(board: Board, image: bytes, found: Identity | Chip | None)
         )
 
 
-def _check_files(board: Board, settings: dict[str, Any], heap_bytes: int, why_files: str) -> None:
+def _check_files(board: Board, settings: NodeSettings, heap_bytes: int, why_files: str) -> None:
     needed = heap_for_files(settings)
     if heap_bytes >= needed:
         return

@@ -7,7 +7,6 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import click
 
@@ -20,8 +19,10 @@ from midge_host.flashing.options import Options
 from midge_host.flashing.ports import only_device, usb_ports
 from midge_host.flashing.program import Choice, Keep, Program, choose, obtain
 from midge_host.flashing.repl import Identity, Repl
+from midge_host.settings import NodeSettings
 from midge_host.settings.for_board import addresses, for_board, message_capacity
 from midge_host.settings.load import load_settings
+from midge_host.settings.root import Settings
 
 
 def flash(options: Options) -> None:
@@ -37,7 +38,7 @@ def flash(options: Options) -> None:
     if not micropython.is_boot_drive(Path(device)):
         with Repl(device) as repl:
             if repl.enter():
-                return _flash_running(repl, named, file.for_broker(), options)
+                return _flash_running(repl, named, file, options)
     if not named:
         raise CommandError(
             f"no MicroPython answers on {device}; to install it, say which board this is, "
@@ -46,15 +47,13 @@ def flash(options: Options) -> None:
     _flash_blank(device, named, for_board(file.for_broker(), named), options)
 
 
-def _flash_running(
-    repl: Repl, named: Board | None, settings: dict[str, Any], options: Options
-) -> None:
+def _flash_running(repl: Repl, named: Board | None, file: Settings, options: Options) -> None:
     with _resuming_on_failure(repl):
         found = repl.identity()
         board = _profile(found, named)
         version = ".".join(map(str, found.version))
         click.echo(f"Found {board.a_title} with MicroPython {version} on {printable(repl.device)}.")
-        settings = for_board(settings, board)
+        settings = for_board(file.for_broker(), board)
         options = copying.ask_about_main(repl, options)
         psram = _wants_psram(board, options) or found.has_psram_build
         choice = choose(board, settings, found, options, psram)
@@ -77,7 +76,7 @@ def _flash_running(
 
 
 def _show_replacement(
-    repl: Repl, step: str, choice: Choice, board: Board, settings: dict[str, Any], options: Options
+    repl: Repl, step: str, choice: Choice, board: Board, settings: NodeSettings, options: Options
 ) -> None:
     click.echo(f"Would{'' if choice.is_same_micropython else ', if you agree,'} {step}")
     is_frozen = choice.freezes or (
@@ -87,7 +86,7 @@ def _show_replacement(
     repl.resume()
 
 
-def _flash_blank(device: str, board: Board, settings: dict[str, Any], options: Options) -> None:
+def _flash_blank(device: str, board: Board, settings: NodeSettings, options: Options) -> None:
     is_drive = micropython.is_boot_drive(Path(device))
     if board.port == "rp2" and not is_drive:
         raise CommandError(f"no MicroPython answers on {device}; plug it in again holding BOOTSEL")
@@ -151,7 +150,7 @@ def _resuming_on_failure(repl: Repl) -> Iterator[None]:
 def _install_both(
     loader: installing.Loader,
     board: Board,
-    settings: dict[str, Any],
+    settings: NodeSettings,
     options: Options,
     program: Program,
 ) -> None:
@@ -168,7 +167,7 @@ def _install_both(
             raise CommandError(f"{error.message}. {installing.way_back(board, stock)}") from None
 
 
-def _how_to_install_files(board: Board, settings: dict[str, Any], options: Options) -> str:
+def _how_to_install_files(board: Board, settings: NodeSettings, options: Options) -> str:
     flags = " --firmware FILE" * bool(options.firmware) + " --psram" * options.psram
     too_much = "" if options.psram else fit.too_much_for_files(board, settings)
     first = f"take {too_much} out of the settings and " * bool(too_much)
@@ -176,7 +175,7 @@ def _how_to_install_files(board: Board, settings: dict[str, Any], options: Optio
 
 
 def _install_midge(
-    repl: Repl, board: Board, settings: dict[str, Any], options: Options, why_files: str
+    repl: Repl, board: Board, settings: NodeSettings, options: Options, why_files: str
 ) -> None:
     with _resuming_on_failure(repl):
         found, has_wifi = repl.identity(), "wifi" in settings
@@ -209,14 +208,14 @@ def _install_midge(
         repl.reset()
 
 
-def _cost_of_files(board: Board, settings: dict[str, Any]) -> str:
+def _cost_of_files(board: Board, settings: NodeSettings) -> str:
     left = "fewer subscriptions and topics"
     if board.port == "rp2" and settings.get("listeners"):  # as measured in docs/freezing.md
         left = "only two to four clients, up to three sessions and about 25 subscriptions"
     return f"That takes about 100 KiB more of the heap, which leaves room for {left}."
 
 
-def _confirm(repl: Repl, settings: dict[str, Any]) -> None:
+def _confirm(repl: Repl, settings: NodeSettings) -> None:
     click.echo("Starting the broker. A first start prepares the store, which can take a minute.")
     console = Console(repl.serial)
     ready = console.wait_until_ready()

@@ -5,9 +5,9 @@ On littlefs a file of over 512 bytes takes whole 4 KiB blocks, and a folder coun
 
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 from midge.assemble import FEATURES
+from midge_host.settings import NodeSettings
 
 _ENTRY_POINTS = ("midge.launch", "midge.broker", "midge.local")
 _OFF: tuple[object, ...] = (None, False, [])
@@ -15,7 +15,7 @@ _DOTTED_NAME = re.compile(rb"(midge(?:\.\w+)*)\0")
 
 
 def reachable(
-    package: Mapping[str, bytes], settings: dict[str, Any], application: Iterable[bytes]
+    package: Mapping[str, bytes], settings: NodeSettings, application: Iterable[bytes]
 ) -> dict[str, bytes]:
     """Return that part of package, which holds .mpy files by their paths below lib/."""
     paths = {_name_of(path): path for path in package}
@@ -30,7 +30,7 @@ def reachable(
     return {path: package[path] for name, path in paths.items() if name in found}
 
 
-def _switched_off(settings: dict[str, Any]) -> set[str]:
+def _switched_off(settings: NodeSettings) -> set[str]:
     """Name the modules that the firmware imports only for settings which these do not have."""
     carriers = settings["uplink"]["via"] + settings.get("downlinks", [])
     settings = {"health": True} | settings

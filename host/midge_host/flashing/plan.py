@@ -10,12 +10,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from posixpath import dirname
-from typing import Any
 
 from midge_host.build import firmware
 from midge_host.build.application import compile_application
 from midge_host.common.paths import FIRMWARE
 from midge_host.flashing.modules import reachable
+from midge_host.settings import NodeSettings
 
 MAIN = "/main.py"
 SETTINGS = "/midge.json"
@@ -50,7 +50,7 @@ def application_files(app: Path | None, architecture: str) -> dict[str, bytes]:
 
 
 def package_files(
-    architecture: str, settings: dict[str, Any] | None = None, application: Iterable[bytes] = ()
+    architecture: str, settings: NodeSettings | None = None, application: Iterable[bytes] = ()
 ) -> dict[str, bytes]:
     """Return the modules that these settings and that application can load; without them, all."""
     folder = firmware.build(architecture)
@@ -63,7 +63,7 @@ def package_files(
     return {f"/lib/{path}": code for path, code in package.items()}
 
 
-def start_files(settings: dict[str, Any]) -> dict[str, bytes]:
+def start_files(settings: NodeSettings) -> dict[str, bytes]:
     text = json.dumps(settings, separators=(",", ":"), ensure_ascii=False)
     return {MAIN: (FIRMWARE / "main.py").read_bytes(), SETTINGS: text.encode()}
 

@@ -6,7 +6,6 @@ Nothing here changes the board. The rules are listed in docs/freezing.md.
 import hashlib
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import click
 
@@ -18,6 +17,7 @@ from midge_host.flashing import images, micropython, releases
 from midge_host.flashing.options import Options, agree, can_ask
 from midge_host.flashing.releases import Release
 from midge_host.flashing.repl import Identity
+from midge_host.settings import NodeSettings
 
 _HEAP_TO_SPARE_BYTES = 384 << 10
 
@@ -52,7 +52,7 @@ class Program:
 
 
 def choose(
-    board: Board, settings: dict[str, Any], found: Identity | None, options: Options, psram: bool
+    board: Board, settings: NodeSettings, found: Identity | None, options: Options, psram: bool
 ) -> Choice | Keep:
     """`found` is None if no MicroPython answers. `psram` asks for the build that supports that."""
     if options.firmware:
@@ -90,7 +90,7 @@ def choose(
 
 
 def _users_file(
-    file: Path, board: Board, settings: dict[str, Any], found: Identity | None, options: Options
+    file: Path, board: Board, settings: NodeSettings, found: Identity | None, options: Options
 ) -> Choice | Keep:
     micropython.check_image(board, file)
     sha256 = hashlib.sha256(file.read_bytes()).hexdigest()
@@ -107,7 +107,7 @@ def _users_file(
 
 
 def obtain(
-    choice: Choice, question: str, board: Board, settings: dict[str, Any], options: Options
+    choice: Choice, question: str, board: Board, settings: NodeSettings, options: Options
 ) -> Program | Keep:
     """Ask the question if need be, then fetch and edit the image."""
     try:
@@ -123,7 +123,7 @@ def obtain(
         raise
 
 
-def _build(choice: Choice, board: Board, settings: dict[str, Any]) -> Program:
+def _build(choice: Choice, board: Board, settings: NodeSettings) -> Program:
     source = choice.source
     file = micropython.download(board, source) if isinstance(source, Release) else source
     plain = file.read_bytes()

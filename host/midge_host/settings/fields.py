@@ -5,10 +5,9 @@ never repeats a value that might be secret.
 """
 
 import os
-import re
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     AfterValidator,
@@ -23,6 +22,7 @@ from pydantic import (
 )
 from pydantic_core import PydanticCustomError
 
+from midge.settings import is_name
 from midge.topics.filters import EITHER, compile_filter
 from midge_host.common.sizes import parse_size
 
@@ -62,7 +62,7 @@ def _read_secret(value: object) -> SecretStr:
 
 
 def _check_name(name: str) -> str:
-    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,31}", name):
+    if not is_name(name):
         raise ValueError("use up to 32 letters, digits, '-', '_' or '.', starting with no sign")
     return name
 
@@ -78,6 +78,7 @@ def _resolve_path(path: str, info: ValidationInfo) -> str:
 
 
 Size = Annotated[int, BeforeValidator(parse_size)]
+WhenFull = Literal["skip", "refuse", "drop_oldest"]
 Port = Annotated[int, Field(ge=1, le=65535)]
 Name = Annotated[str, AfterValidator(_check_name)]
 Filter = Annotated[str, AfterValidator(_check_filter)]

@@ -10,6 +10,7 @@ from midge.store.log import HEADER_BYTES
 from midge.store.records import message_size
 from midge_host.common.boards import Board
 from midge_host.common.errors import CommandError
+from midge_host.settings import NodeSettings
 
 _WATCHDOG_SECONDS = 30
 _SEGMENT_BYTES = 4096
@@ -18,7 +19,7 @@ _ESP32_CONSOLE_RING_BYTES = 260  # which overflows silently
 _ACCESS_POINT_ADDRESS = "192.168.4.1"  # on both ports
 
 
-def for_board(settings: dict[str, Any], board: Board) -> dict[str, Any]:
+def for_board(settings: dict[str, Any], board: Board) -> NodeSettings:
     """Return the settings to flash, or refuse what this board cannot do."""
     settings = {"watchdog": _WATCHDOG_SECONDS} | settings
     # The cable is how the command line reaches a board, even one that exports nothing.
@@ -42,14 +43,14 @@ def for_board(settings: dict[str, Any], board: Board) -> dict[str, Any]:
         )
     if wants_network and "wifi" not in settings:
         raise CommandError("listeners and UDP links need a network; add a [wifi] table")
-    return dict(normalise(settings))
+    return normalise(settings)
 
 
-def addresses(settings: dict[str, Any]) -> Iterator[tuple[str, str]]:
+def addresses(settings: NodeSettings) -> Iterator[tuple[str, str]]:
     """Yield each Wi-Fi network of a board, and what clients call the board there."""
     wifi = settings.get("wifi", {})
     if "ssid" in wifi:
-        yield wifi["ssid"], hostname(settings.get("name", "midge")) + ".local"
+        yield wifi["ssid"], hostname(settings["name"]) + ".local"
     if "access_point" in wifi:  # An ESP32 answers mDNS only once it has joined a network.
         yield wifi["access_point"]["ssid"], _ACCESS_POINT_ADDRESS
 

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
+from midge.settings import normalise
 from midge_host.common.errors import CommandError
 from midge_host.common.paths import DATA
+from midge_host.settings import NodeSettings
 from midge_host.settings.health import Web
 from midge_host.settings.links import Serial, Uart
 from midge_host.settings.listeners import Listener
@@ -16,14 +17,8 @@ from midge_host.settings.upstreams import Address, Upstream
 
 DEFAULT_PORT = 1884  # 1883 is likely to be the upstream broker's
 
-# In place of the firmware's defaults, which fit the smallest board.
+# These replace the firmware's defaults, which suit a board.
 _LIMITS = {
-    "clients": 500,
-    "sessions": 10_000,
-    "subscriptions": 100_000,
-    "queues": 1024,
-    "consumers": 4096,
-    "retained": 200_000,
     "packet_bytes": 1 << 20,
     "buffer_bytes": 16 << 10,
     "burst_bytes": 16 << 10,
@@ -85,13 +80,11 @@ def _upstream(url: str, taken: set[str]) -> Upstream:
     return Upstream.model_validate({"url": url, "name": next(n for n in names if n not in taken)})
 
 
-def broker_settings(settings: Settings) -> dict[str, Any]:
+def for_bridge(settings: Settings) -> NodeSettings:
     """Return what the core is given. The bridge serves the links and the other listeners."""
-    core = settings.for_broker()
-    core["role"] = "bridge"
-    core.pop("downlinks", None)
-    core.pop("watchdog", None)
-    core["limits"] = _LIMITS | core.get("limits", {})
-    core["messaging"] = True  # `dead` is a queue
+    given = settings.for_broker()
+    given |= {"role": "bridge", "downlinks": None, "watchdog": None}
+    given["messaging"] = True  # `midge queue` shows the dead letters.
+    core = normalise(given | {"limits": _LIMITS | given.get("limits", {})})
     add_local_admin(core)
     return core

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field, SecretStr
 
-from midge_host.settings.fields import Filter, Name, Port, Secret, Section, Size
+from midge_host.settings.fields import Filter, Name, Port, Secret, Section, Size, WhenFull
 
 UDP_PORT = 1884
 
@@ -69,4 +69,4 @@ class Uplink(Section):
     export: list[Filter] | None = None
     state: list[Filter] | None = None
     quota: Size | None = None
-    when_full: Literal["skip", "refuse", "drop_oldest"] | None = None
+    when_full: WhenFull | None = None

@@ -1,6 +1,5 @@
 """[[listeners]]: where a node accepts MQTT clients."""
 
-from ipaddress import ip_address
 from typing import Self
 
 from pydantic import model_validator
@@ -34,10 +33,3 @@ class Listener(Section):
     def is_plain(self) -> bool:
         """Whether the core can serve it by itself."""
         return not (self.tls or self.websocket)
-
-    @property
-    def is_loopback(self) -> bool:
-        try:
-            return ip_address(self.host).is_loopback
-        except ValueError:
-            return self.host == "localhost"

@@ -12,6 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from midge_host.common.paths import DATA
+from midge_host.settings import NodeSettings
+from midge_host.settings.passwords import hash_password
 
 USER = "local-admin"
 _FOLDER = DATA / "admin"
@@ -19,22 +21,15 @@ _THIS_COMPUTER = ("127.0.0.1", "localhost")
 _EVERY_ADDRESS = "0.0.0.0"
 
 
-def add_local_admin(settings: dict[str, Any]) -> None:
-    """Change a Broker's settings, if they have no users, and leave everyone else's access as is."""
+def add_local_admin(settings: NodeSettings) -> None:
+    """Add the user if there is none. Normalised settings have no listener that this would open."""
     from filelock import FileLock
 
-    from midge_host.settings.health import is_loopback
-    from midge_host.settings.passwords import hash_password
-
-    listeners = [
-        {"host": "127.0.0.1", "port": 1883, **one} for one in settings.get("listeners", ())
-    ]
-    # The broker refuses such a listener for want of users, and must go on doing so.
-    is_refused = any(not (is_loopback(one["host"]) or one.get("anonymous")) for one in listeners)
-    if settings.get("users") or is_refused:
+    listeners = settings["listeners"]
+    if settings.get("users"):
         return
     password = secrets.token_hex(32)
-    with suppress(OSError):  # with no home folder there is no local admin
+    with suppress(OSError):  # With no home folder there is no local admin.
         _FOLDER.mkdir(0o700, parents=True, exist_ok=True)
         # Without the lock, one node could remove the file that another has just written again.
         with FileLock(_FOLDER.with_suffix(".lock")):

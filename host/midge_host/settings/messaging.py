@@ -8,7 +8,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from midge.features.messaging.consumer import address_of
 from midge.topics.filters import check_topic
-from midge_host.settings.fields import Filter, Name, Section, Size
+from midge_host.settings.fields import Filter, Name, Section, Size, WhenFull
 
 
 def _check_queue_name(name: str) -> str:
@@ -40,7 +40,7 @@ class Queue(Section):
         None
     )
     quota: Size | None = None
-    when_full: Literal["skip", "refuse", "drop_oldest"] | None = None
+    when_full: WhenFull | None = None
     last_value: bool | None = None
 
 

@@ -4,7 +4,9 @@ from typing import Any, Self
 
 from pydantic import Field, model_validator
 
-from midge_host.settings.access import User, Vpn, check_access
+from midge.errors import MidgeError
+from midge.settings import normalise
+from midge_host.settings.access import User, Vpn
 from midge_host.settings.fields import Name, Section, Size
 from midge_host.settings.health import Web
 from midge_host.settings.limits import LimitsSection
@@ -44,7 +46,6 @@ class Settings(Section):
 
     @model_validator(mode="after")
     def _check_across_sections(self) -> Self:
-        check_access(self.users or (), self.vpns or (), self.listeners or ())
         for key in ("upstreams", "web", "zeromq"):
             if self.board and getattr(self, key):
                 raise ValueError(f"{key}: only a bridge has this; give it a file of its own")
@@ -53,7 +54,17 @@ class Settings(Section):
         names = [upstream.name for upstream in self.upstreams]
         if len(set(names)) < len(names):
             raise ValueError("give each of the [[upstreams]] a name of its own")
+        self._check_as_a_node_would()
         return self
+
+    def _check_as_a_node_would(self) -> None:
+        """The links are left out, as a board's profile has yet to give them their pins."""
+        secure = {"__all__": {"tls", "websocket"}}
+        left_out = dict.fromkeys([*_HOST_ONLY, "uplink", "downlinks"], True) | {"listeners": secure}
+        try:
+            normalise(self.model_dump(mode="json", exclude_none=True, exclude=left_out))
+        except MidgeError as error:
+            raise ValueError(str(error)) from None
 
     def for_broker(self) -> dict[str, Any]:
         """Return the plain dictionary that Broker takes. It holds the secrets in the clear."""

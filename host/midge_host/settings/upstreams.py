@@ -6,7 +6,7 @@ from urllib.parse import unquote, urlsplit
 
 from pydantic import AfterValidator, Field, PlainValidator, model_validator
 
-from midge_host.settings.fields import Filter, LocalPath, Name, Secret, Section, Size
+from midge_host.settings.fields import Filter, LocalPath, Name, Secret, Section, Size, WhenFull
 
 _DEFAULT_PORTS = {"mqtt": 1883, "mqtts": 8883, "ws": 80, "wss": 443}
 
@@ -84,7 +84,7 @@ class Upstream(Section):
 
     window: int = Field(100, ge=1, le=1000)
     quota: Size | None = None
-    when_full: Literal["skip", "refuse", "drop_oldest"] = "skip"
+    when_full: WhenFull = "skip"
 
     @property
     def addresses(self) -> list[Address]:

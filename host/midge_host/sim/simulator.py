@@ -11,14 +11,15 @@ import tempfile
 import tty
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from midge_host.build import firmware
 from midge_host.build.application import compile_application
-from midge_host.common.boards import Board, load_board
+from midge_host.common.boards import load_board
 from midge_host.common.cache import cached
 from midge_host.common.errors import CommandError
-from midge_host.common.paths import DATA
+from midge_host.settings import NodeSettings
+from midge_host.settings.for_simulator import for_simulator
 from midge_host.settings.load import load_settings
 from midge_host.settings.local_admin import add_local_admin
 from midge_host.sim import runtimes
@@ -30,7 +31,6 @@ _ROOMY_HEAP_BYTES = 8 << 20
 SIMULATOR_BYTES = 2 << 10
 _ROM_BYTES = 26 << 10
 _LEAST_HEAP_BYTES = 16 << 10
-_CODE_BYTES = 360 << 10  # of a board's filesystem, which the firmware's files take
 _DESCRIBE = (
     "import sys; print(sys.implementation._mpy, sys.maxsize, *sys.implementation.version[:2])"
 )
@@ -75,19 +75,25 @@ def simulate(options: Options) -> NoReturn:
     if fakes and fakes.is_dir():
         search_path.insert(0, fakes.absolute())
 
-    settings = file.for_broker()
-    settings["application"] = str(_application(options.app, architecture) if options.app else "")
+    settings = for_simulator(file, options.config, board)
+    _apply_flags(settings, options)
     if not (options.config or heap):
         settings["messaging"] = True  # There is room, and it stores nothing until it is asked to.
-    if options.control:
-        settings["control"] = str(options.control)
-    settings = _adapt(settings, options, board, is_for_a_board=bool(file.board))
     if not heap:  # A board would not pay the heap for this user.
         add_local_admin(settings)
+    has_ntp = bool(file.wifi and file.wifi.ntp)
+    orders = {
+        "settings": settings,
+        "application": str(_application(options.app, architecture) if options.app else ""),
+        "control": options.control and str(options.control),
+        "cable": options.serial and str(options.serial.absolute()),
+        # This computer's clock stands in for NTP, and dates a broker that imitates no board.
+        "has_clock": has_ntp or not (board or "uplink" in settings),
+    }
 
     # An open, nameless file: the settings hold secrets, and a command line is public.
     with tempfile.TemporaryFile("w+") as handover:
-        json.dump(settings, handover, ensure_ascii=False)
+        json.dump(orders, handover, ensure_ascii=False)
         handover.seek(0)
         os.set_inheritable(handover.fileno(), True)
         program = f"from simulator.run import main; main({handover.fileno()})"
@@ -124,57 +130,19 @@ def _application(app: Path, architecture: str) -> Path:
     return cached(f"applications/{hashlib.sha256(repr(modules).encode()).hexdigest()[:24]}", write)
 
 
-def _adapt(
-    settings: dict[str, Any], options: Options, board: Board | None, is_for_a_board: bool
-) -> dict[str, Any]:
-    """Apply the flags, and put something of this computer's in place of a board's hardware."""
-    # This computer's clock stands in for NTP, and dates a broker that imitates no board.
-    settings["has_clock"] = "ntp" in settings.get("wifi", {}) or not (
-        board or options.serial or "uplink" in settings
-    )
-    for key in ("wifi", "ntp", "watchdog"):
-        settings.pop(key, None)
-    settings.setdefault("name", "sim")
-
-    listeners = settings["listeners"] = settings.get("listeners") or [{"port": 1883}]
+def _apply_flags(settings: NodeSettings, options: Options) -> None:
+    store = settings["store"]
     if options.port:
-        listeners[0]["port"] = options.port
-    for listener in listeners:
-        # A board's address is on the board's network. Trying it out must not open this computer.
-        if is_for_a_board or "host" not in listener:
-            listener["host"] = "127.0.0.1"
-
-    store = settings.setdefault("store", {})
+        settings["listeners"][0]["port"] = options.port
     if options.store:
         store["path"] = str(options.store.absolute())
-    elif options.config and "path" in store and not is_for_a_board:
-        store["path"] = str(options.config.absolute().parent / Path(store["path"]).expanduser())
-    else:
-        store["path"] = str(DATA / "sim" / settings["name"])
     if options.store_size:
         store["size"] = options.store_size
-    elif board:
-        free = board.flash.filesystem_bytes - _CODE_BYTES * (not board.frozen)
-        store.setdefault("size", free * 3 // 4)
     if not Path(store["path"]).exists():
         Path(store["path"]).mkdir(0o700, parents=True)
-
-    if "downlinks" in settings:
-        settings["downlinks"] = _without_pins(settings["downlinks"])
-    if "uplink" in settings or options.serial:
-        uplink = settings.setdefault("uplink", {"via": []})
-        uplink["via"] = _without_pins(uplink["via"])
-        if options.serial:
-            settings["cable"] = str(options.serial.absolute())
-            uplink["via"].insert(0, {"type": "serial", "device": _open_cable(options.serial)})
-    if board and board.has_wifi:  # This computer has sockets for many more.
-        limits = settings.setdefault("limits", {})
-        limits["clients"] = min(limits.get("clients", board.clients), board.clients)
-    return settings
-
-
-def _without_pins(carriers: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    return [carrier for carrier in carriers if carrier["type"] not in ("console", "uart")]
+    if options.serial:
+        cable = {"type": "serial", "device": _open_cable(options.serial)}
+        settings.setdefault("uplink", {"via": []})["via"].insert(0, cable)
 
 
 def _open_cable(link: Path) -> int:

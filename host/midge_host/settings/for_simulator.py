@@ -1,0 +1,37 @@
+"""Puts something of this computer's in place of the hardware that a board's settings name."""
+
+from pathlib import Path
+
+from midge.settings import normalise
+from midge_host.common.boards import Board
+from midge_host.common.paths import DATA
+from midge_host.settings import NodeSettings
+from midge_host.settings.root import Settings
+
+_CODE_BYTES = 360 << 10  # of a board's filesystem, which the firmware's files take
+_PINS = ("console", "uart")
+
+
+def for_simulator(file: Settings, config: Path | None, board: Board | None) -> NodeSettings:
+    """Return the settings of a file, whose path is config, for a simulation of that board."""
+    given = file.for_broker()
+    given |= {"name": file.name or "sim", "wifi": None, "watchdog": None}
+    for table, key in ((given, "downlinks"), (given.get("uplink", {}), "via")):
+        if key in table:
+            table[key] = [carrier for carrier in table[key] if carrier["type"] not in _PINS]
+    settings = normalise(given | {"listeners": given.get("listeners") or [{}]})
+    # A board's address is on the board's network. Trying it out must not open this computer.
+    for listener in settings["listeners"] if file.board else ():
+        listener["host"] = "127.0.0.1"
+
+    store, limits = settings["store"], settings["limits"]
+    if config and "path" in store and not file.board:
+        store["path"] = str(config.absolute().parent / Path(store["path"]).expanduser())
+    else:
+        store["path"] = str(DATA / "sim" / settings["name"])
+    if board:
+        free = board.flash.filesystem_bytes - _CODE_BYTES * (not board.frozen)
+        store.setdefault("size", free * 3 // 4)
+    if board and board.has_wifi:  # This computer has sockets for many more.
+        limits["clients"] = min(limits.get("clients", board.clients), board.clients)
+    return settings
