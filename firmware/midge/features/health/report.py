@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from midge.core.node import Node
     from midge.core.router import Router
     from midge.features.health.figures import Figures
+    from midge.forward.forwarder import Forwarder
     from midge.mqtt.server import Server
     from midge.store.backlog import Backlog
 
@@ -141,8 +142,7 @@ def _describe_node(server: "Server", heap: object, delay_ms: int, lost: int) -> 
     node = server.node
     store, monitor = node.store, node.monitor
     used = store.used_bytes()
-    neighbours: list[Any] = node.router.neighbours
-    spools = [neighbour.backlog for neighbour in neighbours if neighbour.export]
+    spools = [neighbour.backlog for neighbour in _neighbours(node) if neighbour.export]
     room = min([store.backlog_bytes_max() - used] + [b.quota - b.size for b in spools])
     return {
         "name": node.name,
@@ -185,7 +185,7 @@ def _rows(node: "Node", losses: "list[dict[str, Any]]") -> "Iterator[tuple[str, 
         loss = losses.pop(0)
         loss["name"] = loss["name"][:_NAME_CHARACTERS]
         yield "losses", "", loss
-    for neighbour in list(router.neighbours):
+    for neighbour in _neighbours(node):
         if _is_link(neighbour):
             yield "links", "", _describe_link(neighbour)
     for name in list(monitor.counters):
@@ -260,17 +260,20 @@ def _age(node: "Node", backlog: "Backlog") -> "int | None":
     return None
 
 
-def _is_link(neighbour: "Any") -> bool:
+def _neighbours(node: "Node") -> "list[Forwarder]":
+    return node.router.neighbours[:]  # type: ignore[return-value]  # Each is a Forwarder.
+
+
+def _is_link(neighbour: "Forwarder") -> bool:
     """An uplink that exports nothing is only the console, and is not missed while it is down."""
     kind = neighbour.backlog.kind
     return bool(kind == DOWNLINK or (kind == UPLINK and (neighbour.export or neighbour.online)))
 
 
-def _describe_link(neighbour: "Any") -> "dict[str, object]":
+def _describe_link(neighbour: "Forwarder") -> "dict[str, object]":
     name, kind = neighbour.peer_name or neighbour.backlog.name, neighbour.backlog.kind
     described = {"name": name.decode(), "kind": kind.decode(), "up": neighbour.online}
-    if neighbour.online:
-        link = neighbour.link
+    if neighbour.online and (link := neighbour.link):
         described["round_trip_ms"] = link.round_trip_ms
         described["frames"] = link.frames_sent
         described["resent"] = link.frames_resent
