@@ -4,9 +4,8 @@ import time
 
 from midge.clock import Clock
 from midge.compat import ON_MICROPYTHON, TYPE_CHECKING, const
-from midge.core.kinds import find_unclaimed
 from midge.core.node import Node
-from midge.core.unclaimed import adopt, forget
+from midge.core.unclaimed import adopt, find_unclaimed, forget
 from midge.errors import MidgeError
 from midge.io.loop import Loop
 from midge.limits import Limits

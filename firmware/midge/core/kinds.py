@@ -5,11 +5,7 @@ node running. At start-up the module takes its recovered backlogs from node.back
 Stores and released boards have these letters, so a letter never changes.
 """
 
-from midge.compat import TYPE_CHECKING, const
-
-if TYPE_CHECKING:
-    from midge.core.router import Router
-    from midge.store.backlog import Backlog
+from midge.compat import const
 
 _RESERVED = const(b"-*CIT")  # Health reports use these for links and losses that have no backlog.
 
@@ -28,15 +24,6 @@ def declare(letter: bytes, word: str, has_destinations: bool = True) -> bytes:
 def has_destinations(letter: bytes) -> bool:
     """A kind that no loaded module declares is taken to have them, so its messages are shown."""
     return letter not in KINDS or KINDS[letter][1]
-
-
-def find_unclaimed(router: "Router") -> "list[Backlog]":
-    """Return the recovered backlogs that should have a destination, and have none."""
-    return [
-        backlog
-        for backlog in router.store.catalog.backlogs.values()
-        if has_destinations(backlog.kind) and backlog.id not in router.destinations
-    ]
 
 
 # These are declared here because modules other than their owners need them too.

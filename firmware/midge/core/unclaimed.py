@@ -6,6 +6,7 @@ is back or an administrator drops it. It takes no new messages, and those it mis
 
 from midge.compat import TYPE_CHECKING
 from midge.core.destination import Destination
+from midge.core.kinds import has_destinations
 from midge.errors import MidgeError, StoreError
 
 if TYPE_CHECKING:
@@ -24,6 +25,12 @@ class Unclaimed(Destination):
     def pick(self, message: "Message", options: int, origin: object) -> None:
         if message.qos and options & 3:
             self.router.losses.note(self.backlog.kind, self.backlog.name, 1, True)
+
+
+def find_unclaimed(router: "Router") -> "list[Backlog]":
+    """Return the recovered backlogs that should have a destination, and have none."""
+    backlogs, claimed = router.store.catalog.backlogs.values(), router.destinations
+    return [each for each in backlogs if has_destinations(each.kind) and each.id not in claimed]
 
 
 def adopt(router: "Router", backlog: "Backlog") -> None:
