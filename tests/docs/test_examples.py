@@ -9,6 +9,7 @@ import subprocess
 import sys
 import textwrap
 import tomllib
+from collections import defaultdict
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from itertools import pairwise, takewhile
@@ -23,7 +24,8 @@ from midge_host.sim import runtimes
 from tools.kit.processes import Node, free_port
 
 ROOT = Path(__file__).parents[2]
-PAGES = sorted([*ROOT.glob("README.md"), *ROOT.glob("docs/*.md")])
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
+GUIDES = sorted(ROOT.glob("docs/guides/*.md"))
 FENCE = re.compile(r"^( *)```([^\n]*)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
 OPERATORS = ("|", "||", "&", "&&", ";", "<", "<<", ">", ">>")
 SECRET = "0123456789abcdef" * 2
@@ -36,6 +38,12 @@ class Block:
     kind: str
     text: str
     following: "Block | None" = None
+
+    def __post_init__(self):
+        language, _, rest = self.kind.partition(" ")
+        self.file = rest if "." in rest else None
+        if self.file:
+            self.kind = language
 
     def __str__(self):
         return f"{self.page.name}:{self.line}"
@@ -60,17 +68,20 @@ def each(*kinds):
 
 
 def variables_of(text):
-    return dict.fromkeys(re.findall(r'env *= *"(\w+)"', text), SECRET)
+    return {name: SECRET + name for name in re.findall(r'env *= *"(\w+)"', text)}
+
+
+def is_shown(actual, expected):
+    """Whether a line of output is the expected one, in which `...` stands for anything."""
+    pattern = ".*".join(map(re.escape, " ".join(expected.split()).split("...")))
+    return re.fullmatch(pattern, " ".join(actual.split())) is not None
 
 
 def assert_shows(output, expected, where):
-    """Each expected line must be in the output, in order. `...` stands for anything."""
+    """Each expected line must be in the output, in order."""
     remaining = iter(output.splitlines())
     for line in filter(str.strip, expected.splitlines()):
-        pattern = ".*".join(map(re.escape, " ".join(line.split()).split("...")))
-        found = pattern == ".*" or any(
-            re.fullmatch(pattern, " ".join(actual.split())) for actual in remaining
-        )
+        found = line.strip() == "..." or any(is_shown(actual, line) for actual in remaining)
         assert found, f"{where}: expected {line!r} in:\n{output}"
 
 
@@ -145,16 +156,69 @@ def test_the_checks_can_fail():
 
 
 class Terminal:
-    """Runs a page's commands in bash, in one folder. What is still running ends with it."""
+    """Runs a page's commands in bash, in one folder. What is still running ends with it.
 
-    def __init__(self, folder, environment, stack):
-        self._folder, self._environment, self._stack = folder, environment, stack
+    Each command has a shell of its own, so the terminal keeps the variables and the jobs.
+    """
 
-    def enter(self, command, expected, where):
+    def __init__(self, folder, stack, **variables):
+        tools = [Path(sys.executable).parent]
+        tools += [runtimes.mosquitto(name).parent for name in ("mosquitto", "mosquitto_pub")]
+        self.environment = {k: v for k, v in os.environ.items() if not k.startswith("MIDGE_")}
+        self.environment |= variables | {"XDG_DATA_HOME": str(folder / "data")}
+        self.environment["PATH"] = os.pathsep.join([*map(str, tools), os.environ["PATH"]])
+        self._folder, self._stack, self._jobs = folder, stack, []
+
+    def follow(self, transcript, where):
+        for step in re.split(r"^\$ ", transcript.replace("\\\n", ""), flags=re.MULTILINE)[1:]:
+            command, expected = step.split("\n", 1)
+            if command.startswith("export "):
+                self._export(command)
+            elif command.startswith("kill "):
+                self._kill(command)
+            elif command.endswith(" &"):
+                self._start_job(command.removesuffix(" &"), expected.strip(), where)
+            else:
+                self._run(command, expected, where)
+
+    def _run(self, command, expected, where):
+        process = self._start(command)
+        output = process.communicate(timeout=60)[0]
+        may_fail = expected.startswith("midge: ")
+        assert may_fail or process.returncode == 0, f"{where}: {command}\n{output}"
+        assert_shows(output, expected, where)
+
+    def _export(self, command):
+        listing = self._start(f"{command} && env -0").communicate(timeout=60)[0]
+        self.environment = dict(entry.split("=", 1) for entry in listing.split("\0")[:-1])
+
+    def _start_job(self, command, expected, where):
+        """Start a background job, and wait until it has printed the expected line."""
+        self._jobs.append(self._start(command))
+        output = ""
+        for line in self._jobs[-1].stdout if expected else ():
+            output += line
+            if is_shown(line, expected):
+                break
+        assert_shows(output, expected, where)
+
+    def _kill(self, command):
+        number, count = {
+            "kill %%": (signal.SIGTERM, 1),
+            "kill -9 %%": (signal.SIGKILL, 1),
+            "kill $(jobs -p)": (signal.SIGTERM, len(self._jobs)),
+        }[command]
+        for _ in range(count):
+            job = self._jobs.pop()
+            assert job.poll() is None, f"{job.args[-1]} has ended:\n{job.stdout.read()}"
+            os.killpg(job.pid, number)
+            job.communicate(timeout=60)
+
+    def _start(self, command):
         process = subprocess.Popen(
-            ["bash", "-o", "pipefail", "-c", command.removesuffix(" &")],
+            ["bash", "-o", "pipefail", "-c", command],
             cwd=self._folder,
-            env=self._environment,
+            env=self.environment,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -163,11 +227,7 @@ class Terminal:
         )
         self._stack.enter_context(process)
         self._stack.callback(self._end, process)
-        if not command.endswith(" &"):
-            output = process.communicate(timeout=60)[0]
-            may_fail = expected.startswith("midge: ")
-            assert may_fail or process.returncode == 0, f"{where}: {command}\n{output}"
-            assert_shows(output, expected, where)
+        return process
 
     @staticmethod
     def _end(process):
@@ -178,24 +238,35 @@ class Terminal:
 
 @pytest.mark.parametrize(
     "page",
-    sorted({block.page for block in BLOCKS if block.kind == "console"}),
-    ids=lambda p: p.name,
+    sorted({block.page for block in BLOCKS if block.kind == "console"} - {*GUIDES}),
+    ids=lambda page: page.name,
 )
 def test_transcripts_run(page, keep, tmp_path):
     blocks = [block for block in BLOCKS if block.page == page]
     settings = "\n".join(block.text for block in blocks if block.kind == "toml run")
     config, port = tmp_path / "settings-of-the-page.toml", free_port()
     config.write_text(settings)
-    tools = [Path(sys.executable).parent, runtimes.mosquitto("mosquitto_pub").parent]
-    environment = {name: value for name, value in os.environ.items() if name[:6] != "MIDGE_"}
-    environment |= variables_of(settings) | {"MIDGE_PORT": str(port)}
-    environment["PATH"] = os.pathsep.join([*map(str, tools), os.environ["PATH"]])
-    keep(Node("sim", tmp_path / "midge-store", settings=config, port=port, env=environment))
-    terminal = Terminal(tmp_path, environment, keep(ExitStack()))
+    terminal = Terminal(tmp_path, keep(ExitStack()), MIDGE_PORT=str(port), **variables_of(settings))
+    keep(
+        Node("sim", tmp_path / "midge-store", settings=config, port=port, env=terminal.environment)
+    )
     for block in blocks:
         if block.kind == "console":
-            for step in re.split(r"^\$ ", block.text.replace("\\\n", ""), flags=re.MULTILINE)[1:]:
-                terminal.enter(*step.split("\n", 1), block)
+            terminal.follow(block.text, block)
+
+
+@pytest.mark.parametrize("page", GUIDES, ids=lambda page: page.name)
+def test_a_guide_can_be_followed(page, keep, tmp_path):
+    """A reader saves each named file and types each command. Only the ports are changed."""
+    terminal, ports = Terminal(tmp_path, keep(ExitStack())), defaultdict(free_port)
+    for block in (block for block in BLOCKS if block.page == page):
+        text = re.sub(r"\b18[89]\d\b", lambda port: str(ports[port[0]]), block.text)
+        if block.file:
+            (tmp_path / block.file).parent.mkdir(exist_ok=True)
+            (tmp_path / block.file).write_text(text)
+        elif block.kind == "console":
+            terminal.follow(text, block)
+    assert ports, "the guide starts no node"
 
 
 def anchors_of(page):
@@ -210,3 +281,19 @@ def test_links_lead_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists(), link
         assert not anchor or anchor in anchors_of(target), link
+
+
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page for page in PAGES if f"({page.relative_to(ROOT)})" not in readme] == [
+        ROOT / "README.md"
+    ]
+
+
+def test_the_pages_that_the_source_names_exist():
+    sources = [
+        path for top in ("firmware", "host", "tools") for path in ROOT.glob(f"{top}/**/*.py")
+    ]
+    named = {name for path in sources for name in re.findall(r"docs/\S+\.md", path.read_text())}
+    assert named
+    assert [name for name in named if not (ROOT / name).exists()] == []
