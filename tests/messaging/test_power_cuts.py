@@ -11,7 +11,7 @@ from midge_host.common.paths import FIRMWARE
 from tools.kit.processes import ROOT
 
 SAFEGUARDS = [
-    ("queues.py", "(source, marks) if marks else None", "None", "is there 2 times"),
+    ("queue.py", "address, (backlog, marks))", "address)", "is there 2 times"),
     ("queue.py", "self.router.store.commit()", "pass", "seems new|too often"),
     (
         "replay_log.py",
@@ -25,7 +25,7 @@ SAFEGUARDS = [
 @pytest.mark.parametrize(("file", "safeguard", "instead", "complaint"), SAFEGUARDS)
 def test_the_sweep_notices_a_missing_safeguard(tmp_path, file, safeguard, instead, complaint):
     shutil.copytree(FIRMWARE / "midge", tmp_path / "midge")
-    path = tmp_path / "midge" / "messaging" / file
+    path = tmp_path / "midge" / "features" / "messaging" / file
     assert safeguard in path.read_text()
     path.write_text(path.read_text().replace(safeguard, instead))
     failure = subprocess.run(
