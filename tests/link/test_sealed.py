@@ -93,6 +93,21 @@ def test_a_recorded_session_does_not_open_a_restarted_parent():
     assert not restarted.line.session and not restarted.listener.heard
 
 
+def test_a_child_knocks_again_if_its_parent_had_no_heap_for_the_session():
+    class FullTable(dict):
+        def __setitem__(self, *_):
+            raise MemoryError
+
+    site = Site()
+    site.board._by_session = FullTable()
+    site.child = Caller(b"shed", KEYS["shed"], site.up.append)
+    with pytest.raises(MemoryError):
+        site.run(200)
+    site.board._by_session = {}
+    site.run(5000)
+    assert site.child.up and site.line.up
+
+
 def test_a_board_may_change_its_address():
     site = Site()
     site.address = "second"

@@ -76,7 +76,11 @@ class Switchboard:
         nonces = knock[1 : 1 + NONCE_BYTES] + line.nonce
         if knock[1:_NAME_AT] == nonces:  # The knock answers our challenge, so it is no recording.
             self._by_session.pop(line.session, None)
-            line.start_session(nonces, False)
-            self._by_session[line.session] = line
+            try:
+                line.start_session(nonces, False)
+                self._by_session[line.session] = line
+            except MemoryError:  # A child that hears its parent never knocks again, so fall silent.
+                line.session = b""
+                raise
         else:
             self._sendto(sign(line.handshake, bytes((CHALLENGE,)) + nonces), address)
