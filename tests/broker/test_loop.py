@@ -42,7 +42,7 @@ def test_a_short_datagram_is_read_when_the_heap_has_no_gap_for_a_long_one(tmp_pa
 
         broker = Broker({"store": {"path": sys.argv[2], "size": 65536}})
         address = socket.getaddrinfo("127.0.0.1", int(sys.argv[1]))[0][-1]
-        sock = udp._Socket(broker.node, broker.loop, address)
+        sock = udp._Socket(broker.node, broker.loop, None, address)
         sock.receive = lambda datagram, *_: print(datagram)
         sock.sendto(b"short", address)
         broker.loop.wait(1000)

@@ -24,7 +24,7 @@ def allocating_lines(code):
 
 @contextmanager
 def failing_once(chance, tried):
-    """Fail at one line of mesh/ or link/, preferring those that have failed least."""
+    """Fail at one line of mesh/, forward/ or link/, preferring those that have failed least."""
 
     def on_line(frame, event, _):
         place = frame.f_code, frame.f_lineno
@@ -36,7 +36,7 @@ def failing_once(chance, tried):
 
     def on_call(frame, *_):
         code = frame.f_code
-        is_ours = "midge/mesh/" in code.co_filename or "midge/link/" in code.co_filename
+        is_ours = any(f"midge/{part}/" in code.co_filename for part in ("mesh", "forward", "link"))
         return on_line if is_ours and code.co_name not in HEAPLESS else None
 
     sys.settrace(on_call)
@@ -67,7 +67,8 @@ def make_fail(site, chance, tried, is_on):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_nothing_acknowledged_is_lost_or_repeated(seed):
+def test_nothing_acknowledged_is_lost_or_repeated(seed, monkeypatch):
+    monkeypatch.setattr("os.urandom", random.Random(seed).randbytes)
     chance, tried, is_on, mesh = random.Random(seed), Counter(), [True], Mesh(seed)
     sites = root, esp, pico = [mesh.add(name) for name in ("root", "esp", "pico")]
     mesh.join(esp, root, udp=True)

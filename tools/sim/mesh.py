@@ -51,8 +51,7 @@ class Inbox(Subscriber):
     def send(self, message: Message, options: int, held: bool = False) -> bool:
         if not held or (message.boot, message.seq) not in self._taken:
             self._taken.add((message.boot, message.seq))
-            if message.first_chunk:
-                message.payload = self.router.store.payload(message)
+            message.payload = self.router.store.payload(message)
             self.received.append(message.own())
         if held:
             self.backlog.release(message.seq)
@@ -139,9 +138,7 @@ class Site:
 
     def retained(self, topic: str) -> bytes | None:
         message = self.broker.node.router.retainer.get(topic.encode())
-        if message and message.first_chunk:
-            return self.broker.node.store.payload(message)
-        return bytes(message.payload) if message else None
+        return self.broker.node.store.payload(message) if message else None
 
     def spool(self, child: str = "uplink") -> Any:
         """Return the Forwarder for a child, or by default for the parent."""

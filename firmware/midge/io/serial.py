@@ -7,12 +7,11 @@ from midge.compat import TYPE_CHECKING, const
 from midge.link.serial import SerialLink
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
     from typing import Any, TypeAlias, TypedDict
 
     from midge.core.node import Node
     from midge.io.loop import Loop
-    from midge.link.link import Link
+    from midge.link.link import Attach
 
     Stream: TypeAlias = Any  # The stubs of a console, a UART and a file have no type in common.
 
@@ -32,9 +31,7 @@ _TURN_BYTES = const(256)
 _WRITE_WAIT_MS = const(20)  # A frame is dropped if a USB host takes longer over the one before.
 
 
-def open_links(
-    node: "Node", loop: "Loop", settings: "Settings", attach: "Callable[[Link], None]"
-) -> None:
+def open_links(node: "Node", loop: "Loop", settings: "Settings", attach: "Attach") -> None:
     if settings["type"] == "console":
         return attach(SerialCarrier(node, loop, settings, sys.stdin.buffer, sys.stdout.buffer).link)
     from machine import UART, Pin  # The unix port has no UART.

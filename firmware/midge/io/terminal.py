@@ -7,18 +7,15 @@ from midge.compat import TYPE_CHECKING
 from midge.io.serial import SerialCarrier
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
     from typing import BinaryIO
 
     from midge.core.node import Node
     from midge.io.loop import Loop
     from midge.io.serial import Settings
-    from midge.link.link import Link
+    from midge.link.link import Attach
 
 
-def open_links(
-    node: "Node", loop: "Loop", settings: "Settings", attach: "Callable[[Link], None]"
-) -> None:
+def open_links(node: "Node", loop: "Loop", settings: "Settings", attach: "Attach") -> None:
     attach(Terminal(node, loop, settings).link)
 
 

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
     from midge.core.node import Node
     from midge.io.loop import Loop
-    from midge.link.link import Link
+    from midge.link.link import Attach, Link
     from midge.link.switchboard import Address
 
     class Settings(TypedDict, total=False):
@@ -29,9 +29,7 @@ _LOOK_UP_SECONDS = const(30)  # Looking up a silent parent's name blocks, so it 
 _COMPLAINT_SECONDS = const(60)
 
 
-def open_links(
-    node: "Node", loop: "Loop", settings: "Settings", attach: "Callable[[Link], None]"
-) -> None:
+def open_links(node: "Node", loop: "Loop", settings: "Settings", attach: "Attach") -> None:
     (_listen if "keys" in settings else _call)(node, loop, settings, attach)
 
 
@@ -43,8 +41,8 @@ class _Socket:
     frame_bytes = FRAME_BYTES
     receive: "Callable[[bytes, Address, int], object]"
 
-    def __init__(self, node: "Node", loop: "Loop", address: "Address" = None) -> None:
-        self._node = node
+    def __init__(self, node: "Node", loop: "Loop", attach: "Attach", address: "Address") -> None:
+        self._node, self._attach = node, attach
         self._links: list[Link] = []
         self._socket: Any = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
         node.hooks.on_close.append(self._socket.close)
@@ -53,10 +51,10 @@ class _Socket:
             self._socket.bind(address)
         loop.watch(self._socket, self._read)
 
-    def carry(self, link: "Link") -> "Link":
+    def carry(self, link: "Link") -> None:
         link.delivers_at_once = False
         self._links.append(link)
-        return link
+        self._attach(link)
 
     def sendto(self, datagram: bytes, address: "Address") -> None:
         try:
@@ -83,13 +81,11 @@ class _Socket:
             link.deliver()
 
 
-def _call(
-    node: "Node", loop: "Loop", settings: "Settings", attach: "Callable[[Link], None]"
-) -> None:
+def _call(node: "Node", loop: "Loop", settings: "Settings", attach: "Attach") -> None:
     """Be the child. The parent's name is looked up again while it is silent."""
     from midge.link.caller import Caller
 
-    sock, next_look_up = _Socket(node, loop), 0
+    sock, next_look_up = _Socket(node, loop, attach, None), 0
     address: Address = None
     if node.limits.send_bytes < 512:  # A small heap soon has no gaps for the copies of long frames.
         sock.frame_bytes = _SHORT_FRAME_BYTES
@@ -112,17 +108,15 @@ def _call(
 
     find_parent()
     node.hooks.chores.append(find_parent)
-    attach(sock.carry(link))
+    sock.carry(link)
 
 
-def _listen(
-    node: "Node", loop: "Loop", settings: "Settings", attach: "Callable[[Link], None]"
-) -> None:
+def _listen(node: "Node", loop: "Loop", settings: "Settings", attach: "Attach") -> None:
     """Be the parent of every child that has a key."""
     from midge.link.switchboard import Switchboard
 
     own_address = _look_up(settings.get("host", "0.0.0.0"), settings.get("port", _PORT))
-    sock, quiet_until = _Socket(node, loop, own_address), 0
+    sock, quiet_until = _Socket(node, loop, attach, own_address), 0
 
     def complain(name: bytes, address: "Address") -> None:
         nonlocal quiet_until
@@ -131,7 +125,4 @@ def _listen(
         quiet_until = node.clock.uptime + _COMPLAINT_SECONDS
         node.monitor.event("link/wrong_key", "%r has a wrong key or name" % name[:32], True)
 
-    def serve(link: "Link") -> None:
-        attach(sock.carry(link))
-
-    sock.receive = Switchboard(settings["keys"], sock.sendto, serve, complain, _FRAMES).receive
+    sock.receive = Switchboard(settings["keys"], sock.sendto, sock.carry, complain, _FRAMES).receive

@@ -15,9 +15,11 @@ from midge.compat import TYPE_CHECKING, const, ticks_diff
 
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from typing import Protocol
+    from typing import Protocol, TypeAlias
 
     from midge.compat import Buffer
+
+    Attach: TypeAlias = Callable[["Link"], None]  # A carrier hands each of its links to one.
 
     class Sink(Protocol):
         """The user of a channel, such as an MQTT connection."""
