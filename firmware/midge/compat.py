@@ -1,4 +1,4 @@
-"""The few names that MicroPython builds in and CPython lacks.
+"""What this program is running as, and the few names that CPython lacks.
 
 MicroPython's compiler recognises const(), @micropython.viper and the pointer
 types by name, so on a board these only have to import.
@@ -6,6 +6,7 @@ types by name, so on a board these only have to import.
 
 import sys
 
+VERSION = "0.1.0"
 TYPE_CHECKING = False
 ON_MICROPYTHON = sys.implementation.name == "micropython"
 

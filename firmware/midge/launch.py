@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-    from midge.broker import Broker
+    from midge import Broker
 
 _SETTINGS = const("/midge.json")
 _APPLICATION = const("/lib/midge_app")
@@ -80,7 +80,7 @@ def open_broker(settings: "dict[str, Any]") -> "Broker":
 
         network.WLAN()  # An ESP32's radio takes its memory from what our heap would grow into.
     _gc.threshold(8192)  # Often while loading, so that what stays is packed at one end.
-    from midge.broker import Broker
+    from midge import Broker  # It is loaded only now, after the radio.
 
     broker = Broker(settings)
     broker.node.agenda.run_actions()  # The application may publish before the first turn.

@@ -3,10 +3,13 @@
 from midge.compat import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from collections.abc import Sized
+    from collections.abc import Callable, Sized
 
 
 class Memory:
+    # Given its last result, returns the heap's figures for a health report. CPython has none.
+    measure: "Callable[[dict[str, int] | None], dict[str, int]] | None" = None
+
     def __init__(self) -> None:
         self.room = 0  # bytes that were shared out at the start
         self.is_short = False  # More is owed than was lendable. The node clears this.
@@ -15,7 +18,7 @@ class Memory:
         self.tables: list[tuple[Sized, int]] = []  # each with the bytes of one entry
 
     def take(self, count: int) -> bool:
-        """Count so many bytes as held, if there is room for them."""
+        """Count so many bytes as taken, if there is room for them."""
         if count > self.free:
             return False
         self.free -= count
@@ -39,7 +42,7 @@ class Memory:
         return True
 
     def owe(self, count: int) -> None:
-        """Count what is held already, whether or not there was room."""
+        """Count what is in use already, whether or not there was room."""
         self.lendable -= count
         self.is_short |= self.spare() < 0
 

@@ -35,6 +35,19 @@ def free_bytes() -> int:
     return heap.as_on_a_board(heap.free())
 
 
+def _measure(before: "dict[str, int] | None") -> "dict[str, int]":
+    gc.collect()
+    free = heap.free()
+    sizes = {
+        "size": heap.size(),
+        "free": free,
+        "lowest": min(free, before["lowest"] if before else free),
+    }
+    for name, size in (heap.system() or {}).items():
+        sizes["system_" + name] = size
+    return sizes
+
+
 def fit_buffers(limits: "Limits") -> None:
     """Choose the sizes that are needed before the store opens. The settings override them."""
     free = free_bytes()
@@ -89,7 +102,7 @@ def shares(room: int) -> "tuple[int, int, int]":
 
 def fit_tables(server: "Server", sockets: int, table_bytes: int) -> None:
     """What the store's tables hold counts as free, so that the limits do not depend on it."""
-    limits = server.node.limits
+    limits, server.node.memory.measure = server.node.limits, _measure
     room = free_bytes() + table_bytes - _turn_bytes(limits) - limits.application_bytes
     share_out(server, sockets, max(0, room))
 

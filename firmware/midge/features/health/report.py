@@ -7,9 +7,8 @@ pages go to the level "more" below each. So the heap holds one page, however muc
 
 import sys
 
-from midge import __version__
 from midge.cbor import dumps
-from midge.compat import TYPE_CHECKING, const, ticks_diff
+from midge.compat import TYPE_CHECKING, VERSION, const, ticks_diff
 from midge.core.kinds import DOWNLINK, SESSION, UPLINK, UPSTREAM
 from midge.core.subscriber import Subscriber
 from midge.message import Message
@@ -146,7 +145,7 @@ def _describe_node(server: "Server", heap: object, delay_ms: int, lost: int) -> 
     room = min([store.backlog_bytes_max() - used] + [b.quota - b.size for b in spools])
     return {
         "name": node.name,
-        "version": __version__,
+        "version": VERSION,
         "platform": sys.platform,
         "reset": _reset_cause(),
         "boot": node.clock.boot,

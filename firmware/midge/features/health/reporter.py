@@ -4,9 +4,7 @@ Until somebody listens, only this module is loaded, as the smallest board has he
 The cost is then one reading of the clock a turn, and one garbage collection a minute.
 """
 
-import gc
-
-from midge.compat import ON_MICROPYTHON, TYPE_CHECKING, const, ticks_diff
+from midge.compat import TYPE_CHECKING, const, ticks_diff
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
@@ -20,8 +18,6 @@ if TYPE_CHECKING:
     from midge.mqtt.session import Session
     from midge.settings import Settings
 
-if TYPE_CHECKING or ON_MICROPYTHON:
-    from midge.board import heap
 
 _PERIOD_MS = const(10_000)
 _UNHEARD_PERIOD_MS = const(60_000)
@@ -102,8 +98,8 @@ class Reporter:
     def _start_round(self, now: int) -> "Iterator[int] | None":
         node, listeners = self._server.node, self._listeners
         self._reported_at, self._period_ms = now, _PERIOD_MS if listeners else _UNHEARD_PERIOD_MS
-        if ON_MICROPYTHON:
-            self._measure_heap()
+        if node.memory.measure:
+            self._heap = node.memory.measure(self._heap)
         listeners = {key: None for key in listeners if node.router.trie.get(key[1], key[0])}
         self._listeners = listeners
         if not listeners:
@@ -116,11 +112,3 @@ class Reporter:
 
             figures = self._figures = self._figures or Figures(node.monitor.counters)
         return publish(node, self.pages(), self.survey, figures)
-
-    def _measure_heap(self) -> None:
-        gc.collect()
-        free = heap.free()
-        lowest = min(free, self._heap["lowest"] if self._heap else free)
-        self._heap = sizes = {"size": heap.size(), "free": free, "lowest": lowest}
-        for name, size in (heap.system() or {}).items():
-            sizes["system_" + name] = size
