@@ -1,5 +1,6 @@
 """Fixtures for every layer. Whatever they start ends with the test."""
 
+import os
 from contextlib import ExitStack
 from itertools import count
 
@@ -8,6 +9,9 @@ from hypothesis import HealthCheck, settings
 
 from tools.kit.client import Client
 from tools.kit.processes import Mosquitto, Node, Process
+
+# The tests start Python hundreds of times, and without bytecode each start costs twice as much.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 # A loaded machine must not fail a property test.
 settings.register_profile("midge", deadline=None, suppress_health_check=[HealthCheck.too_slow])

@@ -10,8 +10,8 @@ from tools.kit.processes import wait_until
 
 @pytest.mark.parametrize("how", ["run", "poll", "serve"])
 @pytest.mark.parametrize("runtime", ["micropython", "cpython"])
-def test_every_way_of_running_serves_clients_and_callbacks(start, connect, runtime, how):
-    node = start(runtime, how)
+def test_every_way_of_running_serves_clients_and_callbacks(application, connect, runtime, how):
+    node = application(runtime, how)
     old, new = connect(node.port, version=4), connect(node.port, version=5)
     old.subscribe("app/echoed", 2)
     new.publish("app/raise")
@@ -21,21 +21,23 @@ def test_every_way_of_running_serves_clients_and_callbacks(start, connect, runti
     new.publish("app/echo", large)
     assert [message.payload for message in old.wait_for(4)] == [b"0", b"1", b"2", large]
     new.publish("app/close")
-    assert node.process.wait() == 0
-    assert "ZeroDivisionError" in node.process.output
-    assert "closed" in node.process.output
+    assert node.wait() == 0
+    assert "ZeroDivisionError" in node.output
+    assert "closed" in node.output
 
 
 @pytest.mark.parametrize("version", [4, 5])
-def test_what_was_acknowledged_outlives_a_kill(start, connect, version):
-    node = start()
+def test_what_was_acknowledged_outlives_a_kill(application, connect, version):
+    node = application()
     with connect(node.port, "logger", version=version, persistent=True) as logger:
         logger.subscribe("tank/#")
     sensor = connect(node.port, version=version)
     readings = [b"%d" % number for number in range(100)]
     for reading in readings:
         sensor.publish("tank/level", reading, retain=True)
-    node.power_cycle()
+    node.kill()
+    node.start()
+    node.wait_for("ready")
 
     logger = connect(node.port, "logger", version=version, persistent=True)
     logger.wait_for(100)
@@ -46,8 +48,8 @@ def test_what_was_acknowledged_outlives_a_kill(start, connect, version):
     assert [(m.payload, m.retain) for m in display.wait_for(1)] == [(b"99", True)]
 
 
-def test_a_full_backlog_tells_its_publishers_and_starves_nobody_else(start, connect):
-    node = start(size=64 * 1024, backlog_percent=5)
+def test_a_full_backlog_tells_its_publishers_and_starves_nobody_else(application, connect):
+    node = application(size=64 * 1024, backlog_percent=5)
     with connect(node.port, "absent", persistent=True) as absent:
         absent.subscribe("#")
     switch, sensor = connect(node.port), connect(node.port)
@@ -57,7 +59,7 @@ def test_a_full_backlog_tells_its_publishers_and_starves_nobody_else(start, conn
     assert accepted > 10
     assert reasons == [0] * accepted + [0x97] * (40 - accepted)
     assert len(switch.wait_for(40)) == 40
-    assert "'absent' is 80% full" in node.process.output
+    assert "'absent' is 80% full" in node.output
     assert connect(node.port, version=4).publish("door", b"x" * 100) == 0
     with pytest.raises(ConnectionError):  # Nobody took it, so it is left with its publisher.
         connect(node.port, version=4).publish("window", b"x" * 100)
@@ -67,8 +69,8 @@ def test_a_full_backlog_tells_its_publishers_and_starves_nobody_else(start, conn
     wait_until(lambda: sensor.publish("door", b"x" * 100) == 0, "room in the backlog")
 
 
-def test_a_malformed_packet_closes_only_its_own_connection(start, connect):
-    node = start()
+def test_a_malformed_packet_closes_only_its_own_connection(application, connect):
+    node = application()
     bystander = connect(node.port)
     bystander.subscribe("a")
     with socket.create_connection(("127.0.0.1", node.port), timeout=30) as vandal:
@@ -78,8 +80,8 @@ def test_a_malformed_packet_closes_only_its_own_connection(start, connect):
     assert bystander.wait_for(1)[0].payload == b"still here"
 
 
-def test_a_silent_client_is_dropped_and_its_will_published(start, connect):
-    node = start()
+def test_a_silent_client_is_dropped_and_its_will_published(application, connect):
+    node = application()
     watcher = connect(node.port)
     watcher.subscribe("gone")
     hello = packets.connect(b"s", 4, keepalive=1, will=(b"gone", b"bye", 0, b""))

@@ -27,6 +27,7 @@ def fill(rig, topic="log"):
 
 
 def pass_time(rig, seconds):
+    """Days pass much sooner with health reports off."""
     for _ in range(seconds // 600):
         rig.now += 600_000
         rig.run_until_idle()
@@ -143,7 +144,7 @@ def case_a_new_id_at_each_start_is_never_locked_out():
 
 
 def case_a_week_adds_up_across_power_cuts_with_no_clock():
-    rig = Rig(limits={"sessions": 2})
+    rig = Rig(health=False, limits={"sessions": 2})
     for name in (b"gone", b"visitor"):
         abandon(rig, name, b"news")
     rig.broker.publish("news")
@@ -195,7 +196,7 @@ def case_sessions_give_their_filters_up():
 
 
 def case_a_full_store_is_taken_back_from_a_session_that_has_been_away_for_a_week():
-    rig = Rig(32, limits={"backlog_percent": 100})
+    rig = Rig(32, health=False, limits={"backlog_percent": 100})
     abandon(rig, b"empty", b"cmd")
     abandon(rig, b"gone", b"log")
     for _ in range(40):
@@ -211,7 +212,7 @@ def case_a_full_store_is_taken_back_from_a_session_that_has_been_away_for_a_week
 
 def case_a_vpn_makes_room_only_among_its_own():
     quota = {"name": "a", "sessions": 2, "subscriptions": 2, "size": 3000}
-    rig, door = Rig(vpns=[quota]), {"vpn": "a"}
+    rig, door = Rig(health=False, vpns=[quota]), {"vpn": "a"}
     abandon(rig, b"outside", b"x")
     rig.wait(1)
     for number in range(4):

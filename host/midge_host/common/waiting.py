@@ -20,9 +20,10 @@ def wait_until(
     seconds: float = PATIENCE_SECONDS,
 ) -> _T:
     """Return the first true value of condition(), or raise TimeoutError naming what was awaited."""
-    deadline = time.monotonic() + seconds
+    deadline, pause = time.monotonic() + seconds, 0.0002
     while not (result := condition()):
         if time.monotonic() > deadline:
             raise TimeoutError(f"waited {seconds:g} s for {what() if callable(what) else what}")
-        time.sleep(0.02)
+        time.sleep(pause)
+        pause = min(1.5 * pause, 0.02)  # Most answers over loopback come within a millisecond.
     return result
