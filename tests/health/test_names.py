@@ -31,7 +31,9 @@ class Site:
         self.boards, self._clients, self._connect = {}, {}, connect
         for name in ("barn", "shed"):
             flags = "--serial", folder / name, "--app", folder / "app.py"
-            self.boards[name] = start("sim", *flags, settings=f'name = "{name}"', store=name)
+            self.boards[name] = start(
+                "sim", *flags, settings=f'name = "{name}"', store=f"{name}-store"
+            )
             self._clients[name] = connect(self.boards[name].port)
         self.bridge = start("bridge", "--device", folder / "barn", "--device", folder / "shed")
         wait_until(lambda: len(self.reports()) == 3)
