@@ -3,6 +3,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --no-compile
 PYTEST := $(BIN)/pytest $(ARGS)
+# Many tests mostly wait, for a link's timers or for another process, so a core can serve several.
+WORKERS ?= $(shell $(PYTHON) -c 'import os; print(min(3 * os.cpu_count(), 16))')
+IN_PARALLEL = --numprocesses $(WORKERS) --dist worksteal
 
 .PHONY: setup demo test test-long test-pico test-pico-w test-32bit test-cluster test-browser
 .PHONY: test-month power-cuts fuzz lint bench
@@ -27,7 +30,7 @@ demo: .venv/runnable
 	@$(BIN)/midge demo
 
 test: setup
-	$(PYTEST) --numprocesses auto
+	$(PYTEST) $(IN_PARALLEL)
 
 test-long: setup
 	$(PYTEST) -m long
@@ -42,7 +45,7 @@ test-pico-w: setup
 
 test-32bit: setup
 	port=$$($(BIN)/python -m tools.unix32) && MIDGE_MICROPYTHON=$$port \
-	$(PYTEST) --numprocesses auto -m "not (long or pico or pico_w or cluster or browser or month)"
+	$(PYTEST) $(IN_PARALLEL) -m "not (long or pico or pico_w or cluster or browser or month)"
 
 test-cluster: setup
 	$(PYTEST) -m cluster
