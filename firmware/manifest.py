@@ -19,10 +19,7 @@ atexit.register(shutil.rmtree, folder)
 sources = {}
 for path in sorted(Path("midge").rglob("*.py")):
     sources[".".join(path.with_suffix("").parts)] = path.read_bytes()
-# The build's own mpy-cross compiles this. Before 1.26 its machine code for Arm and Xtensa finds
-# the wrong global in a module of over 256 names, so the viper kernels stay out of the bundles.
-bundles = {"midge.kernels": ["midge.kernels"]} | linker["BUNDLES"]
-for name, text in linker["link"](sources, bundles).items():
+for name, text in linker["link"](sources, Path("loader.py").read_bytes()).items():
     path = Path(folder, name.replace(".", "/") + ".py")
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(text, encoding="utf-8")

@@ -129,7 +129,7 @@ UDP = {"type": "udp", "port": 0, "keys": {"shed": "correct horse battery"}}
 @pytest.mark.parametrize(
     ("settings", "left_out"),
     [
-        ({}, {"rules.mpy", "messaging", "tcp.mpy", "udp.mpy", "cpython.mpy"}),
+        ({}, {"rules.mpy", "messaging", "udp.mpy", "cpython.mpy"}),
         ({"users": USERS, "listeners": [{"port": 0}]}, {"messaging", "udp.mpy"}),
         ({"queues": [{"name": "jobs"}], "replay": {"filters": ["#"]}}, {"udp.mpy"}),
         ({"downlinks": [UDP], "limits": {"burst_bytes": 0}}, {"messaging"}),

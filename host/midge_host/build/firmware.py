@@ -1,8 +1,6 @@
 """Compiles the firmware to .mpy files for one architecture, and caches the result.
 
-A lean build is what goes onto a board. Loaded code is the largest item in its heap, so
-that build is linked into bundles, and leaves out line numbers and assertions. Frozen code
-takes no heap, so it is linked too but keeps its names and line numbers.
+A lean build is what goes onto a board, as files or frozen. It is linked, and has no assertions.
 """
 
 import hashlib
@@ -14,8 +12,7 @@ from pathlib import Path
 
 import mpy_cross
 
-from midge_host.build import linker, shortener
-from midge_host.build.linker import BUNDLES
+from midge_host.build import linker
 from midge_host.common.cache import cached
 from midge_host.common.errors import CommandError
 from midge_host.common.paths import FIRMWARE
@@ -26,13 +23,7 @@ _ARCHITECTURES = (
     *("xtensa", "xtensawin", "rv32imc"),
 )
 _NATIVE_DECORATOR = re.compile(rb"^ *@micropython\.(viper|native)\b", re.MULTILINE)
-_NO_ASSERTIONS, _LEAN = 1, 3  # mpy-cross's levels of optimisation
-
-# What an application may call, perhaps with keywords. See shortener.py.
-_PUBLIC = (
-    *("midge.broker", "midge.local", "midge.launch", "midge.board"),
-    *("midge.features.messaging.messaging", "midge.features.messaging.application"),
-)
+_NO_ASSERTIONS = 1  # mpy-cross's level of optimisation
 
 
 def architecture_of(mpy: int) -> str:
@@ -41,41 +32,34 @@ def architecture_of(mpy: int) -> str:
     return _ARCHITECTURES[number] if number < len(_ARCHITECTURES) else ""
 
 
-def build(architecture: str, lean: bool = True, joined: bool = True) -> Path:
-    """Return a folder for the import path that holds midge/ and simulator/, compiled.
-
-    A lean build that is not joined has no bundles, so that each module can be weighed.
-    """
-    sources = _sources("midge", "simulator")
+def build(architecture: str, lean: bool = True) -> Path:
+    """Return a folder for the import path that holds midge/ and simulator/, compiled."""
+    midge, simulator = sources("midge"), sources("simulator")
+    loader = (FIRMWARE / "loader.py").read_bytes()
 
     def compile_all(folder: Path) -> None:
-        for name, source in (_linked(sources, joined) if lean else sources).items():
+        linked = linker.link(midge, loader) if lean else {}
+        modules = midge | simulator | {name: text.encode() for name, text in linked.items()}
+        for name, source in modules.items():
             path = name.replace(".", "/")
             target = folder / f"{path}.mpy"
             target.parent.mkdir(parents=True, exist_ok=True)
-            # A board holds each module's dotted name anyway, so tracebacks can use that for free.
-            shown = name.removesuffix(".__init__") if lean else f"{path}.py"
-            target.write_bytes(compile_module(shown, source, architecture, _LEAN * lean))
+            code = compile_module(f"{path}.py", source, architecture, _NO_ASSERTIONS * lean)
+            target.write_bytes(code)
 
-    tools = [Path(str(module.__file__)).read_bytes() for module in (linker, shortener)]
-    return cached(f"firmware/{_digest(sources, tools, architecture, lean, joined)}", compile_all)
+    inputs = midge, simulator, loader, Path(linker.__file__).read_bytes(), architecture, lean
+    return cached(f"firmware/{_digest(inputs)}", compile_all)
 
 
 def frozen_modules(
     architecture: str, constants: Mapping[str, int | str] | None = None
 ) -> dict[str, bytes]:
     """Return all of Midge for the freezer, and a module `midge_image` that holds constants."""
-    sources = _sources("midge")
-
-    def compile_all(folder: Path) -> None:
-        for name, text in linker.link(sources, BUNDLES).items():
-            path = name.replace(".", "/") + ".py"
-            code = compile_module(path, text.encode(), architecture, _NO_ASSERTIONS)
-            (folder / name).write_bytes(code)
-
-    tool = Path(linker.__file__).read_bytes()
-    folder = cached(f"frozen/{_digest(sources, tool, architecture)}", compile_all)
-    modules = {f"{f.name.replace('.', '/')}.py": f.read_bytes() for f in sorted(folder.iterdir())}
+    folder = build(architecture)
+    modules = {
+        path.relative_to(folder).with_suffix(".py").as_posix(): path.read_bytes()
+        for path in sorted(folder.glob("midge/**/*.mpy"))
+    }
     about = "".join(f"{name} = {value!r}\n" for name, value in (constants or {}).items())
     return modules | {"midge_image.py": compile_module("midge_image.py", about.encode(), "")}
 
@@ -103,17 +87,12 @@ def rom_image(architecture: str) -> Path:
     return cached(f"rom/{package.parent.name}", write) / "midge.rom"
 
 
-def _sources(*packages: str) -> dict[str, bytes]:
+def sources(package: str) -> dict[str, bytes]:
+    """Return the package's modules by dotted name. A package's own is `package.__init__`."""
     return {
         ".".join(path.relative_to(FIRMWARE).with_suffix("").parts): path.read_bytes()
-        for package in packages
         for path in sorted((FIRMWARE / package).rglob("*.py"))
     }
-
-
-def _linked(sources: dict[str, bytes], joined: bool) -> dict[str, bytes]:
-    linked = linker.link(shortener.shorten(sources, _PUBLIC), BUNDLES if joined else {})
-    return {name: text.encode() for name, text in linked.items()}
 
 
 def compile_module(name: str, source: bytes, architecture: str, level: int = 0) -> bytes:

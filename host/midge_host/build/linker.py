@@ -1,141 +1,92 @@
-"""Joins the firmware's modules into a few bundles, for the lean build that goes onto a board.
+"""Rewrites the firmware so that its modules share a few tables of globals on a board.
 
-In a board's heap a module costs some 300 bytes beyond its code, and a public constant 50.
-Linking takes both costs away, so that the source can keep its small files and named constants.
-Behaviour is unchanged: a joined module leaves a stub of the same name, which costs nothing
-unless it is imported, and nothing is renamed unless two globals in a bundle clash.
+A module's own table costs some 300 bytes of heap, with the names that it imports. Linking takes
+that away and inlines integer constants, so that the source can keep its small files. Every
+function and class keeps its name, file and line. firmware/loader.py is the part that runs.
 firmware/manifest.py runs this file by itself, so it imports only the standard library.
 """
 
 import ast
 import builtins
-import re
-import symtable
 from collections import Counter
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from graphlib import TopologicalSorter
+from typing import cast
 
-# Modules that are always loaded together and never released.
-BUNDLES = {
-    "midge.errors": ["midge.errors"],  # apart, so that `import midge` stays cheap
-    "midge.base": [
-        *("midge.broker", "midge.core.node", "midge.mqtt.server", "midge.io.loop"),
-        *("midge.clock", "midge.limits"),
-    ],
-    "midge.cbor": ["midge.cbor"],  # apart, as queues need it without the mesh
-    "midge.mesh.core": ["midge.mesh.uplink", "midge.link.link"],
-    "midge.io.serial": ["midge.io.serial"],
-    "midge.link.crypto": ["midge.link.crypto"],  # apart, as UDP needs it without users
-    "midge.features.access.core": [
-        "midge.features.access.gate",
-        "midge.features.access.password",
-        "midge.features.access.user",
-    ],
-    "midge.store.copying": ["midge.store.copying"],  # apart, as the mesh needs it without queues
-    "midge.core.dead_letters": ["midge.core.dead_letters"],
-    "midge.features.messaging.core": [
-        "midge.features.messaging.clients",
-        "midge.features.messaging.messaging",
-    ],
-}
-
+LOADER = "midge.loader"
+_ALWAYS_LOADED = "midge.broker"
+# With the builtins, these fill a dict of 223. The next size is slow with an rp2's 8-bit hashes.
+_NAMES_IN_A_TABLE = 213
 _KNOWN = {"TYPE_CHECKING": False, "ON_MICROPYTHON": True}
-# Settled by the time the compiler has finished, so there is no need to import them.
-_COMPILE_TIME = {*_KNOWN, "const", "micropython"}
-# A builtin is looked up among the globals first, and a miss there searches most of a bundle's
-# table. So each bundle has these as globals of its own.
+_COMPILE_TIME = {*_KNOWN, "const", "micropython"}  # The compiler needs no import of these.
+# A builtin is sought among the globals first, where a miss searches most of a shared table.
 _BUSY_BUILTINS = "bool", "bytes", "int", "isinstance", "len", "max", "min", "range", "super"
-_LINES_FOR_A_MODULE = 1000
-_IMPORT = re.compile(" *from ")
+_INTROSPECTION = {"*", "__file__", "__getattr__", "__name__", "eval", "exec", "globals"}
 
-# A global's identity: the module that defines it, and its name there.
-Symbol = tuple[str, str]
-# The text of a top-level statement, and for its lines the numbers that they are to have.
-_Statement = tuple[str, dict[int, int]]
-Scope = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef | ast.Lambda
+Symbol = tuple[str, str]  # a global's identity: the module that defines it, and its name there
+_Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
+_Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 
 
-def link(sources: Mapping[str, bytes], bundles: Mapping[str, Sequence[str]]) -> dict[str, str]:
-    """Return the linked source of each module and bundle, by dotted name.
-
-    A bundle takes its listed modules and whatever they always import, unless an earlier one has.
-    A package's own file is named `package.__init__`, and is never joined.
-    Each statement keeps its line number, to which a bundle adds a multiple of 1,000.
-    """
-    modules = {name: _Module(name, source, sources) for name, source in sources.items()}
-    imports = {name: sorted(module.needs & modules.keys()) for name, module in modules.items()}
-    claimed = set()
-    for bundle, roots in bundles.items():
-        waiting = list(roots)
-        while waiting:
-            if (name := waiting.pop()) not in claimed:
-                claimed.add(name)
-                modules[name].home = bundle
-                waiting += imports[name]
-    program = _Program([modules[name] for name in TopologicalSorter(imports).static_order()])
-    output = {name: list[_Statement]() for name in [*bundles, *modules]}
-    first_lines = Counter[str]()
-    for bundle in bundles.keys() - modules.keys():
-        output[bundle] += [(f"{name} = {name}", {}) for name in _BUSY_BUILTINS]
-        first_lines[bundle] = _LINES_FOR_A_MODULE
-    for module in program.modules.values():
-        statements = output[module.home]
-        for node in _Rewriter(program, module).visit(module.tree).body:
-            text, lines = _unparsed(node, first_lines[module.home])
-            is_import = isinstance(node, ast.Import | ast.ImportFrom)
-            if not (is_import and any(text == earlier for earlier, _ in statements)):
-                statements.append((text, lines))
-        first_lines[module.home] += _LINES_FOR_A_MODULE
-        if module.home != module.name:
-            # Private names are left out: MicroPython makes no global of a private const().
-            public = {name: to for name, to in module.symbols.items() if name[0] != "_"}
-            stub = (program.bind(name, symbol) for name, symbol in public.items())
-            output[module.name] = [(ast.unparse(node), {}) for node in stub]
-    for bundle in bundles:
-        output[bundle].insert(0, (_favourites(_on_their_lines(output[bundle])), {}))
-    return {name: _on_their_lines(statements) for name, statements in output.items()}
+def link(sources: Mapping[str, bytes], loader: bytes) -> dict[str, str]:
+    """Return the linked source of each module by dotted name. A package is `package.__init__`."""
+    modules = {name: _Module(name, source) for name, source in sources.items()}
+    program = _Program({module.name: module for module in modules.values()})
+    linked = {name: _on_their_lines(program.rewrite(module)) for name, module in modules.items()}
+    table = ", ".join(f"{name!r}: {name}" for name in (*_BUSY_BUILTINS, "__name__"))
+    names = ", ".join([LOADER, *(module.name for module in modules.values())])
+    linked[LOADER] = (
+        f"{_on_their_lines(pruned(loader))}\n"
+        f"_modules = {tuple(program.joined)}\n"
+        # These imports never run. They put each module's name in a frozen build's flash.
+        f"if not _modules: import {names}; {names}\n"
+        f"_is_defined = bytearray({len(program.joined)})\n"
+        f"_tables = tuple({{{table}}} for _ in range({len(program.tables)}))\n"
+    )
+    return linked
 
 
-def _unparsed(node: ast.stmt, offset: int) -> _Statement:
-    text = ast.unparse(ast.fix_missing_locations(node))
-    pairs = zip(_statements(ast.parse(text).body[0]), _statements(node), strict=True)
-    return text, {new.lineno: offset + old.lineno for new, old in pairs}
+def pruned(source: bytes) -> ast.Module:
+    """Return the part of a module that runs on MicroPython."""
+    body = _Pruner().visit(ast.parse(source)).body
+    return ast.Module([node for node in body if not isinstance(node, ast.Pass)], [])
 
 
-def _statements(node: ast.stmt) -> list[ast.stmt]:
-    return [each for each in ast.walk(node) if isinstance(each, ast.stmt)]
+def _on_their_lines(tree: ast.Module) -> str:
+    """Return the source, with each statement on the line that it came from."""
+    text = ast.unparse(ast.fix_missing_locations(tree))
+    old, new = (
+        [node.lineno for node in ast.walk(each) if isinstance(node, ast.stmt)]
+        for each in (tree, ast.parse(text))
+    )
+    places, lines = dict(zip(new, old, strict=True)), [""]
+    for number, line in enumerate(text.split("\n"), 1):
+        blanks = places.get(number, len(lines)) - len(lines)
+        indents = {len(each) - len(each.lstrip()) for each in (line, lines[-1])}
+        is_simple = lines[-1][-1:] not in ":" and line[-1:] != ":" and len(indents) == 1
+        if blanks < 0 and is_simple:  # One statement has become several.
+            lines[-1] += f"; {line.lstrip()}"
+        elif line:
+            lines += [""] * blanks + [line]
+    return "\n".join(lines[1:])
 
 
-def _on_their_lines(statements: list[_Statement]) -> str:
-    """Join statements, with blank lines that move each to where a traceback should show it."""
-    lines: list[str] = []
-    for text, places in statements:
-        for number, line in enumerate(text.split("\n"), 1):
-            blanks = places.get(number, 0) - len(lines) - 1
-            start = _IMPORT.match(line) if number in places else None
-            if blanks < 0 and start and lines and lines[-1].startswith(start[0]):
-                lines[-1] += f"; {line.lstrip()}"  # One import has become several.
-            elif line:
-                lines += [""] * blanks + [line]
-    return "\n".join(lines)
-
-
-def _favourites(source: str) -> str:
-    """Return a statement that never runs, but is the first to mention the commonest attributes.
-
-    Bytecode refers to a module's first 128 names in one byte, and to the others in two.
-    """
-    nodes = ast.walk(ast.parse(source))
-    counts = Counter(node.attr for node in nodes if isinstance(node, ast.Attribute))
-    return ".".join(["__name__ or __name__", *(name for name, _ in counts.most_common(120))])
+def _statements(text: str, place: ast.stmt | None = None) -> list[ast.stmt]:
+    statements = ast.parse(text).body
+    for statement in statements:
+        statement.lineno = place.lineno if place else 1
+    return statements
 
 
 class _Pruner(ast.NodeTransformer):
-    """Removes what only CPython or a type checker reads."""
+    """Removes what only CPython, a type checker or a person reads."""
 
     def visit_Name(self, node: ast.Name) -> ast.expr:
         known = node.id in _KNOWN and isinstance(node.ctx, ast.Load)
         return ast.Constant(_KNOWN[node.id]) if known else node
+
+    def visit_Expr(self, node: ast.Expr) -> ast.AST:
+        return ast.Pass() if isinstance(node.value, ast.Constant) else self.generic_visit(node)
 
     def visit_If(self, node: ast.If) -> ast.stmt | list[ast.stmt]:
         self.generic_visit(node)
@@ -143,15 +94,10 @@ class _Pruner(ast.NodeTransformer):
             return node
         return (node.body if eval(ast.unparse(node.test)) else node.orelse) or ast.Pass()
 
-    def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
-        body = node.body[bool(ast.get_docstring(node)) :]
-        is_abstract = list(map(ast.unparse, body)) == ["raise NotImplementedError"]
-        return ast.Pass() if is_abstract else self.generic_visit(node)
-
     def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.stmt:
         self.generic_visit(node)
-        return (
-            ast.Assign([node.target], node.value, lineno=node.lineno) if node.value else ast.Pass()
+        return ast.copy_location(
+            ast.Assign([node.target], node.value) if node.value else ast.Pass(), node
         )
 
     def visit_ImportFrom(self, node: ast.ImportFrom) -> ast.stmt:
@@ -160,187 +106,281 @@ class _Pruner(ast.NodeTransformer):
         return node if node.names else ast.Pass()
 
 
-class _Unqualifier(ast.NodeTransformer):
-    """Turns `module.name` into a plain name, and notes the names that it met."""
+def _name(node: ast.AST) -> str:
+    """Return the name that a node reads or binds."""
+    if isinstance(node, ast.alias):
+        return node.asname or node.name.partition(".")[0]
+    return getattr(node, "id", None) or getattr(node, "arg", None) or getattr(node, "name", "")
 
-    def __init__(self, module: str) -> None:
-        self._module = module
-        self.aliases: dict[str, ast.alias] = {}
 
-    def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
-        if isinstance(node.value, ast.Name) and node.value.id == self._module:
-            local = f"{self._module}__{node.attr}"
-            self.aliases[local] = ast.alias(node.attr, local)
-            return ast.Name(local, node.ctx)
-        return self.generic_visit(node)
+def _binders(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
+    """Yield the nodes that bind a name or declare one global, but none from inner scopes."""
+    for node in nodes:
+        if isinstance(node, _Definition | ast.alias | ast.ExceptHandler | ast.Global) or (
+            isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load)
+        ):
+            yield node
+        if isinstance(node, ast.comprehension):
+            yield from _binders(node.ifs)
+        elif not isinstance(node, _Definition | ast.Lambda):
+            yield from _binders(ast.iter_child_nodes(node))
+
+
+def _global_uses(nodes: Iterable[ast.AST], outer: set[str], local: set[str]) -> Iterator[ast.AST]:
+    """Yield the nodes that read or bind a global. Inner scopes see the `outer` variables only."""
+    for node in nodes:
+        is_named = isinstance(node, ast.Name | _Definition | ast.alias | ast.ExceptHandler)
+        if is_named and _name(node) and _name(node) not in local:
+            yield node
+        if isinstance(node, ast.ClassDef):
+            yield from _global_uses(node.decorator_list + node.bases, outer, local)
+            members = set(outer)  # Until a class has bound a name, it reads the global.
+            for statement in node.body:
+                own = set(_binders([statement]))
+                yield from (u for u in _global_uses([statement], outer, members) if u not in own)
+                members |= set(map(_name, own))
+        elif isinstance(node, _Definition | ast.Lambda):
+            arguments = node.args
+            defaults = filter(None, [*arguments.defaults, *arguments.kw_defaults])
+            yield from _global_uses([*getattr(node, "decorator_list", ()), *defaults], outer, local)
+            body = node.body if isinstance(node.body, list) else [node.body]
+            bound = [*_binders(body), *(a for a in ast.walk(arguments) if isinstance(a, ast.arg))]
+            declared = {name for each in bound for name in getattr(each, "names", ())}
+            inner = (outer | set(map(_name, bound))) - declared
+            yield from _global_uses(body, inner, inner)
+        elif isinstance(node, _Comprehension):
+            first, *others = node.generators
+            inner = outer | set(map(_name, _binders(each.target for each in node.generators)))
+            results = [part for part in ast.iter_child_nodes(node) if isinstance(part, ast.expr)]
+            yield from _global_uses([first.iter], outer, local)
+            yield from _global_uses([*first.ifs, *others, *results], inner, inner)
+        else:
+            yield from _global_uses(ast.iter_child_nodes(node), outer, local)
 
 
 class _Module:
-    def __init__(self, name: str, source: bytes, others: Container[str]) -> None:
-        self.name = self.home = name
-        self.tree: ast.Module = _Pruner().visit(ast.parse(source, name))
-        self._import_names_not_modules(others)
-        self.symbols = {bound: (name, bound) for bound in _bound_names(self.tree)}
-        self.needs: set[str] = set()
+    def __init__(self, name: str, source: bytes) -> None:
+        self.name = name.removesuffix(".__init__")
+        self.tree = pruned(source)
+        nodes = list(ast.walk(self.tree))
+        self.words = set(map(_name, nodes))
+        self.uses = set(_global_uses(self.tree.body, set(), set()))
+        reads = [node for node in self.uses if isinstance(getattr(node, "ctx", 0), ast.Load)]
+        bindings = Counter(sorted(map(_name, self.uses.difference(reads))))
+        self.symbols = {bound: (self.name, bound) for bound in bindings}
+        # An import that binds its name for good, and whether the module exports that name.
+        self.imports: dict[ast.alias, bool] = {}
         for statement in self.tree.body:
             if isinstance(statement, ast.Import | ast.ImportFrom):
-                origin = getattr(statement, "module", "")
-                self.needs.add(origin)
-                for alias in statement.names:
-                    self.symbols[alias.asname or alias.name] = origin, alias.name
-        self.words = set(_identifiers(self.tree))
-
-    def _import_names_not_modules(self, others: Container[str]) -> None:
-        """Rewrite `from package import module`, if `module.name` is the only use of that word."""
-        for statement in [node for node in self.tree.body if isinstance(node, ast.ImportFrom)]:
-            for alias in list(statement.names):
-                full, local = f"{statement.module}.{alias.name}", alias.asname or alias.name
-                if full in others:
-                    unqualifier = _Unqualifier(local)
-                    if local not in _identifiers(unqualifier.visit(self.tree)):
-                        statement.names.remove(alias)
-                    at = self.tree.body.index(statement)
-                    names = list(unqualifier.aliases.values())
-                    self.tree.body.insert(at, ast.ImportFrom(full, names, 0))
-        self.tree.body = [node for node in self.tree.body if getattr(node, "names", True)]
-
-
-def _identifiers(tree: ast.AST) -> list[str]:
-    found = [node for node in ast.walk(tree) if isinstance(node, ast.Name | ast.arg)]
-    return [node.id if isinstance(node, ast.Name) else node.arg for node in found]
-
-
-def _bound_names(scope: ast.Module | Scope) -> list[str]:
-    # Out of its context a nonlocal would be an error. Like a global, it is not bound here.
-    table = symtable.symtable(ast.unparse(scope).replace("nonlocal ", "global "), "", "exec")
-    if not isinstance(scope, ast.Module):
-        table = table.get_children()[-1]
-    return [
-        symbol.get_name()
-        for symbol in table.get_symbols()
-        if symbol.is_local() or (symbol.is_declared_global() and isinstance(scope, ast.Module))
-    ]
+                for alias in (each for each in statement.names if bindings[_name(each)] == 1):
+                    self.symbols[_name(alias)] = getattr(statement, "module", ""), alias.name
+                    self.imports[alias] = alias.asname == alias.name
+        self.attributes = {
+            node: node.value
+            for node in nodes
+            if isinstance(node, ast.Attribute) and node.value in self.uses
+        }
+        changing = [name for node in nodes if isinstance(node, ast.Global) for name in node.names]
+        # Its own globals must be the real ones if it looks at them, or if others see them change.
+        self.can_join = bool(self.tree.body) and not (
+            _INTROSPECTION.intersection(map(_name, self.uses))
+            or any(name[0] != "_" for name in changing)
+            or any(isinstance(use, ast.alias) and "." in use.name for use in self.uses)
+        )
+        self.needs: set[str] = set()
+        self.qualifiers: set[str] = set()  # the modules that it uses only as `module.name`
+        self.table = 0
 
 
 class _Program:
-    """The constants' values, and the name that every other global has in each bundle."""
+    """The modules that are joined, the constants' values, and each table's names for the rest."""
 
-    def __init__(self, order: list[_Module]) -> None:
-        self.modules = {module.name: module for module in order}
-        self.constants: dict[Symbol, int] = {}
-        self.names: dict[str, dict[Symbol, str]] = {module.home: {} for module in order}
-        for module in order:
-            module.symbols = {name: self.resolve(to) for name, to in module.symbols.items()}
+    def __init__(self, modules: dict[str, _Module]) -> None:
+        for module in modules.values():
+            for attribute, base in module.attributes.items():
+                target = modules.get(".".join(module.symbols.get(_name(base), ())))
+                if target and not isinstance(attribute.ctx, ast.Load):
+                    target.can_join = False
+        self.joined = {name: module for name, module in modules.items() if module.can_join}
+        for module in self.joined.values():
+            self._find_needs(module)
+        order = TopologicalSorter({name: sorted(m.needs) for name, m in self.joined.items()})
+        self.joined = {name: self.joined[name] for name in order.static_order()}
+        self.constants: dict[Symbol, object] = {}
+        self.tables: list[dict[Symbol, str]] = []
+        for module in self.joined.values():
+            module.needs.update(*[self.joined[name].needs for name in module.needs])
+            module.symbols = {name: self._resolve(to) for name, to in module.symbols.items()}
             self._find_constants(module)
-        for module in order:
-            names = self.names[module.home]
-            for name, symbol in module.symbols.items():
-                if module.home == module.name:
-                    names.setdefault(symbol, name)
-                elif symbol not in names and symbol not in self.constants:
-                    while name in names.values() or self._clashes(name, symbol, module.home):
-                        name += "_"
-                    names[symbol] = name
+        self._share_out()
 
-    def resolve(self, symbol: Symbol) -> Symbol:
+    def _resolve(self, symbol: Symbol) -> Symbol:
         """Follow a name that a module has itself imported to where it is defined."""
-        module = self.modules.get(symbol[0])
+        module = self.joined.get(symbol[0])
         return module.symbols.get(symbol[1], symbol) if module else symbol
 
-    def bind(self, local: str, symbol: Symbol) -> ast.stmt:
-        """Return a statement that gives a symbol a local name."""
-        if symbol in self.constants:
-            return ast.parse(f"{local} = {self.constants[symbol]}").body[0]
-        origin, name = symbol
-        if origin in self.modules:
-            origin = self.modules[origin].home
-            name = self.names[origin].get(symbol, name)
-        alias = ast.alias(name, None if local == name else local)
-        return ast.ImportFrom(origin, [alias], 0) if origin else ast.Import([alias])
-
-    def _clashes(self, name: str, symbol: Symbol, bundle: str) -> bool:
-        """Tell whether a module of the bundle would take that name for something else."""
-        return name in _BUSY_BUILTINS or any(
-            name in module.words
-            and module.symbols.get(name) != symbol
-            and (symbol in module.symbols.values() or hasattr(builtins, name))
-            for module in self.modules.values()
-            if module.home == bundle
-        )
+    def _find_needs(self, module: _Module) -> None:
+        for local in map(_name, module.imports):
+            origin, name = module.symbols[local]
+            if target := self.joined.get(f"{origin}.{name}"):
+                uses = {a: base for a, base in module.attributes.items() if _name(base) == local}
+                bare = [use for use in module.uses - {*uses.values()} if _name(use) == local]
+                if len(bare) == 1 and all(use.attr in target.symbols for use in uses):
+                    module.needs.add(target.name)
+                    module.qualifiers.add(local)
+                    module.symbols |= {f"{local}.{u.attr}": (target.name, u.attr) for u in uses}
+                    del module.symbols[local]
+            elif origin in self.joined and name in self.joined[origin].symbols:
+                module.needs.add(origin)
 
     def _find_constants(self, module: _Module) -> None:
-        values = {name: self.constants.get(symbol) for name, symbol in module.symbols.items()}
-        for statement in module.tree.body:
+        """The compiler would inline a private constant too. A public text keeps its identity."""
+        for statement in list(module.tree.body):
             match statement:
                 case ast.Assign([ast.Name(name)], ast.Call(ast.Name("const"), [expression])):
-                    values[name] = value = eval(ast.unparse(expression), {}, values)
-                    if isinstance(value, int):
-                        self.constants[module.name, name] = value
+                    statement.value = expression = _Rewriter(self, module).visit(expression)
+                    if not any(isinstance(part, ast.Name) for part in ast.walk(expression)):
+                        value = eval(ast.unparse(expression))
+                        if type(value) is int or name[0] == "_":
+                            self.constants[module.name, name] = value
+                            module.tree.body.remove(statement)
+
+    def _share_out(self) -> None:
+        """Fill each table in turn. Modules that are loaded together come next to each other."""
+        always = self.joined[_ALWAYS_LOADED].needs if _ALWAYS_LOADED in self.joined else set()
+        groups: list[list[_Module]] = [[]]
+        symbols: set[Symbol] = set()
+        for name in sorted(self.joined, key=lambda name: (name not in always, name)):
+            module = self.joined[name]
+            own = set(module.symbols.values()) - self.constants.keys()
+            if len(symbols | own) > _NAMES_IN_A_TABLE:
+                groups.append([])
+                symbols = set()
+            symbols |= own
+            module.table = len(groups) - 1
+            groups[-1].append(module)
+        for group in groups:
+            names: dict[Symbol, str] = {}
+            for local, symbol in (each for module in group for each in module.symbols.items()):
+                if symbol not in names and symbol not in self.constants:
+                    name = local.rpartition(".")[2]
+                    while name in names.values() or _clashes(name, symbol, group):
+                        name += "_"
+                    names[symbol] = name
+            self.tables.append(names)
+
+    def rewrite(self, module: _Module) -> ast.Module:
+        if not module.can_join:
+            return module.tree
+        names = self.tables[module.table]
+        hidden = {_name(alias) for alias, is_exported in module.imports.items() if not is_exported}
+        exports = [
+            f"{name}={self.constants[symbol]}"
+            if symbol in self.constants
+            else name + f":{names[symbol]}" * (names[symbol] != name)
+            for name, symbol in module.symbols.items()
+            if name[0] != "_" and "." not in name and name not in hidden
+        ]
+        needs = bytes(
+            number
+            for number, name in enumerate(self.joined)
+            if name in {*module.needs, module.name}
+        )
+        tree = ast.parse(
+            f"def __define__(__tables__, __trim__): pass\nfrom {LOADER} import join as __join__\n"
+            f"__join__(globals(), __define__, {module.table}, {needs!r}, {' '.join(exports)!r})"
+        )
+        shared = sorted(names[symbol] for symbol in {*module.symbols.values()} & names.keys())
+        define = cast(ast.FunctionDef, tree.body[0])
+        define.body = _statements(f"global {', '.join(shared)}" if shared else "pass")
+        define.body += _Rewriter(self, module).visit(module.tree).body
+        return tree
+
+
+def _clashes(name: str, symbol: Symbol, group: list[_Module]) -> bool:
+    """Tell whether a module that shares the table would take that name for something else."""
+    return name in _BUSY_BUILTINS or any(
+        name in module.words
+        and module.symbols.get(name) != symbol
+        and (symbol in module.symbols.values() or hasattr(builtins, name))
+        for module in group
+    )
 
 
 class _Rewriter(ast.NodeTransformer):
-    """Makes one module's code refer to globals as its bundle knows them."""
+    """Makes one module's code refer to globals as its shared table knows them."""
 
     def __init__(self, program: _Program, module: _Module) -> None:
-        self._program = program
-        self._module = module
-        self._scopes: list[tuple[Scope, list[str]]] = []
+        self._program, self._module = program, module
+        self._names = program.tables[module.table] if program.tables else {}
 
-    def _symbol(self, name: str) -> Symbol | None:
-        """Return the global that a name means here, if it means one."""
-        for depth, (scope, names) in enumerate(reversed(self._scopes)):
-            if name in names and not (depth and isinstance(scope, ast.ClassDef)):
-                return None
-        return self._module.symbols.get(name)
+    def _shared(self, name: str) -> str:
+        return self._names.get(self._module.symbols.get(name, ("", "")), name)
 
-    def _rename(self, name: str) -> str:
-        symbol = self._symbol(name)
-        return self._program.names[self._module.home].get(symbol, name) if symbol else name
+    def _expression(self, name: str, context: ast.expr_context) -> ast.expr:
+        symbol = self._module.symbols.get(name)
+        if symbol in self._program.constants:
+            return ast.parse(repr(self._program.constants[symbol]), mode="eval").body
+        return ast.Name(self._shared(name), context)
 
     def visit_Name(self, node: ast.Name) -> ast.expr:
-        symbol = self._symbol(node.id)
-        if symbol in self._program.constants and isinstance(node.ctx, ast.Load):
-            return ast.parse(str(self._program.constants[symbol]), mode="eval").body
-        return ast.Name(self._rename(node.id), node.ctx)
+        is_global = node in self._module.uses
+        changed = self._expression(node.id, node.ctx) if is_global else node
+        return node if _name(changed) == node.id else changed
+
+    def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
+        if node in self._module.attributes and _name(node.value) in self._module.qualifiers:
+            changed = self._expression(f"{_name(node.value)}.{node.attr}", node.ctx)
+            return node if "." in _name(changed) else changed
+        return self.generic_visit(node)
 
     def visit_Global(self, node: ast.Global) -> ast.stmt:
-        return ast.Global([self._rename(name) for name in node.names])
+        return ast.copy_location(ast.Global(list(map(self._shared, node.names))), node)
 
     def visit_Assign(self, node: ast.Assign) -> ast.AST:
-        match node:
-            case ast.Assign([ast.Name(name)]) if self._symbol(name) in self._program.constants:
-                if self._module.home != self._module.name:
-                    return ast.Pass()
         self.generic_visit(node)
         if isinstance(node.value, ast.Tuple) and len(node.value.elts) > 1:
             # `a, b = c, d` builds no tuple, but would with the brackets that unparse() adds.
             node.value = ast.Name(ast.unparse(node.value)[1:-1], ast.Load())
         return node
 
+    def visit_ExceptHandler(self, node: ast.ExceptHandler) -> ast.AST:
+        node.name = self._shared(_name(node)) if node in self._module.uses else node.name
+        return self.generic_visit(node)
+
     def visit_ImportFrom(self, node: ast.Import | ast.ImportFrom) -> list[ast.stmt]:
-        program, statements = self._program, []
+        module, lines = self._module, []
+        start = f"from {node.module} import" if isinstance(node, ast.ImportFrom) else "import"
         for alias in node.names:
-            local = alias.asname or alias.name
-            symbol = program.resolve((getattr(node, "module", ""), alias.name))
-            owner = program.modules.get(symbol[0])
-            at_hand = symbol in program.constants or (owner and owner.home == self._module.home)
-            if not (at_hand and self._symbol(local) == symbol):
-                statement = program.bind(self._rename(local), symbol)
-                statements.append(ast.copy_location(statement, node))
-        return statements
+            local = _name(alias)
+            if alias not in module.uses:
+                lines.append(f"{start} {ast.unparse(alias)}")
+                continue
+            for name in [n for n in module.symbols if n.startswith(f"{local}.")] + [local]:
+                symbol = module.symbols.get(name)
+                if symbol is None or symbol in self._program.constants:
+                    continue
+                owner = self._program.joined.get(symbol[0]) if alias in module.imports else None
+                if owner and symbol[1] in owner.symbols:
+                    there = self._program.tables[owner.table][symbol]
+                    if owner.table != module.table:
+                        lines.append(f"{self._shared(name)} = __tables__[{owner.table}][{there!r}]")
+                elif alias in module.imports:
+                    origin = f"from {symbol[0]} " * bool(symbol[0])
+                    lines.append(f"{origin}import {symbol[1]} as {self._shared(name)}")
+                else:
+                    lines.append(f"{start} {alias.name} as {self._shared(name)}")
+        return _statements("\n".join(lines), node)
 
     visit_Import = visit_ImportFrom
 
-    def _visit_scope(self, node: Scope) -> ast.AST:
-        self._scopes.append((node, _bound_names(node)))
-        body = node.body
-        inside = self.visit(ast.Module(body, []) if isinstance(body, list) else ast.Expr(body))
-        self._scopes.pop()
-        node.body = []  # Decorators, defaults and bases belong to the scope outside.
+    def _visit_definition(self, node: _Definition) -> list[ast.AST]:
+        """A function or class keeps its own name, whatever the table calls it."""
+        shared = self._shared(node.name) if node in self._module.uses else node.name
+        alias = _statements(f"{shared} = {node.name}") if shared != node.name else []
         self.generic_visit(node)
-        node.body = inside.body if isinstance(body, list) else inside.value
-        if not isinstance(node, ast.Lambda):
-            node.name = self._rename(node.name)
-        return node
+        if isinstance(node, ast.ClassDef) and node in self._module.uses:
+            node.body += _statements("__trim__(locals())")
+        return [node, *alias]
 
-    visit_FunctionDef = visit_AsyncFunctionDef = visit_ClassDef = visit_Lambda = _visit_scope
+    visit_FunctionDef = visit_AsyncFunctionDef = visit_ClassDef = _visit_definition

@@ -29,7 +29,7 @@ _ROOMY_HEAP_BYTES = 8 << 20
 # Of a 32-bit heap, beyond what a board spends: on the simulator's own code, and on the names and
 # tables that an image in ROMFS keeps in the heap and frozen code does not.
 SIMULATOR_BYTES = 2 << 10
-_ROM_BYTES = 26 << 10
+_ROM_BYTES = 58 << 10
 _LEAST_HEAP_BYTES = 16 << 10
 _DESCRIBE = (
     "import sys; print(sys.implementation._mpy, sys.maxsize, *sys.implementation.version[:2])"
