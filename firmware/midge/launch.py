@@ -15,16 +15,16 @@ if TYPE_CHECKING:
 
 _SETTINGS = const("/midge.json")
 _APPLICATION = const("/lib/midge_app")
-_GARBAGE_BYTES = const(64 << 10)  # that make a collection worth its 20 ms
+_GARBAGE_BYTES = const(64 << 10)  # This much garbage makes a collection worth its 20 ms.
 
 _gc: "Any" = gc  # CPython's has no threshold().
 
 
 class _Collector:
-    """Lets the less garbage gather, the fuller the tables are.
+    """Collects more often as the tables fill.
 
-    What lasts is strewn as far as the garbage reaches. Beyond that the heap stays in one piece,
-    which packets need.
+    Lasting objects are strewn as far as the garbage reaches. Beyond that point the heap stays in
+    one piece, which packets need.
     """
 
     def __init__(self, broker: "Broker") -> None:
@@ -47,7 +47,7 @@ def boot() -> None:
         return
     try:
         broker = open_broker(load_settings())
-        try:  # as serve(), whose frame a Pico's stack cannot spare
+        try:  # This repeats serve(), because a Pico's stack cannot spare another frame.
             _hand_over(broker, _APPLICATION)
             broker.run()
         finally:
@@ -79,7 +79,7 @@ def open_broker(settings: "dict[str, Any]") -> "Broker":
         import network
 
         network.WLAN()  # An ESP32's radio takes its memory from what our heap would grow into.
-    _gc.threshold(8192)  # Often while loading, so that what stays is packed at one end.
+    _gc.threshold(8192)  # Frequent collections pack the lasting objects at one end of the heap.
     from midge import Broker  # It is loaded only now, after the radio.
 
     broker = Broker(settings)
@@ -99,7 +99,7 @@ def serve(broker: "Broker", application: str = _APPLICATION) -> None:
 
 
 def _hand_over(broker: "Broker", application: str) -> None:
-    broker.node.agenda.later(_announce, broker)  # in the first turn, whoever's loop takes it
+    broker.node.agenda.later(_announce, broker)  # The application may run the loop itself.
     broker.on_error = _with_traceback(broker.on_error)
     if _exists(application + "/midge_app.mpy"):
         sys.path.insert(0, application)

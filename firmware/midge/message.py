@@ -14,13 +14,13 @@ class Message:
     properties = b""  # MQTT 5 properties that pass through untouched, as on the wire
     expiry = -1  # seconds of life at publication; -1 for ever
     stamp = b""  # where it entered the mesh, if that was another node
-    first_chunk = 0  # set when the payload is in the store as chunks: the first one's number
-    is_last_try = False  # nobody would send it again, were it refused
+    first_chunk = 0  # If not 0, the payload is in the store as chunks, from this number on.
+    is_last_try = False  # Nobody would send it again if it were refused.
 
     # Of a neighbour's retained value:
-    is_repair = False  # it was asked for, and is no new publication
-    is_passing = False  # it is delivered, but no copy is kept here
-    audience: "list[int] | None" = None  # the destinations that it is for, if not all
+    is_repair = False  # It was asked for, and is no new publication.
+    is_passing = False  # It is delivered, but no copy is kept here.
+    audience: "list[int] | None" = None  # It is only for these destinations.
 
     # Known once stored:
     seq = 0

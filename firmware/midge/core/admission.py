@@ -9,6 +9,7 @@ from midge.core.destination import Destination, name_of
 from midge.core.losses import RETAINED
 from midge.store.backlog import DROP_OLDEST, REFUSE, SHORT_BYTES
 from midge.store.records import MESSAGE_BYTES
+from midge.topics import vpn
 
 if TYPE_CHECKING:
     from midge.core.losses import Losses
@@ -17,9 +18,9 @@ if TYPE_CHECKING:
     from midge.message import Message
     from midge.store.backlog import Backlog
 
-_DELETION_BYTES = const(128)  # for each retained topic, beyond a spool's quota
-_STALLED_SECONDS = const(60)  # that a link waits for a consumer that takes nothing
-_VPN_SECONDS = const(2)  # that it waits for any consumer, as other VPNs are waiting behind it
+_DELETION_BYTES = const(128)  # A spool may pass its quota by this much for each retained topic.
+_STALLED_SECONDS = const(60)  # A link waits this long for a consumer that takes nothing.
+_VPN_SECONDS = const(2)  # It waits only this long for a VPN, as other VPNs are waiting behind.
 
 
 class Admission:
@@ -29,8 +30,8 @@ class Admission:
         self._registry = registry
         self._retainer = retainer
         self._losses = losses
-        # Who has no room for the message being routed, None being the retained table.
-        # Each has the QoS at which it wanted the message, and the cause.
+        # The backlogs that have no room for the message being routed, each with the QoS at which
+        # it wanted the message and the cause. None stands for the retained table.
         self.missed: dict[Backlog | None, tuple[int, str]] = {}
 
     def admits(
@@ -52,7 +53,7 @@ class Admission:
                 is_spare = size < backlog.quota + registry.limits.retained * _DELETION_BYTES
                 if is_spare and self._retainer.get(message.topic):
                     return True
-            # What is too large even for an empty backlog was acknowledged by a neighbour already.
+            # An empty backlog takes even too large a message that a neighbour has acknowledged.
             return qos > 0 and not guaranteed and origin in registry.neighbours
         if destination.is_filling:
             if size * 2 < backlog.quota:
@@ -64,7 +65,7 @@ class Admission:
         return True
 
     def may_have_room(self, message: "Message", topic: bytes) -> bool:
-        """Tell whether to store a large payload. A refused one comes back, and wears the flash."""
+        """Tell whether to store a large payload. A refused one is resent, and wears the flash."""
         registry, needs_store = self._registry, False
         count = 0 if message.retain or message.topic.startswith(b"$") else registry.match(topic)
         for place in range(count):
@@ -117,7 +118,7 @@ class Admission:
         return ""
 
     def record(self, message: "Message", origin: object) -> bool:
-        """Record the gaps, and tell whether any was promised the message."""
+        """Record the gaps, and tell whether any backlog has missed a Guaranteed delivery."""
         registry, was_promised = self._registry, False
         for backlog, (qos, cause) in self.missed.items():
             registry.monitor.blame("dropped/" + cause, name_of(origin), message.topic)
@@ -129,14 +130,14 @@ class Admission:
         return was_promised
 
     def _is_worth_waiting_for(self, destination: Destination, message: "Message") -> bool:
-        """A link that waits holds up everything behind the message, whoever that is for."""
+        """Tell whether a link should wait for room, which delays every message behind it."""
         registry, backlog = self._registry, destination.backlog
         if destination.leads_up and not any(
             other.leads_up and other.online and other is not destination
             for other in registry.neighbours
         ):
             return True
-        is_in_vpn = self.has_vpns or message.topic.startswith(b"$vpn/")
+        is_in_vpn = self.has_vpns or vpn.is_inside(message.topic)
         is_in_vpn = is_in_vpn and destination not in registry.neighbours
         if backlog.when_full == REFUSE and not is_in_vpn:
             return True

@@ -13,15 +13,15 @@ if TYPE_CHECKING:
 
     from midge.monitor import Monitor
 
-CROWDED = const(8)  # actions waiting, at which a connection runs them before it reads on
-_ROUNDS_MAX = const(4)  # of actions that beget actions; the rest wait for the next turn
+CROWDED = const(8)  # With this many actions waiting, a connection runs them before it reads on.
+_ROUNDS_MAX = const(4)  # Actions may add actions this many times in one turn.
 
 
 class Worker:
     """Something that has output to produce once the turn's changes are committed."""
 
     awake = False
-    next_worker: "Worker | None" = None  # a chain, because a list would allocate
+    next_worker: "Worker | None" = None  # Workers form a chain, because a list would allocate.
 
     def work(self) -> bool:
         """Do one turn's share. Return True to be called again next turn."""
@@ -43,8 +43,8 @@ class Agenda:
         self.actions: list[tuple[Callable[..., object], tuple[Any, ...]]] = []
         self.workers: Worker | None = None
         self._is_running = False
-        self.wait_ms = 0  # that the loop may sleep before the next turn
-        self.ring: Callable[[], object] | None = None  # wakes a loop that runs under asyncio
+        self.wait_ms = 0  # The loop may sleep this long before the next turn.
+        self.ring: Callable[[], object] | None = None  # This wakes a loop that runs under asyncio.
 
     def request_turn(self) -> None:
         """Have a turn taken soon, because something was done outside one."""
@@ -73,7 +73,8 @@ class Agenda:
                     actions.pop(0)
         except SHORTAGES:
             self._monitor.is_heap_short = True
-            for place in range(1, len(actions)):  # It goes last, in case it always fails.
+            # The failed action goes last, as it may fail again.
+            for place in range(1, len(actions)):
                 actions[place - 1], actions[place] = actions[place], actions[place - 1]
         finally:
             self._is_running = False
@@ -82,7 +83,7 @@ class Agenda:
         worker, self.workers = self.workers, None
         while worker is not None:
             following, worker.next_worker = worker.next_worker, None
-            more = self._work(worker)  # still awake, so that its own output does not queue it again
+            more = self._work(worker)  # It stays awake, or its own output would queue it again.
             worker.awake = False
             if more:
                 self.wake(worker)

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from midge.core.router import Router
     from midge.message import Message
 
-_UNDECIDED = const(-1)  # in place of a QoS: the message may still be refused
+_UNDECIDED = const(-1)  # This stands for the QoS while the message may still be refused.
 
 
 def payload_of(router: "Router", message: "Message") -> "bytes | None":
@@ -69,7 +69,7 @@ class Subscription(Subscriber):
         if payload is not None:
             self.router.agenda.later(self._call, Publication(message, payload, options))
             self._count_waiting(1)
-            self.streaming |= message.first_chunk > 0  # RAM may hold only one of those
+            self.streaming |= message.first_chunk > 0  # RAM may hold only one large payload.
         return True
 
     def work(self) -> bool:
@@ -83,7 +83,7 @@ class Subscription(Subscriber):
 
     def _count_waiting(self, change: int) -> None:
         self._calls_waiting += change
-        self.streaming = self._calls_waiting >= CROWDED  # further messages wait in the backlog
+        self.streaming = self._calls_waiting >= CROWDED  # Further messages wait in the backlog.
 
 
 class Timer(Worker):

@@ -38,30 +38,30 @@ if TYPE_CHECKING:
 
 
 # A subscription's options. The low two bits are its QoS; the top three are the destination's own.
-ECHO = const(0x04)  # it also takes what its own subscriber publishes
-AS_PUBLISHED = const(0x08)  # deliveries keep their retain flag
-TAGGED = const(0x10)  # it has a subscription identifier
+ECHO = const(0x04)  # It also takes what its own subscriber publishes.
+AS_PUBLISHED = const(0x08)  # Deliveries keep their retain flag.
+TAGGED = const(0x10)  # It has a subscription identifier.
 
 # What a destination does with a message.
 DROP = const(0)
 NOW = const(1)
 KEEP = const(2)
 
-_KEPT_FILTERS = const(4)  # for which room is kept from all but the privileged
+_KEPT_FILTERS = const(4)  # Room for this many is kept for privileged destinations.
 _NO_ROOM = "%d subscriptions fill the room for them; see limits.subscriptions in `midge status`"
 
 
 class Destination(Worker):
     """Anything that subscribes. Its id is both its number in the trie and its backlog's."""
 
-    spreads = True  # its filters are interest, which other nodes are told about
-    online = False  # somebody is there to take its messages
-    leads_up = False  # it is the spool of a parent or an upstream broker
+    spreads = True  # Its filters are interest, which other nodes are told about.
+    online = False  # Somebody is there to take its messages.
+    leads_up = False  # It is the spool of a parent or an upstream broker.
     is_claimed = True
-    is_privileged = False  # it may use the room for filters that is kept from others
-    is_filling = False  # and the owner has been warned
-    waited_for: "tuple[int, int] | None" = None  # by a link: since which uptime and position
-    gap_options = 1  # with which it is sent the record of a gap
+    is_privileged = False  # It may use the room for filters that is kept from others.
+    is_filling = False  # The owner has been warned that its backlog is nearly full.
+    waited_for: "tuple[int, int] | None" = None  # A link waits since this uptime and position.
+    gap_options = 1  # It is sent the record of a gap with these options.
 
     def __init__(self, router: "Home", backlog: "Backlog | None" = None) -> None:
         """Start afresh, or claim a durable backlog that the store has recovered."""
@@ -124,9 +124,8 @@ class Destination(Worker):
             router.trie.add(compiled, self.id, options, tag)
         elif before != (options, tag):
             self._store_filter(compiled, options, tag)
-        router.announce_interest(
-            self, compiled
-        )  # even if it is not new, as the last try may have failed
+        # An old filter is announced too, as the last try may have failed before this point.
+        router.announce_interest(self, compiled)
         return not before
 
     def _store_filter(self, compiled: bytes, options: int, tag: int) -> None:
@@ -161,7 +160,7 @@ class Destination(Worker):
         return True
 
     def remove(self) -> None:
-        """Go for good, with all filters and messages."""
+        """Remove this destination for good, with all its filters and messages."""
         router = self.router
         if router.destinations.get(self.id) is not self:  # A MemoryError came after it had gone.
             return

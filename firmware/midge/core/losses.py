@@ -23,9 +23,9 @@ if TYPE_CHECKING:
     from midge.store.backlog import Backlog
 
 KIND = declare(b"G", "losses", has_destinations=False)
-RETAINED = const(b"T")  # in place of a backlog's kind: the table of retained values
-_OTHERS = const(b"*")  # likewise: the clients for which the record has no entry left
-_TEMPORARY = const(b"-")  # a backlog that has no kind
+RETAINED = const(b"T")  # This stands for the table of retained values, in place of a kind.
+_OTHERS = const(b"*")  # This stands for the clients for which the record has no entry left.
+_TEMPORARY = const(b"-")  # This stands for a backlog that has no kind.
 
 # An entry's marks. A moment takes two: 0 and a date, or else a boot id and its uptime.
 _UNSEEN = const(0)  # messages missed since the owner last looked
@@ -70,7 +70,7 @@ class Losses:
         marks[_GUARANTEED] += count * is_guaranteed
         # What a slow reader misses of a Direct stream is not worth the flash.
         if (kind or is_guaranteed) and not (entry.kind or entry in self._unsaved):
-            self._registry.agenda.later(self.save)  # which comes before the commit
+            self._registry.agenda.later(self.save)  # The agenda runs before the commit.
             if is_guaranteed:
                 self._registry.store.request_commit()
             self._unsaved[entry] = None
@@ -154,7 +154,8 @@ class Losses:
 
     def _is_crowded(self, key: bytes) -> bool:
         store, most = self._registry.store, 4 + min(self._registry.limits.sessions // 2, 256)
-        growth = (len(self._unsaved) + 2) * (DEFINE_BYTES + len(key))  # with the entry for others
+        # The entry for other clients needs room too.
+        growth = (len(self._unsaved) + 2) * (DEFINE_BYTES + len(key))
         is_full = len(self._entries) >= most or store.would_lose_headroom(growth)
         return is_full or store.catalog.is_unloaded(KIND, key)
 

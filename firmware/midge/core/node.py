@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from midge.store.medium import Medium
 
 
-_IDLE_MS = const(500)  # short enough for the chores to run in every second
+_IDLE_MS = const(500)  # This is short enough for the chores to run in every second.
 _RETRY_MS = const(100)
 
 
@@ -41,7 +41,7 @@ class Node:
         self.router = Router(name, self.store, clock, limits, self.monitor)
         self.memory = self.router.memory
         self.agenda = self.router.agenda
-        self.inbox = memoryview(bytearray(limits.buffer_bytes))  # every connection reads into it
+        self.inbox = memoryview(bytearray(limits.buffer_bytes))  # Every connection reads into it.
         self.hooks = self.router.hooks
         self.hooks.chores.append(self.router.losses.each_second)
         self.application = Application(self.router)
@@ -84,21 +84,21 @@ class Node:
             self._attempt(Node._publish_events)
         if agenda.actions:
             agenda.run_actions()
-        is_sound = True
+        is_store_well = True
         if store.needs_commit() or is_lazy_due:
-            is_sound = self._attempt(Node.flush if is_lazy_due else Node._commit)
+            is_store_well = self._attempt(Node.flush if is_lazy_due else Node._commit)
         agenda.run_workers()
         self._tick_services()
-        if is_sound and store.needs_tidying():
-            is_sound = self._attempt(Node._tidy)
+        if is_store_well and store.needs_tidying():
+            is_store_well = self._attempt(Node._tidy)
         if self.memory.is_short and self.memory.spare() >= 0:
             self.memory.is_short = not self._attempt(Node._wake_all)
         if self.monitor.is_heap_short:
             self._attempt(Node._report_shortage)
-        elif is_sound:
+        elif is_store_well:
             is_due = agenda.workers is not None or agenda.actions or store.needs_commit()
             return 0 if is_due else self._wait_ms
-        return min(self._wait_ms, _RETRY_MS) or 1  # Each connection sees to its own promises.
+        return min(self._wait_ms, _RETRY_MS) or 1
 
     def flush(self) -> None:
         """Commit everything, also what nobody is waiting for."""
@@ -156,7 +156,7 @@ class Node:
     def _report_shortage(self) -> None:
         mend_imports()
         monitor = self.monitor
-        self._wake_all()  # Any may have missed its call.
+        self._wake_all()  # The shortage may have cost any destination its wake-up.
         monitor.count("heap/short")
         if monitor.starved:
             monitor.count("refused/memory", monitor.starved)

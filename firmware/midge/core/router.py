@@ -36,7 +36,7 @@ NOBODY = const(0x10)
 FORBIDDEN = const(0x87)
 NO_SUCH_QUEUE = const(0x90)
 FULL = const(0x97)  # The publisher has to keep it.
-SKIPPED = const(0x197)  # Some have missed it, and that is on record. MQTT 5 is told the low byte.
+SKIPPED = const(0x197)  # A full backlog has missed it. MQTT 5 clients get the low byte.
 
 
 class Router(Registry):
@@ -45,14 +45,14 @@ class Router(Registry):
     ) -> None:
         super().__init__(store, clock, limits, monitor)
         self.memory = Memory()
-        self.copied = 0  # bytes of the message being routed that outboxes may have to hold
-        self.scanning = 0  # the id of the subscriber that last started a retained scan
+        self.copied = 0  # Outboxes may have to hold this many bytes of the message being routed.
+        self.scanning = 0  # The subscriber with this id was the last to start a retained scan.
         self.retainer = Retainer(store, clock, limits, monitor)
         self.losses = Losses(self, name)
         self.admission = Admission(self, self.retainer, self.losses)
-        self._is_retaining = False  # the message being routed
+        self._is_retaining = False  # The message being routed becomes its topic's value.
         store.on_shed = self._on_shed
-        self.refusal = ""  # why the last FULL was returned
+        self.refusal = ""  # This says why the last FULL was returned.
 
     def route(
         self,
@@ -129,7 +129,7 @@ class Router(Registry):
             elif plan == NOW:
                 now.append((destination, hit & 0xFC | qos))
             elif plan == KEEP and self.admission.admits(destination, message, qos, origin):
-                # It may be there already, by way of a shared subscription.
+                # A shared subscription may have chosen the same backlog already.
                 if stored and (before := stored.get(destination.backlog)):
                     hit, qos = hit | before, max(qos, before & 3)
                 stored[destination.backlog] = hit & 0xFC | qos
@@ -173,7 +173,7 @@ class Router(Registry):
 
     def _plan_retaining(self, message: "Message", origin: object, stored: "Keepers") -> bool:
         """Tell whether a message becomes its topic's value. A deletion goes to every neighbour."""
-        for neighbour in () if message.size else self.neighbours:  # Any may hold a copy.
+        for neighbour in () if message.size else self.neighbours:  # Any of them may have a copy.
             options = neighbour is not origin and neighbour.tombstone(message)
             if options and self.admission.admits(neighbour, message, message.qos):
                 stored[neighbour.backlog] = options
@@ -210,7 +210,7 @@ class Router(Registry):
         self.refusal = self.admission.refusal(message, origin, reason == ACCEPTED)
         if self.refusal or not self.admission.record(message, origin):
             return reason
-        if receipt:  # It must not outlive the record of the gap, or nobody would try again.
+        if receipt:  # A receipt with no record of the gap would hide the loss after a cut.
             self.losses.save()
             self.store.commit()
         return SKIPPED
@@ -234,7 +234,7 @@ class Router(Registry):
     def _fail(
         self, message: "Message", origin: object, stored: "Keepers", error: StoreError
     ) -> None:
-        """The flash is failing, so not even a gap could be recorded."""
+        """Refuse or drop a message because the flash is failing."""
         if message.qos:
             self.refusal = str(error)
         else:
@@ -244,5 +244,5 @@ class Router(Registry):
         self.monitor.blame(outcome + "/store_full", name_of(origin), message.topic)
 
     def _on_shed(self, backlog: "Backlog", was_guaranteed: bool) -> None:
-        if not (backlog.expendable or backlog.count_max):  # These keep only the newest by design.
+        if not (backlog.expendable or backlog.count_max):  # Those keep only the newest on purpose.
             self.losses.note(backlog.kind, backlog.name, 1, was_guaranteed)

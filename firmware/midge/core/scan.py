@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 # So many wildcard filters are tried one by one. The router's trie finds the others, which need only
 # be recognised, by a checksum: after a power cut every client has a scan under way at once.
 _FEW = const(8)
-_FOUND = const(0x100)  # beside a filter's options, which may be 0
+_FOUND = const(0x100)  # This is set beside a filter's options, which may be 0.
 
 
 class Scan:
@@ -27,13 +27,13 @@ class Scan:
         self._few = b""  # for each filter: its options, itself, and FF
         self._few_count = 0
         self._many: dict[int, int] = {}  # options, by checksum
-        self.seq = 0  # its place in the stream; anything newer reaches the subscriber live
+        self.seq = 0  # Any message after this one reaches the subscriber live.
         self.results: Iterator[tuple[Message | None, int]] | None = None
 
     def add(self, compiled: bytes, options: int) -> None:
         retainer = self._router.retainer
         if compiled in retainer.waiting or not is_exact(compiled):
-            retainer.flush()  # if written later, a value would pass for one that comes live
+            retainer.flush()  # A value that was written later would pass for a live one.
         if is_exact(compiled):
             self._exact[compiled] = options
         else:
@@ -58,7 +58,7 @@ class Scan:
         while self._exact:
             topic = next(iter(self._exact))
             yield router.retainer.get(topic), self._exact[topic]
-            del self._exact[topic]  # only now, in case sending it failed for want of heap
+            del self._exact[topic]  # This comes last, as sending may fail for want of heap.
         if self._few:
             for record in router.store.retained.scan():
                 options = self._match(topic_of(record))

@@ -31,15 +31,15 @@ class Subscriber(Destination):
     _spilled = 0
 
     def __init__(self, router: "Router", backlog: "Backlog | None" = None) -> None:
-        self.streaming = False  # taken up with what it was sent, such as a large message; not slow
-        self.scans: Sequence[Scan] = ()  # one under way, and one gathering filters
+        self.streaming = False  # It is busy with what it was sent, such as a large message.
+        self.scans: Sequence[Scan] = ()  # One may be running, while a second gathers filters.
         super().__init__(router, backlog)  # From here on, the router may call work().
 
     def has_room(self, qos: int) -> bool:
         raise NotImplementedError
 
     def may_queue(self, size: int) -> bool:
-        """Tell whether RAM is to spare for a Direct message that has_room() is against."""
+        """Tell whether spare RAM can take a Direct message although has_room() is False."""
         return False
 
     def send(self, message: Message, options: int, held: bool = False) -> bool:
@@ -98,13 +98,13 @@ class Subscriber(Destination):
         self.scan_for(compiled, options)
 
     def ask_neighbours(self, compiled: bytes) -> None:
-        """Have them send the values that this node has no copy of."""
+        """Have the neighbours send the retained values that this node has no copy of."""
         neighbours: list[Any] = self.router.neighbours
         for neighbour in neighbours:
             neighbour.ask_for_retained(self, compiled)
 
     def scan_for(self, compiled: bytes, options: int) -> None:
-        """Have those sent that are on this node."""
+        """Have the matching retained values that are on this node sent."""
         router = self.router
         if is_exact(compiled):
             found = bool(router.retainer.get(compiled))
@@ -132,9 +132,9 @@ class Subscriber(Destination):
         return True
 
     def _may_start_scan(self) -> bool:
-        """After a power cut every client wants one, and a small heap cannot hold them all.
+        """After a power cut every client wants a scan, and a small heap cannot hold them all.
 
-        So there it waits for the one under way, unless that is waiting for its reader.
+        There a scan waits for the one that is running, unless that one waits for its reader.
         """
         router = self.router
         other = router.destinations.get(router.scanning)
@@ -176,7 +176,7 @@ class Subscriber(Destination):
         self.scans = self.scans[1:]
 
     def _is_wanted(self, message: Message, scan: Scan) -> bool:
-        """Tell whether a retained message passes the exceptions and access rules, and is old."""
+        """Tell whether a retained message passes exceptions and rules, and predates the scan."""
         hits, count = self.router.trie.hits, self.router.match(message.topic)
         return message.seq <= scan.seq and any(hits[n] >> 8 == self.id for n in range(count))
 
