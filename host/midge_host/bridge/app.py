@@ -54,7 +54,7 @@ class Bridge:
         self.settings = settings
         self.cables: list[Cable] = []
         self.upstreams: list[Connector] = []
-        self.ready_notes: list[str] = []  # for the line that says "ready"
+        self.ready_notes: list[str] = []  # These follow the word "ready" in the log.
         self.on_stop = AsyncExitStack()
         self._tasks: set[asyncio.Task[object]] = set()
         self._turns: asyncio.Task[object] | None = None

@@ -42,7 +42,7 @@ class _Outside:
 
     def __init__(self, bridge: Bridge) -> None:
         self._bridge = bridge
-        self._last_board: dict[str, str] = {}  # by device
+        self._last_board: dict[str, str] = {}  # The keys are devices.
 
     def complete(self, links: list[Link]) -> None:
         bridge = self._bridge

@@ -18,8 +18,8 @@ from midge_host.bridge.usb import UsbFollower
 from midge_host.common.errors import CommandError
 
 _UNREAD_BYTES_MAX = 4 << 20
-_FAREWELL_SECONDS = 2  # for a client to read the rest, once the board has closed its channel
-_LINK_SECONDS = 10  # that a client waits for a board which is still starting
+_FAREWELL_SECONDS = 2  # A client has this long to read the rest, once its channel is closed.
+_LINK_SECONDS = 10  # A client waits this long for a board that is still starting.
 
 log = logging.getLogger("midge")
 

@@ -35,7 +35,7 @@ def _open_zeromq(bridge: Bridge) -> None:
     try:
         import zmq.asyncio
     except ImportError:
-        raise CommandError("[[zeromq]] needs pyzmq; run: pip install pyzmq") from None
+        raise CommandError("[[zeromq]] needs pyzmq; install Midge with its zeromq extra") from None
     from midge_host.bridge.zeromq import Connector
 
     context = zmq.asyncio.Context()

@@ -15,7 +15,7 @@ from midge_host.settings.links import UdpChildren
 
 _DATAGRAM_BYTES = 2048
 _DATAGRAMS_PER_TURN = 512
-_SOCKET_BUFFER_BYTES = 1 << 21  # a full window from each of a hundred boards
+_SOCKET_BUFFER_BYTES = 1 << 21  # This takes a full window from each of a hundred boards.
 _COMPLAINT_MS = 10_000
 
 

@@ -28,7 +28,7 @@ _SOCKETS = {
     "rep": zmq.ROUTER,
 }
 _UNANSWERED_MAX = 1024
-_UNREAD_MAX = 16  # for each peer; ZeroMQ would hold 1,000 of any size
+_UNREAD_MAX = 16  # This is for each peer. ZeroMQ would keep 1,000 messages of any size.
 _RETRY_SECONDS = 0.1
 
 
@@ -39,10 +39,10 @@ class Connector:
         self._count = broker.node.monitor.count
         self._socket = socket = context.socket(_SOCKETS[settings.type])
         socket.maxmsgsize = broker.node.limits.packet_bytes
-        socket.immediate = 1  # nothing piles up in RAM for a peer that is not there
+        socket.immediate = 1  # Nothing piles up in RAM for an absent peer.
         socket.rcvhwm = _UNREAD_MAX
         if settings.type == "push":
-            socket.sndhwm = 1  # messages are safer in the queue than in the socket
+            socket.sndhwm = 1  # Messages are safer in the queue than in the socket.
         try:
             socket.bind(settings.bind) if settings.bind else socket.connect(settings.connect or "")
         except zmq.ZMQError as error:
@@ -72,7 +72,7 @@ class Connector:
                 self._count("dropped/zeromq_malformed")
 
     async def _push(self) -> None:
-        waiting: asyncio.Queue[Delivery] = asyncio.Queue()  # bounded by the queue's window
+        waiting: asyncio.Queue[Delivery] = asyncio.Queue()  # The queue's window bounds it.
         source = f"$queue/{self._settings.queue}"
         self._broker.messaging.subscribe(source, waiting.put_nowait, auto_ack=False)
         while True:
@@ -83,12 +83,12 @@ class Connector:
     async def _pull(self) -> None:
         while True:
             payload = b"".join(await self._receive())
-            while not self._store(payload):  # the peers' PUSH sockets fill up meanwhile, and block
+            while not self._store(payload):  # Meanwhile the peers' PUSH sockets fill up and block.
                 await asyncio.sleep(_RETRY_SECONDS)
 
     def _store(self, payload: bytes) -> bool:
         try:
-            self._broker.publish(self._topic, payload, qos=2)  # all or nothing, so safe to retry
+            self._broker.publish(self._topic, payload, qos=2)  # QoS 2 is all or nothing.
         except ValueError:
             self._count("dropped/zeromq_malformed")
         except MidgeError:
@@ -102,7 +102,7 @@ class Connector:
         def ask(request: Publication) -> None:
             label = b"%d" % next(numbers)
             unanswered[label] = kept = copy(request)
-            kept.payload = b""  # a reply needs only the properties
+            kept.payload = b""  # A reply needs only the properties.
             if len(unanswered) > _UNANSWERED_MAX:
                 del unanswered[next(iter(unanswered))]
             self._send([label, b"", request.payload])
@@ -134,7 +134,7 @@ class Connector:
         self._send(envelope + ([reply.payload] if reply else [b"error", silence]))
 
     async def _receive(self) -> list[bytes]:
-        await asyncio.sleep(0)  # a receive that need not wait would not let the broker run
+        await asyncio.sleep(0)  # A receive that need not wait would not let the broker run.
         return await self._socket.recv_multipart()
 
     def _send(self, frames: list[bytes]) -> None:

@@ -14,7 +14,7 @@ def cached(name: str, build: Callable[[Path], None]) -> Path:
     """
     folder = CACHE / name
     if not folder.exists():
-        from filelock import FileLock  # slow to import
+        from filelock import FileLock  # It is slow to import.
 
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{folder}.lock"), tempfile.TemporaryDirectory(dir=folder.parent) as scratch:

@@ -13,9 +13,9 @@ class Exit(IntEnum):
     USAGE = 2
     UNREACHABLE = 3
     DENIED = 4
-    NOTHING = 5  # no message or answer came in time
+    NOTHING = 5  # No message or answer came in time.
     FULL = 6
-    UNWELL = 7  # from status and doctor: a problem was found
+    UNWELL = 7  # `midge status` or `midge doctor` found a problem.
 
 
 def printable(text: str) -> str:

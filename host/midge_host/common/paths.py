@@ -9,5 +9,5 @@ _ROOT = _PACKAGE / "data" if (_PACKAGE / "data").is_dir() else _PACKAGE.parents[
 
 FIRMWARE = _ROOT / "firmware"  # holds midge/, main.py and examples/
 BOARDS = _ROOT / "boards"
-CACHE = user_cache_path("midge")  # anything here can be fetched or built again
-DATA = user_data_path("midge")  # durable: the default stores
+CACHE = user_cache_path("midge")  # Anything here can be fetched or built again.
+DATA = user_data_path("midge")  # The default stores are here, so it must last.

@@ -72,7 +72,7 @@ class SerialPort(ABC):
             raise ConnectionError(cause_of(error)) from None
         try:
             descriptor = port.fileno()
-        except io.UnsupportedOperation:  # Windows, and RFC 2217
+        except io.UnsupportedOperation:  # Windows and RFC 2217 ports have no descriptor.
             return _ThreadedPort(port, on_data)
         return _WatchedPort(port, on_data, descriptor)
 

@@ -73,7 +73,7 @@ def runs_wifi(is_frozen: bool) -> bool:
 
 def frozen_constants(name: str) -> "dict[str, object]":
     """Return the numbers and strings of a module that is built into the firmware, if it is."""
-    sys.path[:] = [".frozen"]  # until the next reset
+    sys.path[:] = [".frozen"]  # This lasts until the next reset.
     sys.modules.pop(name, None)  # The user's boot.py may have imported it from a file.
     try:
         module = __import__(name)

@@ -210,7 +210,7 @@ def _install_midge(
 
 def _cost_of_files(board: Board, settings: NodeSettings) -> str:
     left = "fewer subscriptions and topics"
-    if board.port == "rp2" and settings.get("listeners"):  # as measured in docs/freezing.md
+    if board.port == "rp2" and settings.get("listeners"):  # docs/freezing.md has these figures.
         left = "only two to four clients, up to three sessions and about 25 subscriptions"
     return f"That takes about 100 KiB more of the heap, which leaves room for {left}."
 

@@ -17,7 +17,7 @@ from midge_host.flashing.ports import usb_ports
 from midge_host.flashing.program import Program
 from midge_host.flashing.repl import Repl
 
-_RETURN_SECONDS = 30  # for a port or a drive to appear after a restart
+_RETURN_SECONDS = 30  # A port or a drive has this long to appear after a restart.
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from midge_host.flashing import images
 from midge_host.flashing.releases import SUFFIXES, Release, release_for
 
 _UF2_BOARD_IDS = {"rp2040": "RPI-RP2", "rp2350": "RP2350"}
-_MOST_FLASH_MIB = 16  # assumed of a flash chip that esptool does not know
+_MOST_FLASH_MIB = 16  # A flash chip that esptool does not know is taken to have this much.
 # How esptool describes a chip with PSRAM in its package that the standard build does not use.
 _NEEDS_PSRAM_BUILD = {"esp32": "Embedded PSRAM|D0WDR2", "esp32s3": "Embedded PSRAM (8|16)MB"}
 

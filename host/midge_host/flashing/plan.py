@@ -21,7 +21,7 @@ MAIN = "/main.py"
 SETTINGS = "/midge.json"
 APPLICATION = "/lib/midge_app"
 _BLOCK_BYTES = 4096
-_FOLDER_BLOCKS = 4  # as statvfs counts them: a pair, twice
+_FOLDER_BLOCKS = 4  # A folder takes a pair of blocks, which statvfs counts twice.
 FOLDERS = ("/lib/midge", APPLICATION)
 MANAGED = (*FOLDERS, SETTINGS, MAIN)  # Nothing else on a board is ever touched.
 

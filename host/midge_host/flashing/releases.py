@@ -19,7 +19,7 @@ class Release:
     build: str  # as sys.implementation._build has it
     version: str
     date: str
-    sha256: str | None = None  # of the file, if Midge has been frozen into that and booted
+    sha256: str | None = None  # Only a file that has booted with Midge frozen in has one.
 
     @property
     def banner(self) -> str:

@@ -4,7 +4,7 @@ A remedy must be one that the reader can carry out, and must say so if it discar
 may reach beyond the node: clearing a retained topic, for one, clears it upstream too.
 """
 
-THERE = "\0"  # stands for the options that take a command to the node concerned
+THERE = "\0"  # This stands for the options that take a command to the node concerned.
 
 SEEN = "Run `midge seen` once you have taken note."
 STORE = "Bring back the consumer of the largest backlog, or raise store.size if there is room."

@@ -17,8 +17,8 @@ from midge_host.health.roster import REPORTS
 
 _NODES_MAX = 2000
 _HISTORY_POINTS = 360
-_POINT_SECONDS = 5  # at least, between two points
-_REPORT_BYTES_MAX = 64 << 10  # over all its pages
+_POINT_SECONDS = 5  # Two points are at least this far apart.
+_REPORT_BYTES_MAX = 64 << 10  # This counts all of a report's pages.
 
 
 class Heard:
@@ -75,7 +75,7 @@ class Collector:
         for report, age in ledger.reports():
             self.nodes[report["name"]] = heard = Heard(report)
             heard.at -= age
-        self._unfinished: dict[str, Any] = {}  # reports whose last page is still to come
+        self._unfinished: dict[str, Any] = {}  # These reports still lack their last page.
         _Inbox(node.router, self._hear)
         broker.wake()
 

@@ -19,8 +19,8 @@ _FULL = 0.95
 _HEAP_BYTES_LOW = 6 * 1024
 _SYSTEM_BYTES_LOW = 8 * 1024
 _SLOW_TURN_MS = 2000
-_WORN_ERASES = 80_000  # of the 100,000 that NOR flash is usually rated for
-_FRESH_SECONDS = 300  # for which an event counts as the present
+_WORN_ERASES = 80_000  # NOR flash is usually rated for 100,000 erases.
+_FRESH_SECONDS = 300  # An event counts as the present for this long.
 _URGENT = ("store/failed", "link/wrong_key", "link/refused", "wifi/failed")  # while they are fresh
 # What stands for a loss in the report of a node that keeps no record of them.
 _DISCARDS = ("dropped/gave_way", "dropped/oldest", "dropped/backlog_full", "dropped/store_full")
@@ -82,7 +82,7 @@ def _judge_losses(report: Report) -> Iterator[_Verdict]:
 
 
 def _judge(report: Report) -> Iterator[_Verdict]:
-    if is_silent(report):  # so the rest is history
+    if is_silent(report):  # The rest of the report is out of date.
         yield False, f"last heard {words.duration(report['age'])} ago", advice.RECONNECT["downlink"]
         return
     yield from _judge_room(report)
@@ -90,7 +90,7 @@ def _judge(report: Report) -> Iterator[_Verdict]:
     yield from _judge_counters(report)
     if report["delay_ms"] >= _SLOW_TURN_MS:
         yield False, f"one turn took {report['delay_ms']} ms", "Look for a callback that blocks."
-    if report["reset"] == "WDT_RESET" and report["platform"] != "rp2":  # there any reset() is one
+    if report["reset"] == "WDT_RESET" and report["platform"] != "rp2":  # A Pico always says so.
         yield False, "the watchdog restarted it", "Look for a callback that blocks."
 
 

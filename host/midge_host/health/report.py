@@ -10,8 +10,8 @@ from typing_extensions import TypedDict  # pydantic refuses the one in Python 3.
 from midge import features
 from midge.core import kinds
 
-MORE = "/more"  # follows a report's topic, for its further pages
-SILENT_SECONDS = 35  # three reports missed
+MORE = "/more"  # A report's further pages add this to its topic.
+SILENT_SECONDS = 35  # Three reports have been missed by then.
 
 UPLINK, DOWNLINK = kinds.UPLINK.decode(), kinds.DOWNLINK.decode()
 UPSTREAM, CABLE = kinds.UPSTREAM.decode(), "C"
@@ -22,7 +22,7 @@ class Heap(TypedDict):
     size: int
     free: int
     lowest: int
-    system_free: NotRequired[int]  # of an ESP32's other heap, which Wi-Fi and the sockets use
+    system_free: NotRequired[int]  # An ESP32 has a second heap, for Wi-Fi and the sockets.
     system_largest: NotRequired[int]
     system_lowest: NotRequired[int]
 
@@ -31,7 +31,7 @@ class Store(TypedDict):
     size: int
     used: int
     wear: int | None  # erases of each block, on raw flash
-    short: NotRequired[bool]  # messages are being skipped for want of it
+    short: NotRequired[bool]  # Messages are being skipped for want of room.
 
 
 class Backlog(TypedDict):
@@ -39,10 +39,10 @@ class Backlog(TypedDict):
     kind: str
     count: int
     size: int
-    direct: NotRequired[int]  # the part of its size that Direct messages take
+    direct: NotRequired[int]  # Direct messages take this much of the size.
     quota: int
-    drops: bool  # its oldest messages, when full
-    refuses: NotRequired[bool]  # its publishers, when full; with neither, it skips new messages
+    drops: bool  # When full, it drops its oldest messages.
+    refuses: NotRequired[bool]  # When full, it refuses publishers. With neither, it skips.
     unclaimed: NotRequired[bool]
     age: int | None
 
@@ -88,7 +88,7 @@ class Report(TypedDict):
     delay_ms: int
     clients: int
     sessions: int
-    persistent: NotRequired[int]  # of the sessions
+    persistent: NotRequired[int]  # So many of the sessions are persistent.
     subscriptions: int
     retained: int
     limits: NotRequired[dict[str, int]]
@@ -98,14 +98,14 @@ class Report(TypedDict):
     store: Store
     outage_hours: float | None
     queued: int
-    lost: NotRequired[int]  # messages, over all losses that have not been seen
+    lost: NotRequired[int]  # This counts the messages of all losses that have not been seen.
     losses: NotRequired[list[Loss]]
     backlogs: list[Backlog]
     links: list[Link]
     counters: dict[str, int]
     blamed: NotRequired[dict[str, tuple[int, str, str]]]  # by counter: uptime, client and topic
     events: list[tuple[int, str, str]]  # uptime, name and text
-    age: NotRequired[int]  # seconds since a bridge heard it
+    age: NotRequired[int]  # A bridge heard the report so many seconds ago.
 
 
 @cache
@@ -127,7 +127,7 @@ def fill(backlog: Backlog) -> float:
 
 def add_page(report: Any, page: Any) -> None:
     """Add a further page to a report, which has "more" until its last. Raises if either is bad."""
-    if page.pop("uptime") == report["uptime"]:  # or else the pages before this one went missing
+    if page.pop("uptime") == report["uptime"]:  # Otherwise the earlier pages went missing.
         report["more"] = page.pop("more", False)
         for table, rows in page.items():
             report[table] = report.get(table, type(rows)())

@@ -16,7 +16,7 @@ from midge.message import Message
 from midge.store.records import read_message, topic_of
 
 REPORTS = b"$SYS/node/"
-_NAMES_MAX = 250  # behind one child of the bridge
+_NAMES_MAX = 250  # So many nodes may lie behind one child of the bridge.
 
 
 class Roster(Prefix):
@@ -26,8 +26,8 @@ class Roster(Prefix):
 
     def __init__(self, node: Node) -> None:
         self._node = node
-        self._places: dict[bytes, list[bytes]] = {}  # the route to each node beyond the children
-        self._rivals: dict[bytes, Message] = {}  # the last refused presence, in case it has moved
+        self._places: dict[bytes, list[bytes]] = {}  # These are the routes to the farther nodes.
+        self._rivals: dict[bytes, Message] = {}  # A refused presence is kept, as its node may move.
         for record in node.store.retained.scan():
             if (topic := topic_of(record)).startswith(PRESENCE):
                 name, presence = topic.removeprefix(PRESENCE), read_message(record, node.clock)
@@ -61,7 +61,7 @@ class Roster(Prefix):
 
     def _takes_presence(self, name: bytes, presence: Message) -> bool:
         place = [*hops(presence), name]  # It is the parent that speaks.
-        if PARENT in place:  # a copy that was handed down
+        if PARENT in place:  # This is a copy that was handed down.
             return False
         if not presence.size:
             is_own = self._place_of(name) == place

@@ -21,7 +21,7 @@ def holders(devices: list[str]) -> dict[str, list[str]]:
     wanted = {os.path.realpath(device): device for device in devices}
     found: dict[str, set[str]] = {device: set() for device in devices}
     for link in glob("/proc/[0-9]*/fd/*") if devices else ():
-        with suppress(OSError, psutil.Error):  # gone meanwhile, or another user's
+        with suppress(OSError, psutil.Error):  # The process has ended, or is another user's.
             if device := wanted.get(os.readlink(link)):
                 found[device].add(_describe(psutil.Process(int(link.split("/")[2]))))
     return {device: sorted(names) for device, names in found.items()}
@@ -48,7 +48,7 @@ def explain_busy(device: str) -> Finding:
 
 
 def explain_forbidden(device: str) -> Finding:
-    remedy = "Close the program that has it open."  # which is what that error means on Windows
+    remedy = "Close the program that has it open."  # On Windows that error means a busy port.
     if sys.platform != "win32":
         group = "dialout"
         with suppress(OSError, KeyError):
@@ -61,8 +61,8 @@ def _press_enter(device: str, baud: int) -> bytes:
     heard = b""
     with closing(serial.serial_for_url(device, baud, exclusive=True)) as port:
         port.timeout = port.write_timeout = 0.1
-        with suppress(serial.SerialTimeoutException):  # nothing is reading
-            port.write(b"\x15\r\n")  # Ctrl-U first, so that a half-typed line is not run
+        with suppress(serial.SerialTimeoutException):  # Nothing reads the port.
+            port.write(b"\x15\r\n")  # Ctrl-U comes first, so that a half-typed line is not run.
         deadline = time.monotonic() + _LISTEN_SECONDS
         while time.monotonic() < deadline and b">>> " not in heard:
             heard += port.read(4096)

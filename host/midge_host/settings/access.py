@@ -1,13 +1,11 @@
-"""[[users]] and [[vpns]]. The firmware checks that they agree with each other."""
+"""[[users]]. The firmware checks that they agree with the VPNs and the listeners."""
 
 from typing import Annotated
 
 from pydantic import Field, SecretStr, field_validator
 
 from midge.features.access.password import Password
-from midge_host.settings.fields import Filter, Name, Secret, Section, Size
-
-_Count = Annotated[int, Field(ge=0)]
+from midge_host.settings.fields import Filter, Name, Secret, Section
 
 
 class User(Section):
@@ -27,11 +25,3 @@ class User(Section):
         except ValueError:
             raise ValueError("write its hash here, which `midge passwd` makes") from None
         return password
-
-
-class Vpn(Section):
-    name: Name
-    size: Size | None = None
-    retained: _Count | None = None
-    subscriptions: _Count | None = None
-    sessions: _Count | None = None

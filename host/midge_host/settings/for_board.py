@@ -14,9 +14,9 @@ from midge_host.settings import NodeSettings
 
 _WATCHDOG_SECONDS = 30
 _SEGMENT_BYTES = 4096
-_RESERVED_SEGMENTS = 9  # for compaction, the sessions' definitions and the record of losses
-_ESP32_CONSOLE_RING_BYTES = 260  # which overflows silently
-_ACCESS_POINT_ADDRESS = "192.168.4.1"  # on both ports
+_RESERVED_SEGMENTS = 9  # Compaction, the sessions' definitions and the losses take these.
+_ESP32_CONSOLE_RING_BYTES = 260  # The ring overflows silently.
+_ACCESS_POINT_ADDRESS = "192.168.4.1"  # It is the same on an ESP32 and a Pico.
 
 
 def for_board(settings: dict[str, Any], board: Board) -> NodeSettings:

@@ -8,7 +8,7 @@ from midge_host.common.paths import DATA
 from midge_host.settings import NodeSettings
 from midge_host.settings.root import Settings
 
-_CODE_BYTES = 560 << 10  # of a board's filesystem, which the firmware's files take
+_CODE_BYTES = 560 << 10  # The firmware's files take this much of a board's filesystem.
 _PINS = ("console", "uart")
 
 

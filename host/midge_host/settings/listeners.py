@@ -10,7 +10,7 @@ from midge_host.settings.fields import LocalPath, Name, Port, Section
 class Tls(Section):
     certificate: LocalPath  # PEM, with any intermediates
     key: LocalPath
-    client_ca: LocalPath | None = None  # if set, clients need a certificate that it signed
+    client_ca: LocalPath | None = None  # If set, clients need a certificate that it signed.
 
 
 class Listener(Section):

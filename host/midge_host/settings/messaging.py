@@ -1,4 +1,4 @@
-"""[[queues]], [replay], and a bridge's [[zeromq]] sockets."""
+"""The names of queues, and a bridge's [[zeromq]] sockets."""
 
 from ipaddress import ip_address
 from typing import Annotated, Literal, Self
@@ -8,10 +8,10 @@ from pydantic import AfterValidator, Field, model_validator
 
 from midge.features.messaging.consumer import address_of
 from midge.topics.filters import check_topic
-from midge_host.settings.fields import Filter, Name, Section, Size, WhenFull
+from midge_host.settings.fields import Filter, Section
 
 
-def _check_queue_name(name: str) -> str:
+def check_queue_name(name: str) -> str:
     address_of(name.encode())
     return name
 
@@ -22,32 +22,9 @@ def _check_topic(topic: str) -> str:
     return topic
 
 
-QueueName = Annotated[str, AfterValidator(_check_queue_name)]
+QueueName = Annotated[str, AfterValidator(check_queue_name)]
 Topic = Annotated[str, AfterValidator(_check_topic)]
 Filters = Annotated[list[Filter], Field(min_length=1)]
-Positive = Annotated[int, Field(ge=1)]
-
-
-class Queue(Section):
-    name: QueueName
-    filters: list[Filter] | None = None
-    vpn: Name | None = None
-    exclusive: bool | None = None
-    window: Positive | None = None
-    max_redeliveries: int | None = Field(None, ge=0, le=250)
-    ttl: Positive | None = None
-    dead: Annotated[str, AfterValidator(lambda name: name and _check_queue_name(name))] | None = (
-        None
-    )
-    quota: Size | None = None
-    when_full: WhenFull | None = None
-    last_value: bool | None = None
-
-
-class Replay(Section):
-    filters: Filters
-    quota: Size | None = None
-
 
 # For each type of socket, the key that says what it carries.
 _CARRIES = {

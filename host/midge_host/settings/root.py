@@ -6,13 +6,13 @@ from pydantic import Field, model_validator
 
 from midge.errors import MidgeError
 from midge.settings import normalise
-from midge_host.settings.access import User, Vpn
+from midge_host.settings.access import User
+from midge_host.settings.derived import Limits, Queue, Replay, Vpn
 from midge_host.settings.fields import Name, Section, Size
 from midge_host.settings.health import Web
-from midge_host.settings.limits import LimitsSection
 from midge_host.settings.links import Downlink, Uplink
 from midge_host.settings.listeners import Listener
-from midge_host.settings.messaging import Queue, Replay, ZeroMQ
+from midge_host.settings.messaging import ZeroMQ
 from midge_host.settings.upstreams import Upstream
 from midge_host.settings.wifi import Wifi
 
@@ -21,7 +21,7 @@ _HOST_ONLY = {"board", "upstreams", "web", "zeromq"}
 
 class Store(Section):
     path: str | None = Field(default=None, min_length=1)
-    size: Size | None = Field(default=None, ge=65536)
+    size: Size | None = None
 
 
 class Settings(Section):
@@ -29,11 +29,11 @@ class Settings(Section):
     board: str | None = None
     store: Store | None = None
     listeners: list[Listener] | None = None
-    limits: LimitsSection | None = None  # type: ignore[valid-type]
+    limits: Limits | None = None
     uplink: Uplink | None = None
     downlinks: list[Downlink] | None = None
     wifi: Wifi | None = None
-    watchdog: int | None = Field(default=None, ge=0, le=3600)
+    watchdog: int | None = None
     users: list[User] | None = None
     vpns: list[Vpn] | None = None
     messaging: bool | None = None

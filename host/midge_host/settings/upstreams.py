@@ -59,7 +59,7 @@ Prefix = Annotated[str, AfterValidator(_check_prefix)]
 
 
 class Upstream(Section):
-    name: Name = "upstream"  # names the spool, so the address can change and lose nothing
+    name: Name = "upstream"  # The spool has this name, so the address can change without loss.
     url: Url
     fallbacks: list[Url] = Field(default_factory=list)
     protocol: Literal["5", "3.1.1"] | None = None  # None tries 5 first

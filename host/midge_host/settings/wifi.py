@@ -8,12 +8,6 @@ from pydantic import AfterValidator, SecretStr, model_validator
 from midge_host.settings.fields import Secret, Section
 
 
-def _check_ssid(ssid: str) -> str:
-    if not 1 <= len(ssid.encode()) <= 32:
-        raise ValueError("a network's name has 1 to 32 bytes")
-    return ssid
-
-
 def _check_password(password: SecretStr) -> SecretStr:
     if not 8 <= len(password.get_secret_value().encode()) <= 64:
         raise ValueError("a Wi-Fi password has 8 to 63 characters")
@@ -32,17 +26,16 @@ def _check_server(server: str) -> str:
     return server
 
 
-Ssid = Annotated[str, AfterValidator(_check_ssid)]
 Password = Annotated[Secret, AfterValidator(_check_password)]
 
 
 class AccessPoint(Section):
-    ssid: Ssid
+    ssid: str
     password: Password
 
 
 class Wifi(Section):
-    ssid: Ssid | None = None
+    ssid: str | None = None
     password: Password | None = None
     country: Annotated[str, AfterValidator(_check_country)] | None = None
     ntp: Annotated[str, AfterValidator(_check_server)] | None = None

@@ -17,7 +17,7 @@ from midge_host.sim.processes import Midge, Mosquitto, free_port
 
 _READINGS = "greenhouse/temperature"
 _COMMANDS = "greenhouse/valve/set"
-_PAUSE_SECONDS = 0.15  # between lines, so that a person can follow
+_PAUSE_SECONDS = 0.15  # A pause between lines lets a person follow.
 
 
 class _Device:

@@ -7,16 +7,16 @@ such as a node's presence, by its topic.
 
 from dataclasses import dataclass, field
 
-_FAILURES_MAX = 3  # unexplained failures of a message that went alone
+_FAILURES_MAX = 3  # A message that went alone may fail so often without a reason.
 
 
 @dataclass
 class CulpritSearch:
     """The search outlives connections."""
 
-    until: int = 0  # the last number that has to go alone
+    until: int = 0  # Messages up to this number go alone.
     isolates_unspooled: bool = False
-    refused_at: int | None = None  # while it is recent, every message goes alone
+    refused_at: int | None = None  # After a recent refusal, every message goes alone.
     suspect: int | str = 0
     failures: int = 0
     left_out: set[str] = field(default_factory=set)

@@ -9,18 +9,16 @@ from collections import deque
 from paho.mqtt.client import MQTTMessage
 
 from midge.compat import ticks_diff
-from midge.core.node import Node
 from midge.core.router import FULL
 from midge.forward import stamp
-from midge.forward.forwarder import Forwarder
 from midge.message import Message
 from midge.topics.filters import check_topic
 from midge_host.upstream.client import Client
-from midge_host.upstream.memory import Memory
 from midge_host.upstream.mirror import Mirror
 from midge_host.upstream.own_retained import OwnRetained
+from midge_host.upstream.state import UpstreamState
 from midge_host.upstream.subscriptions import Subscriptions
-from midge_host.upstream.translation import Outgoing, Translator
+from midge_host.upstream.translation import Outgoing
 
 _RETRY_MS = 250
 _WAITING_MAX = 10_000  # Only a broker that keeps no window sends this many unacknowledged.
@@ -34,26 +32,23 @@ INBOUND = b"I"  # in the record of losses, in place of a backlog's kind
 class Inbound:
     def __init__(
         self,
-        node: Node,
-        spool: Forwarder,
+        upstream: UpstreamState,
         client: Client,
-        translator: Translator,
         subscriptions: Subscriptions,
-        own_retained: OwnRetained,
-        memory: Memory,
-        window: int,
+        ours: OwnRetained,
     ) -> None:
+        node, memory, window = upstream.broker.node, upstream.memory, upstream.settings.window
         self._node = node
-        self._spool = spool
+        self._spool = upstream.forwarder
         self._client = client
-        self._translator = translator
+        self._translator = upstream.translator
         self._subscriptions = subscriptions
         self._echoes = memory.echoes
         self._unsent = memory.unsent
         self._orphans = memory.orphans
         self._told_orphans: list[bytes] = []  # to forget after the commit
-        self._own_retained = own_retained
-        self._mirror = Mirror(memory.mirrored, own_retained, subscriptions, window, node.clock.now)
+        self._own_retained = ours
+        self._mirror = Mirror(memory.mirrored, ours, subscriptions, window, node.clock.now)
         self._waiting: deque[tuple[Message | None, MQTTMessage | None]] = deque()
         self._routed: list[MQTTMessage] = []  # to acknowledge after the commit
         self._busy_at = self._tried_at = node.clock.now

@@ -111,7 +111,7 @@ class Memory:
             self.confirmed = Notes(database, upstream, "deposited")  # see OwnRetained
             self.contested = Notes(database, upstream, "contested")  # see Inbound
             self.unsent = Notes(database, upstream, "unsent")  # see Spool
-            self.orphans = Notes(database, upstream, "orphan")  # likewise
+            self.orphans = Notes(database, upstream, "orphan")  # See Spool.
             self.pending = PendingValues(path, upstream)  # see History
             # The same at every start. Every broker takes an id of up to 23 letters and digits.
             self.client_id = f"midge{self._identity(self.facts):016x}"

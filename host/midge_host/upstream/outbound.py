@@ -12,12 +12,10 @@ from dataclasses import dataclass
 from paho.mqtt.reasoncodes import ReasonCode
 
 from midge.compat import ticks_diff
-from midge.core.node import Node
-from midge.forward.forwarder import Forwarder
 from midge.message import Message
 from midge_host.upstream.client import Client
-from midge_host.upstream.culprit import CulpritSearch
 from midge_host.upstream.spools import give_up
+from midge_host.upstream.state import UpstreamState
 from midge_host.upstream.translation import Outgoing
 
 _FOR_GOOD = {0x87: "not_authorized", 0x90: "topic_invalid", 0x99: "payload_invalid"}
@@ -48,15 +46,13 @@ class Outbound:
     on_sent: Callable[[Outgoing], object]
     on_retained: Callable[[Message], object]
 
-    def __init__(
-        self, node: Node, spool: Forwarder, client: Client, window: int, search: CulpritSearch
-    ) -> None:
-        self._node = node
-        self._clock = node.clock
-        self._spool = spool
+    def __init__(self, upstream: UpstreamState, client: Client) -> None:
+        self._node = upstream.broker.node
+        self._clock = self._node.clock
+        self._spool = upstream.forwarder
         self._client = client
-        self._window = min(window, client.allowance.window)
-        self._search = search
+        self._window = min(upstream.settings.window, client.allowance.window)
+        self._search = search = upstream.culprit_search
         self._flight: dict[int, _Sent] = {}  # by packet id, oldest first
         self._windowed = self._bytes = 0
         self._is_alone = False  # The message in flight may be the culprit.

@@ -19,7 +19,7 @@ from midge_host.upstream.state import UpstreamState
 from midge_host.upstream.subscriptions import ASKED_AT_ONCE, Subscriptions
 from midge_host.upstream.translation import Outgoing
 
-_MARK = b"mark"  # a fact: the last one that was sent
+_MARK = b"mark"  # This fact is the last mark that was sent.
 
 
 def _checksum(payload: bytes | bytearray) -> int:
@@ -40,7 +40,7 @@ class OwnRetained:
         self._mark_topic = f"midge/{self._node.name}/mark".encode()
         self._may_mark = upstream.settings.presence and allowance.retain
         self.confirmed = upstream.memory.confirmed  # Checksums of the values that count.
-        self.due_mark: Outgoing | None = None  # for the session to take and send
+        self.due_mark: Outgoing | None = None  # The session takes this and sends it.
         # On its way from being sent to being confirmed, a topic passes through these.
         self._unread: set[bytes] = set()
         self._asked: set[bytes] = set()

@@ -20,7 +20,7 @@ from midge_host.upstream.state import UpstreamState
 from midge_host.upstream.subscriptions import Subscriptions
 from midge_host.upstream.translation import Filters, Outgoing
 
-_RESTORING = b"restoring"  # a fact: the broker has yet to be given our retained messages
+_RESTORING = b"restoring"  # This fact says that the broker still lacks our retained messages.
 
 
 class Session(Worker):
@@ -52,19 +52,8 @@ class Session(Worker):
         self._subscriptions = asked = Subscriptions(settings, client, memory.filters)
         self.wants, self.advertise, self.mark_pass = asked.wants, asked.advertise, asked.mark_pass
         self._own_retained = own_retained = OwnRetained(upstream, asked, client.allowance)
-        self._inbound = Inbound(
-            self._node,
-            spool,
-            client,
-            self._translator,
-            asked,
-            own_retained,
-            memory,
-            settings.window,
-        )
-        self._outbound = Outbound(
-            self._node, spool, client, settings.window, upstream.culprit_search
-        )
+        self._inbound = Inbound(upstream, client, asked, own_retained)
+        self._outbound = Outbound(upstream, client)
         self._outbound.on_sent = self._inbound.on_sent
         self._outbound.on_retained = self._inbound.on_retained_upstream
         if not client.allowance.session_present:

@@ -20,7 +20,7 @@ from midge_host.settings.upstreams import Upstream
 from midge_host.upstream.memory import Memory
 from midge_host.upstream.translation import Filters
 
-WAITING = b"(waiting)"  # which no upstream can be called
+WAITING = b"(waiting)"  # No upstream can have this name.
 _SET, _DELETED = 1, 2  # what last happened to a retained topic
 _CATCH_UP_MAX = 200  # retained values at a time
 
@@ -30,7 +30,7 @@ log = logging.getLogger("midge")
 class Spool(Forwarder):
     """An upstream's forwarder. It remembers the retained topics that it may have skipped."""
 
-    memory: Memory | None = None  # once there is a connector
+    memory: Memory | None = None  # The upstream's state supplies it.
 
     def __init__(self, node: Node, upstream: Upstream | None) -> None:
         """With no upstream, it keeps everything until there is one."""

@@ -48,7 +48,7 @@ class Subscriptions:
         self._asked_by_name: dict[int, bytes] = {}  # only for a topic's retained value
         self.granted: set[bytes] = set()  # of each kind, until the Mirror has seen to them
         self.granted_by_name: set[bytes] = set()
-        self.on_withdrawn: Callable[[bytes], object] = len  # the Mirror's
+        self.on_withdrawn: Callable[[bytes], object] = len  # The Mirror sets this.
         self._serials = count()
         self._epoch = random.getrandbits(_SERIAL_BITS - 1) + 1
         self._has_answered = self._has_seen_every_filter = False

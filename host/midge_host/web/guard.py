@@ -17,7 +17,7 @@ _HEADERS = {
     "Referrer-Policy": "no-referrer",
     "Cache-Control": "no-store",
 }
-_PAUSE_SECONDS = 1  # after a wrong password, in which that address is not heard
+_PAUSE_SECONDS = 1  # An address is refused for this long after a wrong password.
 
 
 async def add_headers(_: web.Request, response: web.StreamResponse) -> None:
@@ -47,7 +47,7 @@ def guard(password: str | None, on_wrong_password: Callable[[str], object]) -> M
             raise web.HTTPForbidden(text="Other web pages may not use this one.\n")
         if password:
             check_password(request, password)
-        elif not _names_loopback(request):  # else a site could point its own name at 127.0.0.1
+        elif not _names_loopback(request):  # A site could point its own name at 127.0.0.1.
             raise web.HTTPForbidden(text="Without web.password, use localhost or 127.0.0.1.\n")
         return await handler(request)
 
@@ -71,7 +71,7 @@ def _names_loopback(request: web.Request) -> bool:
 def _is_from_another_page(request: web.Request) -> bool:
     headers = request.headers
     if request.path == "/" and headers.get("Sec-Fetch-Dest") == "document":
-        return False  # a link was followed
+        return False  # The reader followed a link.
     origin = headers.get("Origin", f"//{request.host}").partition("//")[2]
     site = headers.get("Sec-Fetch-Site", "none")
     return origin != request.host or site not in ("same-origin", "none")

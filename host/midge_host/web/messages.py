@@ -14,7 +14,7 @@ from midge_host.common.payloads import render
 _PREVIEW_BYTES = 512
 _RETAINED_MAX = 2000
 _RECORDS_A_TURN = 200
-_TAIL_MESSAGES = 100  # for each batch; the page is told how many more there were
+_TAIL_MESSAGES = 100  # A batch has at most so many. The page is told how many it missed.
 
 
 def preview(message: Message) -> dict[str, Any]:

@@ -31,7 +31,7 @@ class _Reports(Collector):
             seen = []
             for labels, samples in _read(report):
                 row = samples[0][0], labels
-                if row in seen:  # long names are cut short, so two may be alike
+                if row in seen:  # Long names are cut short, so two may be alike.
                     continue
                 seen.append(row)
                 for name, text, value in samples:
@@ -55,7 +55,7 @@ def _read(report: Report) -> Iterator[_Labelled]:
     for loss in report.get("losses", []):
         labels = {"backlog": loss["name"], "kind": loser_kinds().get(loss["kind"], "")}
         yield labels, [("backlog_lost_messages", "Until somebody has seen them", loss["count"])]
-    if is_silent(report):  # old figures would pass for current ones
+    if is_silent(report):  # Old figures would pass for current ones.
         return
     yield {}, _node_samples(report)
     for name, count in report["counters"].items():

@@ -14,7 +14,7 @@ from midge_host.common import serial_port
 from midge_host.common.errors import CommandError, Exit
 
 _POLL_SECONDS = 0.005
-_GOODBYE_SECONDS = 1  # for the last packets to cross the cable
+_GOODBYE_SECONDS = 1  # The last packets have this long to cross the cable.
 
 
 class PortBusy(CommandError):
@@ -27,7 +27,7 @@ class Silent(CommandError):
 
 @contextmanager
 def attach(device: str, baud: int, timeout: float, sock: socket.socket) -> Iterator[None]:
-    logging.getLogger("midge").addHandler(logging.NullHandler())  # a failure is told once, below
+    logging.getLogger("midge").addHandler(logging.NullHandler())  # The caller reports failures.
     ready: Future[None] = Future()
     leaving = threading.Event()
 
@@ -37,7 +37,7 @@ def attach(device: str, baud: int, timeout: float, sock: socket.socket) -> Itera
         try:
             await _link_up(proxy, task, timeout, leaving)
             ready.set_result(None)
-            sock.close()  # so that the command notices when the board hangs up
+            sock.close()  # Now the command notices when the board hangs up.
             await asyncio.to_thread(leaving.wait)
             await _drain(proxy)
         finally:

@@ -21,7 +21,7 @@ from midge_host.cli.client.connection import Connection
 from midge_host.common.errors import CommandError, Exit
 from midge_host.settings import local_admin
 
-LOCAL_PORTS = (1884, 1883)  # where `midge bridge` and `midge sim` listen unless told otherwise
+LOCAL_PORTS = (1884, 1883)  # These are the defaults of `midge bridge` and `midge sim`.
 _TUNNEL_BYTES = 1024
 # A link cannot pause one of its channels, so only MQTT can make a board wait for a slow command.
 _LINK_WINDOW = 16
@@ -135,5 +135,5 @@ def _tunnel(stack: ExitStack, target: Access, board: str, far: socket.socket) ->
 
     thread = threading.Thread(target=relay, daemon=True)
     thread.start()
-    stack.callback(thread.join, 2)  # the last packets are still on their way
+    stack.callback(thread.join, 2)  # The last packets are still on their way.
     return bool(trusted)

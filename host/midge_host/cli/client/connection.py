@@ -24,8 +24,8 @@ _FIRST_FAILURE = 0x80
 _WRONG_LOGIN = 0x86
 _NOT_AUTHORIZED = 0x87
 _QUOTA_EXCEEDED = 0x97
-_INVALID_NAMES = (0x8F, 0x90)  # of a filter, and of a topic
-_OUR_FAULTS = (0x90, 0x95)  # the topic is invalid; the packet is too large
+_INVALID_NAMES = (0x8F, 0x90)  # These refuse a filter and a topic.
+_OUR_FAULTS = (0x90, 0x95)  # The topic is invalid, or the packet is too large.
 # Not `midge status`, which would be refused in the same way.
 _KEPT_ROOM = (
     "; a full node keeps room for one administrator, so use the serial cable or an admin's --user,"
@@ -46,15 +46,15 @@ class _OnSocket(Client):
 
 class Connection:
     def __init__(self, name: str, timeout: float, client_id: str, manual_ack: bool) -> None:
-        self.name = name  # of the far end, for messages
+        self.name = name  # Error messages call the far end this.
         self.timeout = timeout
         self.client_id = client_id or "midge-cli-" + os.urandom(4).hex()
         self.mqtt = mqtt = _OnSocket(
             CallbackAPIVersion.VERSION2, self.client_id, protocol=MQTTv5, manual_ack=manual_ack
         )
-        self.replies: deque[MQTTMessage] = deque()  # from $admin
+        self.replies: deque[MQTTMessage] = deque()  # These come from $admin.
         self._messages: deque[MQTTMessage] = deque()
-        self._answers: dict[int, list[ReasonCode]] = {}  # by packet id; CONNACK is 0
+        self._answers: dict[int, list[ReasonCode]] = {}  # The keys are packet ids; CONNACK has 0.
         self._goodbye: ReasonCode | None = None
         answers = self._answers
         mqtt.on_connect = lambda _, __, ___, reason, ____: answers.update({0: [reason]})

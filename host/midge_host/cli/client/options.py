@@ -18,8 +18,6 @@ from midge_host.common.errors import CommandError, Exit
 if TYPE_CHECKING:
     from midge_host.cli.client.connection import Connection
 
-STYLES = ("auto", "text", "json", "cbor", "hex")
-
 
 class _Seconds(click.FloatRange):
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
@@ -28,6 +26,11 @@ class _Seconds(click.FloatRange):
 
 
 SECONDS = _Seconds(0, 1e6, min_open=True)
+PORT = click.IntRange(1, 65535)
+PATH = click.Path(path_type=Path)
+FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")
 
 
 class Target(Access):
@@ -48,18 +51,13 @@ def _option(name: str, metavar: str, text: str, **more: Any) -> Callable[[Any], 
 
 _CONNECTION_OPTIONS = [
     _option("host", "HOST", "The node's address [this computer]."),
-    _option("port", "N", "Its MQTT port [1884, else 1883].", type=click.IntRange(1, 65535)),
+    _option("port", "N", "Its MQTT port [1884, else 1883].", type=PORT),
     _option("device", "PORT", "A board's serial port, even if a bridge holds it."),
     _option("baud", "N", "[115200]", type=click.IntRange(300), default=Target.baud),
     _option("node", "NAME", "Go on through the bridge to this board."),
     _option("user", "NAME", "Log in; the password is MIDGE_PASSWORD, or is asked for."),
     _option("tls", "", "Use TLS, and verify the certificate.", is_flag=True),
-    _option(
-        "ca-file",
-        "FILE",
-        "Use TLS, and trust this authority.",
-        type=click.Path(exists=True, dir_okay=False, path_type=Path),
-    ),
+    _option("ca-file", "FILE", "Use TLS, and trust this authority.", type=FILE),
     _option("timeout", "SECONDS", "For each answer [10].", type=SECONDS, default=Target.timeout),
 ]
 
@@ -79,10 +77,16 @@ def connection_options(function: Callable[..., Any]) -> Callable[..., Any]:
     return gather
 
 
-json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")
-format_option = click.option(
-    "--format", "style", type=click.Choice(STYLES), default="auto", help="How to read payloads."
-)
+def report_options(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Give a command that prints a node's answer --json too, as its `as_json` argument."""
+    return json_option(connection_options(function))
+
+
+def message_options(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Give a command that prints messages --format too, as its `style` argument."""
+    styles, text = click.Choice(["auto", "text", "json", "cbor", "hex"]), "How to read payloads."
+    option = click.option("--format", "style", type=styles, default="auto", help=text)
+    return option(report_options(function))
 
 
 def wire_filter(text: str) -> str:

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 def ask(connection: "Connection") -> list[Report]:
     """Return the node's report, followed by all the others that it has if it is a bridge."""
     while connection.receive(0):
-        pass  # older ones
+        pass  # Discard the older reports.
     connection.subscribe("$SYS/status/#", qos=0)
     try:
         reports = _gather(connection)

@@ -1,21 +1,19 @@
 """`midge bridge`: carries events between boards and upstream brokers."""
 
-from pathlib import Path
 from typing import Any
 
 import click
 
-_PATH = click.Path(path_type=Path)
-_PORT = click.IntRange(1, 65535)
+from midge_host.cli.client.options import PATH, PORT
 
 
 @click.command()
-@click.argument("config", type=_PATH, required=False)
+@click.argument("config", type=PATH, required=False)
 @click.option("--device", "devices", multiple=True, metavar="PORT_OR_URL", help="A board's port.")
 @click.option("--upstream", "urls", multiple=True, metavar="URL", help="As mqtt://HOST:PORT.")
-@click.option("--port", type=_PORT, metavar="N", help="The bridge's own MQTT port [1884].")
-@click.option("--store", type=_PATH, metavar="DIR", help="Its messages [a per-user folder].")
-@click.option("--web", type=_PORT, metavar="N", help="Serve the status page and metrics here.")
+@click.option("--port", type=PORT, metavar="N", help="The bridge's own MQTT port [1884].")
+@click.option("--store", type=PATH, metavar="DIR", help="Its messages [a per-user folder].")
+@click.option("--web", type=PORT, metavar="N", help="Serve the status page and metrics here.")
 def command(**options: Any) -> None:
     """Carry events from boards to upstream brokers, and commands back.
 

@@ -6,13 +6,12 @@ from dataclasses import asdict, replace
 import click
 
 from midge_host.cli.client.display import plain, show, show_json
-from midge_host.cli.client.options import Target, connection_options, json_option
+from midge_host.cli.client.options import Target, report_options
 from midge_host.common.errors import Exit
 
 
 @click.command()
-@json_option
-@connection_options
+@report_options
 def command(as_json: bool, target: Target) -> None:
     """Find out why something does not work, and what to do.
 

@@ -1,21 +1,19 @@
 """`midge flash`: puts the broker on a board."""
 
-from pathlib import Path
 from typing import Any
 
 import click
 
+from midge_host.cli.client.options import FILE, PATH
 from midge_host.common.errors import CommandError
-
-_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
 @click.command()
-@click.argument("config", type=click.Path(path_type=Path), default="midge.toml")
+@click.argument("config", type=PATH, default="midge.toml")
 @click.option("--device", metavar="PORT", help="Serial port, URL or Pico drive [the only one].")
-@click.option("--app", type=_FILE, help="An application that defines setup(broker).")
+@click.option("--app", type=FILE, help="An application that defines setup(broker).")
 @click.option("--no-app", is_flag=True, help="Remove the application that the board has.")
-@click.option("--firmware", type=_FILE, help="Install this MicroPython image (.uf2 or .bin) first.")
+@click.option("--firmware", type=FILE, help="Install this MicroPython image (.uf2 or .bin) first.")
 @click.option("--freeze", is_flag=True, help="Edit even an image that Midge has not been tried in.")
 @click.option("--stock", is_flag=True, help="Edit no image: install Midge as files.")
 @click.option(

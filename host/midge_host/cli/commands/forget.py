@@ -3,14 +3,13 @@
 import click
 
 from midge_host.cli.client.display import show_json
-from midge_host.cli.client.options import Target, connection_options, json_option
+from midge_host.cli.client.options import Target, report_options
 
 
 @click.command()
 @click.argument("name")
 @click.confirmation_option(prompt="Drop the messages that wait for it?")
-@json_option
-@connection_options
+@report_options
 def command(name: str, as_json: bool, target: Target) -> None:
     """Have a bridge forget a board that will not come back.
 

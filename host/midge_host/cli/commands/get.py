@@ -3,22 +3,14 @@
 import click
 
 from midge_host.cli.client.display import show_message
-from midge_host.cli.client.options import (
-    Target,
-    connection_options,
-    format_option,
-    json_option,
-    wire_filter,
-)
+from midge_host.cli.client.options import Target, message_options, wire_filter
 from midge_host.cli.commands._stored import subscribe, until_end
 from midge_host.common.errors import CommandError, Exit
 
 
 @click.command()
 @click.argument("topic_filter", metavar="[FILTER]", default="#")
-@format_option
-@json_option
-@connection_options
+@message_options
 def command(topic_filter: str, style: str, as_json: bool, target: Target) -> None:
     """Print the retained messages that match FILTER, and end.
 

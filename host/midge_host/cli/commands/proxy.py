@@ -6,12 +6,13 @@ from contextlib import suppress
 
 import click
 
+from midge_host.cli.client.options import PORT
 from midge_host.common.errors import printable
 
 
 @click.command()
 @click.option("--device", metavar="PORT_OR_URL", help="The board [the only USB serial port].")
-@click.option("--port", type=click.IntRange(1, 65535), default=1883, metavar="N", show_default=True)
+@click.option("--port", type=PORT, default=1883, metavar="N", show_default=True)
 @click.option("--baud", type=click.IntRange(2400), default=115200, metavar="N", show_default=True)
 def command(device: str | None, port: int, baud: int) -> None:
     """Offer a USB-attached board as an MQTT port on this computer.

@@ -10,7 +10,7 @@ import click
 
 from midge_host.cli.client import payloads
 from midge_host.cli.client.display import show_json
-from midge_host.cli.client.options import Target, connection_options, json_option
+from midge_host.cli.client.options import Target, report_options
 from midge_host.common.errors import CommandError, Exit, printable
 
 if TYPE_CHECKING:
@@ -53,8 +53,7 @@ def _each_line(connection: "Connection", source: IO[bytes]) -> Iterator[bytes]:
 @click.option("--qos", type=click.IntRange(0, 2), default=1, metavar="0|1|2", help="[1]")
 @click.option("--retain", is_flag=True, help="Keep it as the topic's value; empty clears that.")
 @click.option("--ttl", type=click.IntRange(1, 2**32 - 1), metavar="SECONDS", help="Let it expire.")
-@json_option
-@connection_options
+@report_options
 def command(
     topic: str,
     text: str | None,

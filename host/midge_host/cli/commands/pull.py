@@ -5,18 +5,18 @@ from pathlib import Path
 
 import click
 
+from midge_host.cli.client.options import PATH
 from midge_host.common.errors import CommandError
 
-_PATH = click.Path(path_type=Path)
 _FORMATS = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl"}
 
 
 @click.command()
-@click.argument("config", type=_PATH, required=False)
-@click.option("--out", type=_PATH, required=True, metavar="FILE", help="Appended to.")
+@click.argument("config", type=PATH, required=False)
+@click.option("--out", type=PATH, required=True, metavar="FILE", help="Appended to.")
 @click.option("--format", "form", type=click.Choice(["csv", "jsonl"]), help="[by FILE's ending]")
 @click.option("--device", "devices", multiple=True, metavar="PORT_OR_URL", help="[the only one]")
-@click.option("--store", type=_PATH, metavar="DIR", help="The bridge's store [a per-user folder].")
+@click.option("--store", type=PATH, metavar="DIR", help="The bridge's store [a per-user folder].")
 @click.option("--no-board", is_flag=True, help="Only collect what is waiting on this computer.")
 def command(
     config: Path | None,

@@ -8,7 +8,12 @@ import click
 
 from midge.topics.vpn import name_in, outward
 from midge_host.cli.client.display import show_json, show_message, show_table
-from midge_host.cli.client.options import Target, connection_options, format_option, json_option
+from midge_host.cli.client.options import (
+    Target,
+    connection_options,
+    message_options,
+    report_options,
+)
 from midge_host.cli.commands._stored import notes_of
 from midge_host.common.errors import printable
 from midge_host.common.payloads import render
@@ -61,8 +66,7 @@ def _fill(row: dict[str, Any]) -> str:
 
 
 @command.command("list")
-@json_option
-@connection_options
+@report_options
 def list_queues(as_json: bool, target: Target) -> None:
     """Show each queue's depth, consumers, filters and options."""
     with target.connect() as connection:
@@ -131,9 +135,7 @@ def create(
 @_name_argument
 @click.option("--count", type=click.IntRange(1), metavar="N", help="Stop after so many messages.")
 @_vpn_option
-@format_option
-@json_option
-@connection_options
+@message_options
 def browse(
     name: str, count: int | None, vpn: str, style: str, as_json: bool, target: Target
 ) -> None:
@@ -182,8 +184,7 @@ def delete(name: str, force: bool, vpn: str, target: Target) -> None:
 
 
 @command.command()
-@json_option
-@connection_options
+@report_options
 def sessions(as_json: bool, target: Target) -> None:
     """Show the persistent sessions, what each holds, and how long it has been away."""
     with target.connect() as connection:

@@ -7,13 +7,7 @@ from datetime import datetime
 import click
 
 from midge_host.cli.client.display import show_json, show_message
-from midge_host.cli.client.options import (
-    Target,
-    connection_options,
-    format_option,
-    json_option,
-    wire_filter,
-)
+from midge_host.cli.client.options import Target, message_options, wire_filter
 from midge_host.cli.commands._stored import notes_of, subscribe, until_end
 from midge_host.common.errors import CommandError, Exit, printable
 from midge_host.common.sizes import parse_size
@@ -39,9 +33,7 @@ _REFUSALS = {
 @click.option("--record", is_flag=True, help="Record FILTERS from now on; with none, show the log.")
 @click.option("--quota", type=parse_size, metavar="SIZE", help="The log's size, with --record.")
 @click.option("--stop", is_flag=True, help="Stop recording, and empty the log.")
-@format_option
-@json_option
-@connection_options
+@message_options
 def command(
     filters: tuple[str, ...],
     after: int | None,

@@ -9,13 +9,7 @@ from typing import TYPE_CHECKING
 import click
 
 from midge_host.cli.client.display import show_message
-from midge_host.cli.client.options import (
-    SECONDS,
-    Target,
-    connection_options,
-    format_option,
-    json_option,
-)
+from midge_host.cli.client.options import SECONDS, Target, message_options
 from midge_host.cli.client.payloads import payload_options
 from midge_host.common.errors import CommandError, Exit
 from midge_host.common.payloads import render
@@ -32,9 +26,7 @@ _NO_SUBSCRIBERS = 0x10
 @click.option("--seconds", type=SECONDS, metavar="N", help="Time to wait [5; 1 for a survey].")
 @click.option("--resends", type=click.IntRange(0), default=0, metavar="N", help="On silence [0].")
 @click.option("--survey", is_flag=True, help="Print every reply that comes in time.")
-@format_option
-@json_option
-@connection_options
+@message_options
 def command(
     topic: str,
     payload: bytes,
@@ -67,7 +59,7 @@ def command(
                 payload,
                 ResponseTopic=inbox,
                 CorrelationData=correlation,
-                MessageExpiryInterval=math.ceil(seconds),  # not to be served after we have gone
+                MessageExpiryInterval=math.ceil(seconds),  # Nobody waits for a later reply.
             )
             if reason == _NO_SUBSCRIBERS:
                 raise CommandError(f"nobody serves {topic}", Exit.NOTHING)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from midge_host.cli.client.display import show_json
-from midge_host.cli.client.options import Target, connection_options, json_option
+from midge_host.cli.client.options import Target, report_options
 from midge_host.common.errors import CommandError, printable
 
 if TYPE_CHECKING:
@@ -32,13 +32,12 @@ def _tell_board(bridge: "Connection", target: Target, report: "Report") -> None:
     with suppress(CommandError), replace(target, node=report["name"]).connect() as board:
         shown = {(loss["kind"], loss["name"]): loss["until"] for loss in report["losses"]}
         for loss in ask(board)[0].get("losses", []):
-            if shown.get((loss["kind"], loss["name"])) == loss["until"]:  # and none since
+            if shown.get((loss["kind"], loss["name"])) == loss["until"]:  # Nothing was lost since.
                 board.admin("loss/seen", **_naming(loss))
 
 
 @click.command()
-@json_option
-@connection_options
+@report_options
 def command(as_json: bool, target: Target) -> None:
     """Print each loss once more, and mark it as seen. For a bridge, those of its boards too.
 

@@ -1,32 +1,28 @@
 """`midge sim`: a board without the hardware."""
 
 import sys
-from pathlib import Path
 from typing import Any
 
 import click
 
+from midge_host.cli.client.options import FILE, FOLDER, PATH, PORT
 from midge_host.common.errors import CommandError
 from midge_host.common.sizes import parse_size
 
-_PATH = click.Path(path_type=Path)
-_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
-_FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
-
 
 @click.command()
-@click.argument("config", type=_PATH, required=False)
-@click.option("--port", type=click.IntRange(1, 65535), metavar="N", help="MQTT port [1883].")
-@click.option("--store", type=_PATH, metavar="DIR", help="The board's flash [a per-user folder].")
+@click.argument("config", type=PATH, required=False)
+@click.option("--port", type=PORT, metavar="N", help="MQTT port [1883].")
+@click.option("--store", type=PATH, metavar="DIR", help="The board's flash [a per-user folder].")
 @click.option("--store-size", type=parse_size, metavar="SIZE", help="Such as 512k.")
-@click.option("--serial", type=_PATH, help="Give it a cable here, for `midge bridge --device`.")
+@click.option("--serial", type=PATH, help="Give it a cable here, for `midge bridge --device`.")
 @click.option("--heap", type=parse_size, metavar="SIZE", help="The interpreter's heap, unscaled.")
 @click.option("--frozen", is_flag=True, help="Run the code from outside the heap, as if frozen.")
-@click.option("--micropython", type=_FILE, help="Another unix port, 1.25 or later.")
+@click.option("--micropython", type=FILE, help="Another unix port, 1.25 or later.")
 @click.option("--board", metavar="NAME", help="Apply this board's limits and heap.")
-@click.option("--app", type=_FILE, help="An application that defines setup(broker).")
-@click.option("--fakes", type=_FOLDER, help="Modules in place of hardware [fakes/ beside the app].")
-@click.option("--control", type=_FILE, hidden=True)  # the pytest fixture's pipe to the clock
+@click.option("--app", type=FILE, help="An application that defines setup(broker).")
+@click.option("--fakes", type=FOLDER, help="Modules in place of hardware [fakes/ beside the app].")
+@click.option("--control", type=FILE, hidden=True)  # The pytest fixture sets the clock through it.
 def command(**options: Any) -> None:
     """Run the real firmware on this computer, as a simulated board.
 

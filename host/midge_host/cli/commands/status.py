@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import click
 
 from midge_host.cli.client.display import show, show_json
-from midge_host.cli.client.options import Target, connection_options, json_option
+from midge_host.cli.client.options import Target, report_options
 from midge_host.common.errors import Exit
 
 if TYPE_CHECKING:
@@ -56,8 +56,7 @@ def _redraw(rounds: Iterator[list["Report"]]) -> None:
 
 @click.command()
 @click.option("--watch", is_flag=True, help="Keep it up to date, until Ctrl-C.")
-@json_option
-@connection_options
+@report_options
 def command(watch: bool, as_json: bool, target: Target) -> None:
     """Show a node's health; for a bridge, that of the whole mesh.
 

@@ -7,16 +7,14 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from midge_host.cli.client.display import show_json, show_table
-from midge_host.cli.client.options import json_option
+from midge_host.cli.client.options import FOLDER, json_option
 from midge_host.common.errors import CommandError, Exit, printable
 from midge_host.health import words
 
 if TYPE_CHECKING:
     from midge_host.cli.export.store_folder import StoreFolder
 
-_folder_argument = click.argument(
-    "folder", type=click.Path(exists=True, file_okay=False, path_type=Path)
-)
+_folder_argument = click.argument("folder", type=FOLDER)
 
 
 @click.group()

@@ -7,14 +7,7 @@ from contextlib import suppress
 import click
 
 from midge_host.cli.client.display import show_message
-from midge_host.cli.client.options import (
-    SECONDS,
-    Target,
-    connection_options,
-    format_option,
-    json_option,
-    wire_filter,
-)
+from midge_host.cli.client.options import SECONDS, Target, message_options, wire_filter
 from midge_host.common.errors import CommandError, Exit
 
 _NO_RETAINED = 2  # MQTT 5's Retain Handling
@@ -26,9 +19,7 @@ _NO_RETAINED = 2  # MQTT 5's Retain Handling
 @click.option("--count", type=click.IntRange(1), metavar="N", help="Stop after so many messages.")
 @click.option("--seconds", type=SECONDS, metavar="N", help="Stop after so long.")
 @click.option("--qos", type=click.IntRange(0, 2), default=1, metavar="0|1|2", help="[1]")
-@format_option
-@json_option
-@connection_options
+@message_options
 def command(
     filters: tuple[str, ...],
     new: bool,

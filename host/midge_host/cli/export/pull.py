@@ -19,7 +19,7 @@ class Collector(Worker):
 
     def __init__(self, bridge: Bridge, table: Table, boards: int) -> None:
         self.count = 0
-        self.finished: set[bytes] = set()  # boards whose whole backlog is in the file
+        self.finished: set[bytes] = set()  # These boards' backlogs are all in the file.
         self.is_complete = False
         self._bridge = bridge
         self._node = bridge.node
@@ -28,7 +28,7 @@ class Collector(Worker):
         self._boards = boards
         self._batch: list[tuple[Message, bool]] = []
         self._started_at = self._node.store.last_seq()
-        self._drained_at: dict[bytes, int] = {}  # the number of a board's last message, or later
+        self._drained_at: dict[bytes, int] = {}  # Each board's messages end by this number.
         self._node.hooks.services.append(self)
         self._spool.connect(self)
 
