@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from typing import Any
 
     from midge.board.watchdog import Watchdog
-    from midge.core.hooks import Service
     from midge.features.health.reporter import Reporter
     from midge.features.messaging.messaging import Messaging
     from midge.io.tcp import Listener
@@ -42,7 +41,6 @@ FEATURES = (
         "messaging queues replay",
         b"$queue $endpoint $new $latest $replay",
     ),
-    ("midge.board.ntp", "ntp", b""),
     ("midge.features.health.reporter", "health", b""),
 )
 
@@ -78,13 +76,11 @@ class Assembly:
         self, given: "dict[str, Any]", medium: "Medium | None", clock: "Clock | None"
     ) -> None:
         settings = normalise(given)
-        services: list[Service] = []
         if settings.get("wifi"):  # An ESP32's radio must take its memory before the heap does.
-            services.append(_load("midge.board.wifi").Wifi(self, settings))
+            _load("midge.board.wifi").switch_on(settings)
         limits = _read_limits(settings["limits"])
         if settings.get("watchdog"):
             self.watchdog = watchdog = _load("midge.board.watchdog").Watchdog(settings["watchdog"])
-            services.append(watchdog)
             watchdog.arm()
         progress = self.watchdog.feed if self.watchdog else int
         clock = clock or _system_clock()
@@ -93,7 +89,8 @@ class Assembly:
             """Make the node, and return the bytes of heap that the store's tables take."""
             assert medium and clock
             node = self.node = Node(settings["name"], medium, clock, limits)
-            node.hooks.services += services
+            if self.watchdog:
+                node.hooks.services.append(self.watchdog)
             node.store.progress = progress
             free = sizing.free_bytes() if ON_MICROPYTHON else 0
             _reading_the_store(node.recover, room)
@@ -135,12 +132,14 @@ class Assembly:
         for name, keys, levels in FEATURES:
             if keys and all(settings.get(key) in (None, False, []) for key in keys.split()):
                 node.hooks.prefixes.reserve(keys.split()[0], *levels.split())
-            elif name.endswith(".ntp"):
-                _load(name).install(self, settings)
             elif installed := _load(name).install(node, server, settings):
                 setattr(self, name.split(".")[-1], installed)
         for listener in settings["listeners"]:
             self._listen(listener)
+        if settings.get("wifi"):
+            _load("midge.board.wifi").install(node, self.listeners, settings)
+        if settings.get("ntp"):
+            _load("midge.board.ntp").install(node, self.loop, settings)
 
     def _join_mesh(self, settings: "Settings") -> None:
         uplink = None

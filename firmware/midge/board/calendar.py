@@ -5,25 +5,27 @@ from midge.compat import TYPE_CHECKING, const
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
 
-    from midge.broker import Broker
+    from midge.board import HasNode
 
 _REFRESH_SECONDS = const(3600)
 
 
-def use_clock(broker: "Broker", read: "Callable[[], Sequence[int]]") -> None:
+def use_clock(broker: "HasNode", read: "Callable[[], Sequence[int]]") -> None:
     """Call read() now and every hour, for (year, month, day, hour, minute, second) in UTC.
 
     A date is asked for, because time.time() counts from 2000 on an ESP32 and from 1970 on
     a Pico. One before 2025 is what an unset clock shows, and is ignored.
     """
+    clock, application = broker.node.clock, broker.node.application
 
     def refresh() -> None:
         date = tuple(read()[:6])
         if date[0] >= 2025:
-            broker.set_time(_unix_seconds(*date))
+            clock.update()
+            clock.set_time(_unix_seconds(*date))
 
-    broker.node.application.shield(refresh)
-    broker.every(_REFRESH_SECONDS, refresh)
+    application.shield(refresh)
+    application.every(_REFRESH_SECONDS, refresh)
 
 
 def _unix_seconds(year: int, month: int, day: int, hour: int, minute: int, second: int) -> int:

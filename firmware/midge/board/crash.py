@@ -7,7 +7,7 @@ import sys
 import time
 
 FILE = "/midge-crash.txt"
-_UNREPORTED = "/midge-crash.new"  # launch.py looks for this name
+_UNREPORTED = "/midge-crash.new"  # launch.py looks for this name.
 
 
 def report(error: Exception) -> None:

@@ -16,15 +16,15 @@ from midge.compat import TYPE_CHECKING, const
 if TYPE_CHECKING:
     from typing import Any
 
-# Of system heap, for joining a network and for packets on their way in and out. The frozen image
+# The system heap keeps so much for joining a network and for packets. The frozen image
 # needs a multiple of 512 that is less than the heap's first size, 56 KiB.
 NETWORK_BYTES = const(54 << 10)
 _LEAST_GROWTH = const(8 << 10)
-_LEAST_STACK = const(4 << 10)  # that a thread is given
+_LEAST_STACK = const(4 << 10)  # A thread is given at least so much.
 _FILLER_BYTES = const(256)
-_BLOCK_BYTES = const(16)  # the unit of the Python heap
+_BLOCK_BYTES = const(16)  # The Python heap allocates in these units.
 
-# ESP-IDF's MALLOC_CAP_ flags, and the columns of esp32.idf_heap_info().
+# These are ESP-IDF's MALLOC_CAP_ flags, and the columns of esp32.idf_heap_info().
 _ANY = const(1 << 12)
 _INTERNAL = const(_ANY | 1 << 11)
 _PSRAM = const(_ANY | 1 << 10)
@@ -32,8 +32,8 @@ _FREE = const(1)
 _LARGEST = const(2)
 
 _gc: "Any" = gc  # CPython's stubs lack mem_free() and mem_alloc().
-_anchors: "list[object]" = []  # one in each added area, since an empty area is given back
-_claimed = _lowest = 0  # bytes
+_anchors: "list[object]" = []  # Each added area holds one, as an empty area is given back.
+_claimed = _lowest = 0
 
 try:
     __import__("midge_image")
@@ -59,7 +59,7 @@ def claim(more_for_system: int = 0) -> None:
         return
     while True:
         spare = sum(_column(_INTERNAL, _FREE)) - NETWORK_BYTES - more_for_system
-        growth = min(_on_offer(), _size())  # what MicroPython would take
+        growth = min(_on_offer(), _size())  # MicroPython would take so much.
         if min(spare, growth) < _LEAST_GROWTH:
             break
         if growth > spare:
@@ -141,7 +141,7 @@ def _grow() -> None:
 
 
 def _grow_by_at_most(limit: int) -> None:
-    """Grow while no more is on offer. Only a thread's stack can hold system memory so."""
+    """Hide the rest of the system heap while growing. Only the stack of a thread can hold it."""
     import _thread
 
     def wait() -> None:

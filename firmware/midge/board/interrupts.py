@@ -8,9 +8,9 @@ from midge.errors import StoreError
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from midge.broker import Broker
+    from midge.board import HasNode
 
-_LOOK_MS = const(20)
+_POLL_MS = const(20)
 
 
 class InterruptPublisher:
@@ -22,14 +22,14 @@ class InterruptPublisher:
 
     def __init__(
         self,
-        broker: "Broker",
+        broker: "HasNode",
         topic: str,
         capacity: int = 32,
         encode: "Callable[[int], object]" = str,
         qos: int = 1,
         retain: bool = False,
     ) -> None:
-        self._broker = broker
+        self._node = broker.node
         self._topic, self._encode, self._qos, self._retain = topic, encode, qos, retain
         self._ring = array("i", [0] * (capacity + 1))
         self._head = self._tail = 0
@@ -49,20 +49,23 @@ class InterruptPublisher:
     def tick(self, now: int) -> int:
         lost = self._lost
         if lost != self._counted:
-            self._broker.node.monitor.count("dropped/interrupt", lost - self._counted)
+            self._node.monitor.count("dropped/interrupt", lost - self._counted)
             self._counted = lost
         if self._tail != self._head:
-            self._broker.node.agenda.later(
-                self._broker.node.application.call, self._drain, None
-            )  # in one commit
-        return _LOOK_MS
+            # As a callback's publications do, these share one commit.
+            self._node.agenda.later(self._node.application.call, self._drain, None)
+        return _POLL_MS
 
     def _drain(self, _: object) -> None:
+        application = self._node.application
         head = self._head  # A handler that never pauses must not keep the loop here.
         while self._tail != head:
             value = self._ring[self._tail]
             self._tail = (self._tail + 1) % len(self._ring)
             try:
-                self._broker.publish(self._topic, self._encode(value), self._qos, self._retain)
+                payload = self._encode(value)
+                application.route(
+                    application.compose(self._topic, payload, self._qos, self._retain)
+                )
             except StoreError:
-                self._broker.node.monitor.count("dropped/interrupt")
+                self._node.monitor.count("dropped/interrupt")

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
     from midge.compat import Buffer
 
-# Offsets in MicroPython's socket object, and in lwIP's struct tcp_pcb.
+# These are offsets in MicroPython's socket object, and in lwIP's struct tcp_pcb.
 _PCB = const(4)
 _CALLBACK_ARG = const(56)
 _PRIO = const(61)
@@ -42,13 +42,13 @@ _ACK_DELAY = const(1)
 _ACK_NOW = const(2)
 _NODELAY = const(0x40)
 
-_HEADER_BYTES = const(108)  # of the heap, that a segment takes besides its data
-_DATAGRAM_BYTES = const(1200)  # left for the UDP link
-_SEGMENTS_MAX = const(12)  # for one connection, well short of where lwIP refuses more
-_SLIVER_BYTES = const(128)  # too little to spend a segment on, while more room is on its way
-_STALLED_MS = const(300)  # longer than any peer delays an acknowledgement
-_CLOSING_MS = const(11_000)  # that lwIP may keep the data of a closed socket
-_SUSPECT_MS = const(1000)
+_HEADER_BYTES = const(108)  # A segment takes so much of lwIP's heap besides its data.
+_DATAGRAM_BYTES = const(1200)  # These are left for the UDP link.
+_SEGMENTS_MAX = const(12)  # One connection's segments stay well short of lwIP's limit.
+_LEAST_WRITE_BYTES = const(128)  # Less is not worth a segment while more room is on its way.
+_STALLED_MS = const(300)  # No peer delays an acknowledgement for so long.
+_CLOSING_MS = const(11_000)  # lwIP may keep the data of a closed socket for so long.
+_BLOCKED_MS = const(1000)
 _FLASH = const(0x10000000)
 
 
@@ -68,15 +68,15 @@ class Pools:
         connections = getattr(image, "CONNECTIONS", 5)
         shares = min(connections, getattr(image, "CLIENTS", connections) + 2)
         # The other connections are opening or closing, for which each needs an empty segment.
-        passing = connections - shares
-        size = getattr(image, "SEND_BYTES", 8000) - _DATAGRAM_BYTES - passing * _HEADER_BYTES
+        changing = connections - shares
+        size = getattr(image, "SEND_BYTES", 8000) - _DATAGRAM_BYTES - changing * _HEADER_BYTES
         # What arrives out of order takes segments too.
         segments = getattr(image, "SEGMENTS", 32) - getattr(image, "RECEIVE_BUFFERS", 16) // 2
-        self.segment_bytes: int = size // (segments - passing)
+        self.segment_bytes: int = size // (segments - changing)
         self.share_bytes: int = size // 2 // shares
-        self.spare_bytes: int = size // 2  # that are not lent
+        self.unlent_bytes: int = size // 2
         self.borrowers: list[Share] = []
-        self._filler = uctypes.bytearray_at(_FLASH, size)  # Any bytes will do; these take no RAM.
+        self._filler = uctypes.bytearray_at(_FLASH, size)  # These bytes take no RAM.
         self._probe: Any = socket.socket(socket.AF_INET, socket.SOCK_RAW, 255)
         self._probe.connect(("::1", 0))
 
@@ -102,31 +102,31 @@ class Share:
     def __init__(self, sock: "Any", pools: Pools) -> None:
         self._socket, self._pools = sock, pools
         self._share_bytes = pools.share_bytes
-        self._pointer = id(sock) + _PCB  # lwIP clears it when the connection breaks
-        self._moved_at = ticks_ms()  # when the peer last acknowledged something, or owed nothing
+        self._pointer = id(sock) + _PCB  # lwIP clears the pointer when the connection breaks.
+        self._moved_at = ticks_ms()  # The peer last acknowledged data then, or owed nothing.
 
     def write(self, buffer: "Buffer", count: int) -> int:
         pcb = mem32[self._pointer]
         if not pcb:
             raise OSError(errno.ECONNRESET)
         # poll() calls a socket writable while snd_buf is not 0, and every acknowledgement adds to
-        # that. So it is left at 0 to wait for one, and cleared before looking so as to miss none.
+        # that. So snd_buf stays 0 to wait for one, and is cleared first so as to miss none.
         if not mem16[pcb + _SND_BUF]:
             return 0
         mem16[pcb + _SND_BUF] = 0
         now, pools = ticks_ms(), self._pools
-        self._settle(self._review(now))
+        self._borrow_for(self._measure(now))
         mss = min(mem16[pcb + _MSS], mem16[pcb + _SND_WND_MAX] >> 1) or 1
         size = self._room(pools.share_bytes, mss)
         if size < count and ticks_diff(now, self._moved_at) < _STALLED_MS:
-            if pools.spare_bytes < 4 * (count + _HEADER_BYTES):
-                for other in pools.borrowers[:]:  # They may have been acknowledged since.
-                    other._settle(other._review(now))
-            size = self._room(pools.share_bytes + (pools.spare_bytes + self._borrowed) // 2, mss)
+            if pools.unlent_bytes < 4 * (count + _HEADER_BYTES):
+                for other in pools.borrowers[:]:  # Their data may have been acknowledged since.
+                    other._borrow_for(other._measure(now))
+            size = self._room(pools.share_bytes + (pools.unlent_bytes + self._borrowed) // 2, mss)
         size = min(size, count)
         while size and not pools.has_gap(size + (size // mss + 2) * _HEADER_BYTES):
             size >>= 1
-        if size < min(count, _SLIVER_BYTES if self._segments else 1):
+        if size < min(count, _LEAST_WRITE_BYTES if self._segments else 1):
             if not self._segments:
                 mem16[pcb + _SND_BUF] = 1  # No acknowledgement will come, so try in every turn.
             return 0
@@ -136,9 +136,9 @@ class Share:
         except OSError:
             if not mem32[self._pointer]:
                 raise
-        # This is the truth. write() also raises for data that lwIP keeps until Wi-Fi is back.
+        # Only lwIP's count is right: write() also raises for data that waits for Wi-Fi.
         taken: int = (mem16[pcb + _SND_LBB] - start) & 0xFFFF
-        self._settle(self._review(now))
+        self._borrow_for(self._measure(now))
         return taken
 
     def acknowledge(self) -> None:
@@ -161,22 +161,22 @@ class Share:
     def close(self) -> None:
         now, pools = ticks_ms(), self._pools
         for other in pools.borrowers[:]:
-            other._settle(other._review(now))
-        cost = self._review(now)
+            other._borrow_for(other._measure(now))
+        cost = self._measure(now)
         is_stalled = ticks_diff(now, self._moved_at) >= _STALLED_MS
-        must_reset = is_stalled or cost > (pools.spare_bytes + self._borrowed) // 2
+        must_reset = is_stalled or cost > (pools.unlent_bytes + self._borrowed) // 2
         self._closed_at, self._share_bytes = now, 0  # The share passes to the next connection.
-        self._settle(0 if must_reset else cost)
+        self._borrow_for(0 if must_reset else cost)
         state = disable_irq()
         pcb = mem32[self._pointer]
         if pcb:
             mem8[pcb + _PRIO] = 0  # lwIP may now give its slot to a new connection.
             if must_reset:
-                mem16[pcb + _RCV_WND] = 0  # as if input were unread: closing frees all at once
+                mem16[pcb + _RCV_WND] = 0  # With input unread, lwIP resets and frees everything.
         enable_irq(state)
         self._socket.close()
 
-    def _review(self, now: int) -> int:
+    def _measure(self, now: int) -> int:
         """Find out how much lwIP still holds, and return what that costs."""
         if self._closed_at is not None:
             return self._borrowed if 0 <= ticks_diff(now, self._closed_at) < _CLOSING_MS else 0
@@ -195,7 +195,7 @@ class Share:
         room -= (room // (mss + _HEADER_BYTES) + 1) * _HEADER_BYTES
         return max(0, min(room, segments * mss))
 
-    def _settle(self, cost: int) -> None:
+    def _borrow_for(self, cost: int) -> None:
         """Borrow what the cost exceeds the share by, and give back the rest."""
         pools, borrowed = self._pools, cost - self._share_bytes
         if borrowed <= 0:
@@ -204,7 +204,7 @@ class Share:
                 pools.borrowers.remove(self)
         elif not self._borrowed:
             pools.borrowers.append(self)
-        pools.spare_bytes += self._borrowed - borrowed
+        pools.unlent_bytes += self._borrowed - borrowed
         self._borrowed = borrowed
 
 
@@ -217,7 +217,7 @@ class Timed:
     def write(self, buffer: "Buffer", count: int) -> "int | None":
         began = ticks_ms()
         sent: int | None = self._socket.write(buffer, count)
-        if ticks_diff(ticks_ms(), began) >= _SUSPECT_MS:
+        if ticks_diff(ticks_ms(), began) >= _BLOCKED_MS:
             raise OSError(errno.ETIMEDOUT)
         return sent
 
@@ -232,7 +232,7 @@ def _is_layout_known() -> bool:
         sock.setsockopt(socket.IPPROTO_TCP, _NODELAY, 1)
         pcb = mem32[id(sock) + _PCB]
         return (
-            pcb & ~0xFFFFC == 0x20000000  # a word in RAM
+            pcb & ~0xFFFFC == 0x20000000  # It is the address of a word in RAM.
             and mem32[pcb + _CALLBACK_ARG] == id(sock)
             and (mem8[pcb + _PRIO], mem16[pcb + _FLAGS]) == (64, _NODELAY)
             and (mem16[pcb + _RTIME], mem16[pcb + _MSS]) == (0xFFFF, 536)
@@ -246,7 +246,7 @@ def _is_layout_known() -> bool:
 def _find_pools() -> "Pools | None":
     try:
         found = Pools() if _is_layout_known() else None
-    except (AttributeError, OSError, ValueError):  # It has no raw sockets, or no IPv6 for them.
+    except (AttributeError, OSError, ValueError):  # The firmware lacks raw IPv6 sockets.
         return None
     return found if found and found.has_gap(1) else None
 

@@ -6,9 +6,16 @@ import socket
 from midge.compat import TYPE_CHECKING, const
 
 if TYPE_CHECKING:
-    from typing import Any
+    from collections.abc import Callable
+    from typing import Any, Protocol
 
-    from midge.broker import Broker
+    from midge.core.node import Node
+    from midge.settings import Settings
+
+    class Loop(Protocol):
+        def watch(self, stream: Any, handler: Callable[[int], object]) -> None: ...
+        def forget(self, stream: Any) -> None: ...
+
 
 _ANSWER_SECONDS = const(3)
 _RETRY_SECONDS = const(15)
@@ -18,25 +25,25 @@ _SERVER_MODE = const(4)
 _UNSYNCHRONISED = const(3)
 
 
-def install(broker: "Broker", settings: "dict[str, Any]") -> None:
-    broker.node.hooks.chores.append(Ntp(broker, settings["ntp"]).check)
+def install(node: "Node", loop: "Loop", settings: "Settings") -> None:
+    node.hooks.chores.append(Ntp(node, loop, settings["ntp"]).check)
 
 
 class Ntp:
-    def __init__(self, broker: "Broker", server: str) -> None:
-        self._broker = broker
+    def __init__(self, node: "Node", loop: "Loop", server: str) -> None:
+        self._node, self._loop = node, loop
         self._host, _, port = server.partition(":")
         self._port = int(port or 123)
         self._joins = 0
         self._address: Any = None
-        self._socket: Any = None  # only while a question is out, as a board has few
+        self._socket: Any = None  # A board has few sockets, so each question opens its own.
         self._seconds_left = 0
         self._retry_seconds = _RETRY_SECONDS
-        broker.node.hooks.on_close.append(self._close)
+        node.hooks.on_close.append(self._close)
 
     def check(self) -> None:
         """Call once a second."""
-        counters = self._broker.node.monitor.counters
+        counters = self._node.monitor.counters
         joins = counters.get("wifi/up", 0)
         if joins == counters.get("wifi/down"):  # A look-up would only hold up the loop.
             return self._close()
@@ -56,13 +63,13 @@ class Ntp:
                 self._fail()
 
     def _ask(self) -> None:
-        # The look-up blocks, so it is made again only after a failure, and those back off.
+        # The look-up blocks, so it is repeated only after a failure, and ever more seldom.
         self._address = self._address or socket.getaddrinfo(self._host, self._port)[0][-1]
         self._socket = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
         self._socket.setblocking(False)
-        self._nonce = os.urandom(8)  # in place of our time; the server sends it back
+        self._nonce = os.urandom(8)  # The server echoes this, which stands in for our time.
         self._socket.sendto(b"\x23" + bytes(39) + self._nonce, self._address)
-        self._broker.loop.watch(self._socket, self._on_answer)
+        self._loop.watch(self._socket, self._on_answer)
         self._seconds_left = _ANSWER_SECONDS
 
     def _on_answer(self, events: int) -> None:
@@ -75,12 +82,13 @@ class Ntp:
         if answer[0] & 7 != _SERVER_MODE or answer[0] >> 6 == _UNSYNCHRONISED or not answer[1]:
             return self._fail()
         since_1900 = int.from_bytes(answer[40:44], "big")
-        self._broker.set_time((since_1900 - 2_208_988_800) % (1 << 32))  # wraps in 2036
+        self._node.clock.update()
+        self._node.clock.set_time((since_1900 - 2_208_988_800) % (1 << 32))  # NTP wraps in 2036.
         self._close()
         self._seconds_left, self._retry_seconds = _REFRESH_SECONDS, _RETRY_SECONDS
 
     def _fail(self) -> None:
-        self._broker.node.monitor.count("ntp/failed")
+        self._node.monitor.count("ntp/failed")
         self._close()
         self._address = None
         self._seconds_left = self._retry_seconds
@@ -88,6 +96,6 @@ class Ntp:
 
     def _close(self) -> None:
         if self._socket:
-            self._broker.loop.forget(self._socket)
+            self._loop.forget(self._socket)
             self._socket.close()
             self._socket = None

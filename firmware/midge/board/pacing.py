@@ -13,10 +13,10 @@ if TYPE_CHECKING:
 
     from midge.compat import Buffer
 
-_PACKET_BYTES = const(1800)  # that a write may take besides its data, while the radio has it
-_RECEIVING_BYTES = const(24 << 10)  # that busy connections leave free
-_LAST_BYTES = const(12 << 10)  # that every connection leaves free
-_QUIET_MS = const(50)  # since a connection's last write, after which it is not busy
+_PACKET_BYTES = const(1800)  # The radio may take so much for a write, besides its data.
+_RECEIVING_BYTES = const(24 << 10)  # Busy connections leave so much free.
+_LAST_BYTES = const(12 << 10)  # Every connection leaves so much free.
+_QUIET_MS = const(50)  # A connection is busy for so long after a write.
 _STALE_MS = const(10)
 
 
@@ -41,7 +41,7 @@ _gauge = Gauge()
 
 
 class Paced:
-    """Stands for a socket. What stalled or busy peers hold slows a quiet one only at the last."""
+    """Stands for a socket. A quiet connection may use heap that busy ones must leave free."""
 
     def __init__(self, sock: "Any") -> None:
         self._socket = sock
