@@ -125,7 +125,7 @@ class Assembly:
         node, server = self.node, self.server
         self.loop = Loop(node.clock)
         if node.limits.burst_bytes:
-            server.burst = _load("midge.mqtt.burst").Burst(node)
+            server.fast_path = _load("midge.mqtt.fast_path").FastPath(node)
         self.listeners = []
         node.hooks.on_close.append(server.drop_connections)
         self._join_mesh(settings)

@@ -201,7 +201,7 @@ class Site:
             is_there = bool(self.node.router.trie.get(compiled, session.id))
             assert device.filters.get(text) in (is_there or None, False), (device.name, text)
             if text.startswith(b"$share") and device.filters.get(text) and device.is_in:
-                assert compiled in session.seats, "the seat of %s is lost" % device.name
+                assert compiled in session.shares, "the seat of %s is lost" % device.name
 
     def stored(self):
         """Return what RAM says that a power cut would leave."""
@@ -236,7 +236,7 @@ class Site:
             "segments": sorted(list(log.order) + list(log.free) + log.doomed),
             "uploads": list(node.store.compactor.pinned),
             "bindings": self.queue_at and self.broker.messaging.bindings.count,
-            "wills": (len(server.wills._wills), len(server.wills._records)),
+            "wills": (len(server.table.wills._wills), len(server.table.wills._records)),
         }
 
     def losses(self):

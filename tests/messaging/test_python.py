@@ -23,7 +23,7 @@ def test_on_micropython():
 def test_a_consumer_that_there_is_no_ram_for_goes_alone(monkeypatch):
     board = cases.Board(queues=[{"name": "q"}])
     board.publish("$queue/q", 1)
-    monkeypatch.setattr(Session, "lend", Mock(side_effect=MemoryError))
+    monkeypatch.setattr(Session, "send_external", Mock(side_effect=MemoryError))
     peer = board.open(4)
     peer.send(connect(b"c", 4) + subscribe(4, [b"$queue/q"], 0))
     board.wait(2)

@@ -348,7 +348,7 @@ def case_a_seat_that_reuses_a_recovered_id_shares_it_with_nobody():
         rig.connect(name, durable=name != b"2")
     rig.power_cycle()
     member = rig.connect(b"member")
-    rig.broker.server.remove(rig.broker.server.sessions[b"3"])
+    rig.broker.server.table.remove(rig.broker.server.sessions[b"3"])
     member.subscribe(b"$share/g/a")
     stranger = rig.connect()
     stranger.publish(b"a")

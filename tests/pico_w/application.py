@@ -8,7 +8,7 @@ HELD = [bytearray(1000) for _ in range(6)]
 
 def setup(broker):
     boot, seconds = os.urandom(4).hex(), 0
-    broker.publish("boat/board/fast_path", str(broker.server.burst is not None))
+    broker.publish("boat/board/fast_path", str(broker.server.fast_path is not None))
     limits = broker.node.limits
     print("Limits:", limits.clients, limits.sessions, limits.subscriptions, limits.retained)
 

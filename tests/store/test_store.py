@@ -397,7 +397,7 @@ def test_a_lost_deletion_leaves_one_session_of_that_name():
     rig = Rig(16)
     log = rig.node.store.log
     receive(rig, b"twice", b"old")
-    rig.broker.server.remove(rig.broker.server.sessions[b"twice"])
+    rig.broker.server.table.remove(rig.broker.server.sessions[b"twice"])
     rig.broker.subscribe("takes/its/id", print)
     rig.run_until_idle()
     deletion_ends = log.order[-1] * 4096 + log.offset

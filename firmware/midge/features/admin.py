@@ -91,5 +91,5 @@ class Admin(ClientPrefix):
         if not session or session.online:
             raise MidgeError("%r %s" % (name, "is connected" if session else "has no session"))
         count = session.backlog.count
-        self._server.remove(session)
+        self._server.table.remove(session)
         return count

@@ -79,7 +79,7 @@ class TcpStream:
             self._loop.watch(self._socket, self._on_ready)
             self._client.writable()
         if events != _WRITE:
-            count = self._read(self._client.held)
+            count = self._read(self._client.partial)
             if count:
                 self._client.receive(count)
                 if self._must_acknowledge and not self._client.outbox.used:
@@ -87,10 +87,10 @@ class TcpStream:
             elif count == 0 or not events & _READ:
                 self._client.close()
 
-    def _read(self, held: bytes) -> "int | None":
+    def _read(self, partial: bytes) -> "int | None":
         """Return the count of bytes: 0 if the peer has gone, and None if there are none yet."""
         try:
-            return self._socket.readinto(self._inbox[len(held) :] if held else self._inbox)
+            return self._socket.readinto(self._inbox[len(partial) :] if partial else self._inbox)
         except OSError:
             return 0
 

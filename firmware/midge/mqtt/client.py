@@ -7,8 +7,8 @@ from midge.compat import TYPE_CHECKING, const, ticks_diff
 from midge.core.router import ACCEPTED, FORBIDDEN, FULL, SKIPPED
 from midge.errors import MidgeError, StoreError
 from midge.mqtt.connection import Connection
-from midge.mqtt.guest import GUEST
 from midge.mqtt.handshake import Connect, connack, read_version
+from midge.mqtt.identity import ANONYMOUS
 from midge.mqtt.prefixes import ClientPrefix
 from midge.mqtt.receipts import find_mark, with_id, without_id
 from midge.mqtt.subscribing import Subscribing
@@ -16,16 +16,31 @@ from midge.mqtt.wire import MALFORMED, PROTOCOL_ERROR, ProtocolError, Reader, si
 from midge.topics.filters import check_topic
 
 if TYPE_CHECKING:
-    from typing import Any
+    from typing import Protocol
 
+    from midge.core.node import Node
     from midge.message import Message
-    from midge.mqtt.guest import Guest
+    from midge.mqtt.connection import Shortcut
+    from midge.mqtt.identity import Identity
     from midge.mqtt.outbox import Stream
-    from midge.mqtt.server import Server
     from midge.mqtt.session import Session
+    from midge.mqtt.table import SessionTable
     from midge.mqtt.wills import Will
+    from midge.settings import Table
     from midge.store.backlog import Backlog
     from midge.store.store import Receipt
+
+    class Host(Protocol):
+        """What a client needs of the server that lists it."""
+
+        node: Node
+        table: SessionTable
+        clients: dict["Client", None]
+        fast_path: Shortcut["Client"] | None
+
+        def admit(self, client: "Client", request: Connect) -> Identity | None: ...
+        def give_slot(self, client: "Client", request: Connect, client_id: bytes) -> bool: ...
+
 
 _CONNECT = const(0x10)
 _PUBLISH = const(0x30)
@@ -44,8 +59,8 @@ _KEEPALIVE_TIMEOUT = const(0x8D)
 _ID_NOT_FOUND = const(0x92)
 _RECEIVE_MAXIMUM_EXCEEDED = const(0x93)
 _TOO_LARGE = const(0x95)
-_CONNECT_BYTES_MAX = const(8192)  # unless the node's buffer is larger
-_EARLY_MESSAGES = const(16)  # kept off the fast path, which would not notice a birth among them
+_CONNECT_BYTES_MAX = const(8192)  # A node with a larger buffer takes more.
+_EARLY_MESSAGES = const(16)  # The fast path would not notice a birth message among these.
 # A Mosquitto bridge has its state and its will here. Rules that forbid that do not keep it out.
 _BRIDGE_STATE = b"$SYS/broker/connection/"
 # The reasons that a client may give.
@@ -55,32 +70,32 @@ _DISCONNECT_REASONS = b"\0\x04\x80\x81\x82\x83\x90\x93\x94\x95\x96\x97\x98\x99"
 
 
 class Client(Connection):
-    version = 4  # until CONNECT says
-    user = GUEST
+    version = 4  # CONNECT will say otherwise.
+    user = ANONYMOUS
     session: "Session | None" = None
     will: "Will | None" = None
     is_bridge = False
-    is_extra = False  # it has the slot that is kept for the administrator
-    borrowed = 0  # bytes of node.memory, until it is let in
-    _hello = b""  # a long CONNECT, as far as it has come
-    _has_overrun = False  # it has had more QoS 2 messages open than the window
-    _early_messages = 0  # still to come
-    _was_denied = False  # the persistent session that it asked for
-    was_interrupted = False  # it was sent DISCONNECT while it was talking, and may go on
+    has_admin_slot = False
+    borrowed = 0  # The connection borrows so much of node.memory until it is let in.
+    _hello = b""  # A long CONNECT gathers here.
+    _has_overrun = False  # The client has had more QoS 2 messages open than the window.
+    _early_messages = 0  # So many more messages stay off the fast path.
+    _was_denied = False  # There was no room for the persistent session that it asked for.
+    was_interrupted = False  # The client was sent DISCONNECT while it talked, and may talk on.
 
-    def __init__(self, server: "Server", stream: "Stream", listener: "dict[str, Any]") -> None:
+    def __init__(self, server: "Host", stream: "Stream", listener: "Table") -> None:
         super().__init__(server.node, stream)
         self.server = server
-        self.listener = listener  # its settings
+        self.listener = listener
         self.opened_at = self.heard_at
         self._patience_ms = 0
 
     def on_packet(self, first: int, reader: "Reader") -> None:
         session = self.session
         if self.version == 3 and first in (_PUBREL | 8, _SUBSCRIBE | 8, _UNSUBSCRIBE | 8):
-            first ^= 8  # 3.1 marks these too as duplicates
+            first ^= 8  # MQTT 3.1 marks these as duplicates too.
         if session is None:
-            if first != _CONNECT:  # 3.1: no answer to a stranger
+            if first != _CONNECT:  # 3.1: nothing is answered before CONNECT.
                 raise ProtocolError(MALFORMED)
             if reader.more:
                 self._start_long_connect(reader)
@@ -93,7 +108,8 @@ class Client(Connection):
         elif first in (_PUBACK, _PUBREC, _PUBREL, _PUBCOMP):
             self._read_acknowledgement(session, first, reader)
         elif first in (_SUBSCRIBE, _UNSUBSCRIBE):
-            Subscribing(self, session, first == _SUBSCRIBE, reader).read_filters(reader)
+            adding = first == _SUBSCRIBE
+            Subscribing(self, session, adding, self.is_bridge, reader).read_filters(reader)
         elif first == _PINGREQ:
             reader.finish()
             self.send(b"\xd0\0")
@@ -128,7 +144,7 @@ class Client(Connection):
 
     def _start_long_connect(self, reader: Reader) -> None:
         start, size = reader.at, reader.end - reader.at + reader.more
-        read_version(self, reader)  # so that a refusal can be understood
+        read_version(self, reader)  # A refusal has to be in the client's version.
         reader.at, self.was_interrupted = start, True
         if size > max(_CONNECT_BYTES_MAX, len(reader.buffer)):
             raise ProtocolError(_TOO_LARGE if self.version == 5 else FULL, "connect_size")
@@ -148,7 +164,7 @@ class Client(Connection):
             if user := self.server.admit(self, request):
                 self.welcome(request, user)
 
-    def welcome(self, request: Connect, user: "Guest") -> None:
+    def welcome(self, request: Connect, user: "Identity") -> None:
         """Open the session, now that it is known who asks. Raises ProtocolError."""
         server, limits = self.server, self.node.limits
         self.user = user
@@ -157,7 +173,11 @@ class Client(Connection):
         self._repay()
         client_id = user.inward(request.client_id or b"midge-%08x%08x" % (random_id(), random_id()))
         will = self._make_will(request, client_id)
-        session, present = server.open_session(self, request, client_id)
+        is_privileged = server.give_slot(self, request, client_id)
+        session, present = server.table.open(request, user, client_id)
+        if is_privileged or session.is_privileged:
+            session.is_privileged = is_privileged
+        server.table.wills.on_return(client_id)
         window = self.node.store.window
         properties = pack(
             ">BHBHBI", 0x21, window, 0x22, limits.topic_aliases, 0x27, limits.packet_bytes
@@ -166,7 +186,7 @@ class Client(Connection):
             properties += b"\x12" + sized(user.outward(session.client_id))
         if request.wants_inbox and session.inbox():
             properties += b"\x1a" + sized(session.inbox())
-        if session.expiry != request.expiry:  # there was no room to keep it
+        if session.expiry != request.expiry:  # There was no room to store the session.
             self._was_denied = True
             properties += pack(">BI", _SESSION_EXPIRY, session.expiry)
         keepalive, longest = request.keepalive, limits.keepalive_seconds
@@ -174,18 +194,18 @@ class Client(Connection):
             keepalive = longest
             properties += pack(">BH", 0x13, keepalive)
         self._patience_ms = keepalive * 1500  # 3.1.2.10
-        if will is not None:  # before the CONNACK promises it
+        if will is not None:  # The will is stored before the CONNACK vouches for it.
             self.will = will
-            server.wills.add(will)
-        self.session = None  # Its place is made first, in case the heap has none.
+            server.table.wills.add(will)
+        self.session = None  # This allocates the attribute while failing is still harmless.
         self.send(connack(self.version, ACCEPTED, present, properties), True)
         self.session = session
-        self.burst = None if user.vpn else server.burst
-        server.online += 1
+        self.fast_path = None if user.vpn else server.fast_path
+        server.table.online += 1
         session.attach(self, min(request.receive_max, 0x7FFF))
-        if will is not None and self.burst is not None:
-            self.burst, self._early_messages = None, _EARLY_MESSAGES
-        server.announce(session)
+        if will is not None and self.fast_path is not None:
+            self.fast_path, self._early_messages = None, _EARLY_MESSAGES
+        server.table.announce(session)
 
     def _make_will(self, request: Connect, client_id: bytes) -> "Will | None":
         message = request.will
@@ -198,7 +218,9 @@ class Client(Connection):
                 return None
             raise ProtocolError(FORBIDDEN, "forbidden", client_id, message.topic)
         try:
-            return self.server.wills.make(message, request.will_delay, self.user.name, client_id)
+            return self.server.table.wills.make(
+                message, request.will_delay, self.user.name, client_id
+            )
         except StoreError:
             raise ProtocolError(FULL, "will_storage", client_id, message.topic) from None
 
@@ -232,7 +254,7 @@ class Client(Connection):
                 receipt = self._make_receipt(backlog, packet_id)
             elif duplicate or not self._has_overrun or packet_id in before:
                 return self.acknowledge(_PUBREC, packet_id, ACCEPTED)  # 4.3.3: routed already
-            # Otherwise it is new, under an id that a run only spans.
+            # Otherwise the message is new, and its id only lies within a run of received ids.
         prefix = self.node.hooks.prefixes.of(topic) if topic[0] == 0x24 else None
         if isinstance(prefix, ClientPrefix) and prefix.answer(session, message):
             reason = ACCEPTED
@@ -251,7 +273,7 @@ class Client(Connection):
         if reason == FORBIDDEN and self.version < 5 and topic.startswith(_BRIDGE_STATE):
             reason = ACCEPTED
         if reason == SKIPPED and receipt and self.version == 5:
-            backlog.set_marks(before)  # no PUBREL follows a refusal, and the id is free again
+            backlog.set_marks(before)  # No PUBREL follows a refusal, so the id is free again.
         if qos:
             self.acknowledge(_PUBACK if qos == 1 else _PUBREC, packet_id, reason)
 
@@ -260,7 +282,7 @@ class Client(Connection):
         marks = with_id(backlog.marks, packet_id, window)
         if len(backlog.marks) >= window:
             self._has_overrun = True
-        if marks is None and backlog.kind:  # only a session that lasts can be sent it again
+        if marks is None and backlog.kind:  # Only a persistent session could get a resend.
             raise ProtocolError(_RECEIVE_MAXIMUM_EXCEEDED, "window")
         return None if marks is None else (backlog, marks)
 
@@ -268,35 +290,15 @@ class Client(Connection):
         if self._early_messages:
             self._early_messages -= 1
             if not self._early_messages:
-                self.burst = self.server.burst
-        return not will.is_on(message.topic) or self.server.wills.prepare_birth(will, message)
-
-    def acknowledge(self, first: int, packet_id: int, reason: int) -> None:
-        if reason and self.version == 5:
-            answer = pack(">BBHB", first, 3, packet_id, reason & 0xFF)
-        elif reason >= 0x80 and reason != SKIPPED and first != _PUBCOMP:
-            return self.close(reason)  # the only way that earlier versions have of saying no
-        else:
-            answer = pack(">BBH", first, 2, packet_id)
-        self.send(answer, True)
-
-    def _read_reason(
-        self, reader: "Reader", reasons: bytes, allowed: bytes
-    ) -> "tuple[int, dict[int, int]]":
-        is_five = self.version == 5
-        reason = reader.byte() if is_five and reader.at < reader.end else 0
-        properties = reader.properties(allowed) if is_five and reader.at < reader.end else {}
-        reader.finish()
-        if reason not in reasons:
-            raise ProtocolError(PROTOCOL_ERROR)
-        return reason, properties
+                self.fast_path = self.server.fast_path
+        return not will.is_on(message.topic) or self.server.table.wills.prepare_birth(will, message)
 
     def _read_acknowledgement(self, session: "Session", first: int, reader: "Reader") -> None:
         packet_id = reader.packet_id()
         reason = ACCEPTED
         if reader.at < reader.end or reader.more:
             reasons = _PUBACK_REASONS if first < _PUBREL else _PUBREL_REASONS
-            reason = self._read_reason(reader, reasons, b"\x1f\x26")[0]
+            reason = self.read_reason(reader, reasons, b"\x1f\x26")[0]
         if first == _PUBREL:
             backlog = session.backlog
             if mark := find_mark(backlog.marks, packet_id):
@@ -304,12 +306,12 @@ class Client(Connection):
             self.acknowledge(_PUBCOMP, packet_id, 0 if mark or self._has_overrun else _ID_NOT_FOUND)
         elif first == _PUBREC and reason < 0x80:
             session.received(packet_id)
-            self.acknowledge(_PUBREL, packet_id, ACCEPTED)
+            self.send_release(packet_id)
         else:
             session.acknowledged(packet_id, reason)
 
     def _read_disconnect(self, session: "Session", reader: "Reader") -> None:
-        reason, properties = self._read_reason(reader, _DISCONNECT_REASONS, b"\x11\x1c\x1f\x26")
+        reason, properties = self.read_reason(reader, _DISCONNECT_REASONS, b"\x11\x1c\x1f\x26")
         expiry = properties.get(_SESSION_EXPIRY, session.expiry)
         if self._was_denied:
             expiry = 0
@@ -321,15 +323,15 @@ class Client(Connection):
         try:
             session.set_expiry(expiry)
         except MidgeError:
-            session.expiry = expiry  # until the next restart
+            session.expiry = expiry  # The change lasts only until the next restart.
 
     def _cancel_will(self) -> None:
         if self.will is not None:
-            self.server.wills.cancel(self.will)
+            self.server.table.wills.cancel(self.will)
             self.will = None
 
     def silence_ms(self) -> int:
-        return abs(ticks_diff(self.node.clock.now, self.heard_at))  # ticks wrap within a week
+        return abs(ticks_diff(self.node.clock.now, self.heard_at))  # Ticks wrap within a week.
 
     def give_way(self) -> None:
         """Free the slot at once. The will waits as long as it would have, had the client stayed."""
@@ -342,8 +344,8 @@ class Client(Connection):
         if self.node.memory.is_short and self.outbox.is_stuck():  # Others wait for its RAM.
             self.refuse(0, "not_reading")
         if not self.session:
-            # One whose password is being checked has done its part, and a busy board is slow.
-            seconds = self.node.limits.connect_seconds * (1 if self.parked is None else 6)
+            # A client whose password is being checked has done its part, and a busy board is slow.
+            seconds = self.node.limits.connect_seconds * (1 if self.early_input is None else 6)
             if ticks_diff(now, self.opened_at) > seconds * 1000:
                 self.refuse(0, "connect_timeout")
         elif 0 < self._patience_ms < ticks_diff(now, self.heard_at):
@@ -355,8 +357,8 @@ class Client(Connection):
             return super().work()
         has_more = session.scans or session.streaming or session.backlog.unread()
         more = self._catch_up(session) if has_more else super().work()
-        if session.outlet is not None:
-            session.outlet.resume()
+        if session.consumers is not None:
+            session.consumers.resume()
         return more
 
     def _catch_up(self, session: "Session") -> bool:
@@ -374,15 +376,15 @@ class Client(Connection):
             self._say_goodbye(reason)
         session = self.session
         if session is not None and session.connection in (self, None):
-            server.leave(session, reason)
+            server.table.leave(session, reason)
         if self.will is not None:
             silence_ms = self.silence_ms()
             is_excused = reason in (_SERVER_BUSY, FULL)  # For all that is known, the device is up.
             excused_ms = max(0, self._patience_ms - silence_ms) * is_excused
-            server.wills.leave(self.will, silence_ms // 1000, (excused_ms + 999) // 1000)
+            server.table.wills.leave(self.will, silence_ms // 1000, (excused_ms + 999) // 1000)
             self.will = None
         if session is not None:
-            server.check_expiry(session)
+            server.table.check_expiry(session)
             self.session = None
         self._repay()
 

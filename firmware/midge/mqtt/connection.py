@@ -1,4 +1,4 @@
-"""A stream of MQTT packets, and PUBLISH in both directions: what clients and peers share.
+"""A stream of MQTT packets, and PUBLISH in both directions: what any end of MQTT needs.
 
 Input passes through the node's one buffer. A packet that is longer than that
 is handled a bufferful at a time.
@@ -11,6 +11,7 @@ from struct import pack
 
 from midge.compat import TYPE_CHECKING, const
 from midge.core.agenda import CROWDED, Worker
+from midge.core.router import SKIPPED
 from midge.errors import SHORTAGES, StoreError, mend_imports
 from midge.kernels import check_text, copy
 from midge.message import Message
@@ -20,6 +21,7 @@ from midge.mqtt.wire import (
     MALFORMED,
     PASSED,
     PROTOCOL_ERROR,
+    RESPONSE_TOPIC,
     STAMP,
     SUBSCRIPTION_ID,
     TOPIC_ALIAS,
@@ -32,46 +34,57 @@ from midge.mqtt.wire import (
 from midge.topics.filters import check_topic
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any
+    from collections.abc import Callable, Sequence
+    from typing import Any, Protocol, Self, TypeVar
 
     from midge.compat import Buffer
     from midge.core.node import Node
     from midge.mqtt.outbox import Stream
 
+    _C = TypeVar("_C", contravariant=True)
+
+    class Shortcut(Protocol[_C]):
+        stop: int
+
+        def take(self, connection: _C, at: int, end: int) -> int: ...
+
+
 _PUBLISH = const(3)
-_RESPONSE_TOPIC = const(0x08)
+_PUBREL = const(0x62)
+_PUBCOMP = const(0x70)
 _TOPIC_INVALID = const(0x90)
 _ALIAS_INVALID = const(0x94)
 _TOO_LARGE = const(0x95)
 _QUOTA_EXCEEDED = const(0x97)
-_SMALL_BYTES = const(320)  # of a partial packet, which is always held; a PUBLISH's topic fits
-_ALIAS_BYTES = const(48)  # of heap, beyond the topic
+_SMALL_BYTES = const(320)  # So much of a partial packet is always kept, and any topic fits.
+_ALIAS_BYTES = const(48)  # An alias takes this much heap beyond its topic.
 
 
 class Connection(Worker):
     version = 5
-    packet_bytes_max = 0x0FFFFFFF  # that the peer accepts
+    # The other end accepts packets of this size, and so many topic aliases.
+    packet_bytes_max = 0x0FFFFFFF
+    aliases_max = 0
     publish_properties = b"\x01\x02\x03\x08\x09\x0b\x23\x26"
-    packet_slack = 0  # bytes that a peer's stamp may add to a packet of the largest size
-    aliases_max = 0  # that the peer accepts
-    parked: "bytes | None" = None  # while not None, input gathers here unread
-    _alias_bytes = 0  # of the node's memory
-    _remaining = 0  # bytes of a long packet
+    packet_slack = 0  # A peer's stamp may add so many bytes to a packet of the largest size.
+    fast_path: "Shortcut[Self] | None"
+    early_input: "bytes | None" = None  # While a login is checked, input gathers here unread.
+    _alias_bytes = 0  # The aliases have taken so much of node.memory.
+    _remaining = 0  # So many bytes of a long packet are still unread.
     _incoming: "tuple[Message, int, bool] | None" = None
     _aliases: "dict[int, bytes] | None" = None
     _sent_aliases: "dict[bytes, int] | None" = None
 
     def __init__(self, node: "Node", stream: "Stream") -> None:
-        self.awake, self.next_worker = False, None  # now, so that close() needs no heap
+        self.awake, self.next_worker = False, None  # Set now, they cost close() no heap.
         self.node = node
         self.outbox = Outbox(stream, node)
         self.heard_at = node.clock.now
         self.is_open = True
-        self._closing = -1  # the reason, from close() until closed() is on the agenda
-        self.burst: Any = None  # the fast path, once the connection may use it
-        self.held = b""  # the start of a packet whose rest has not arrived
-        self.resume: Callable[[Reader], None] | None = None  # reads on, inside a long packet
+        self._closing = -1  # It holds close()'s reason until closed() is on the agenda.
+        self.fast_path = None
+        self.partial = b""  # It holds the start of a packet until the rest arrives.
+        self.resume: Callable[[Reader], None] | None = None  # It reads on in a long packet.
 
     def on_packet(self, first: int, reader: Reader) -> None:
         raise NotImplementedError
@@ -87,22 +100,22 @@ class Connection(Worker):
     def feed(self, data: "Buffer") -> None:
         inbox, at = self.node.inbox, 0
         while at < len(data) and self.is_open:
-            start = len(self.held)
+            start = len(self.partial)
             count = min(len(data) - at, len(inbox) - start)
             copy(inbox, start, data, at, at + count)
             at += count
             self.receive(count)
 
     def receive(self, count: int) -> None:
-        """Handle count bytes that were read into node.inbox at offset len(self.held)."""
+        """Handle count bytes that were read into node.inbox at offset len(self.partial)."""
         self.heard_at = self.node.clock.now
-        if self.held:
-            count += self._restore_held()
+        if self.partial:
+            count += self._restore_partial()
         try:
-            if self.burst is None:
+            if self.fast_path is None:
                 self._read_packets(0, count)
-            elif self.burst.take(self, 0, count) < count or self.node.agenda.actions:
-                self._read_packets(self.burst.stop, count)
+            elif self.fast_path.take(self, 0, count) < count or self.node.agenda.actions:
+                self._read_packets(self.fast_path.stop, count)
         except SHORTAGES:
             self.starve()
 
@@ -118,43 +131,51 @@ class Connection(Worker):
             self.node.monitor.starved += 1
         return True
 
-    def _restore_held(self) -> int:
-        held, self.held = self.held, b""
-        self.node.memory.repay(len(held))
-        return copy(self.node.inbox, 0, held, 0, len(held))
+    def _restore_partial(self) -> int:
+        partial, self.partial = self.partial, b""
+        self.node.memory.repay(len(partial))
+        return copy(self.node.inbox, 0, partial, 0, len(partial))
 
     def _read_packets(self, at: int, end: int) -> None:
-        """Go on from where the fast path has stopped, and hold on to a partial packet."""
+        """Handle inbox[at:end], whose first packet the fast path has declined.
+
+        Actions and on_packet() are called from here, as a Pico has no stack for a step between.
+        """
         inbox, agenda = self.node.inbox, self.node.agenda
-        reader = Reader(inbox)
+        reader, declined_at = Reader(inbox), at
         agenda.wake(self)
-        declined_at = at  # where the fast path need not be asked again
         try:
             while True:
-                # Callbacks are better left to the end of the turn, where a Pico has stack for them.
                 if len(agenda.actions) >= CROWDED or not self.is_open:
                     agenda.run_actions()
-                if at >= end or not self.is_open or self.parked is not None:
+                if at >= end or not self.is_open or self.early_input is not None:
                     break
-                if at > declined_at and self.burst is not None:
-                    at = declined_at = self.burst.take(self, at, end)
+                if at > declined_at and self.fast_path is not None:
+                    at = declined_at = self.fast_path.take(self, at, end)
                     continue
-                if not self._frame(reader, at, end):
+                if not self._find_packet(reader, at, end):
                     break
-                stop = reader.end + reader.more
-                resume, self.resume = self.resume, None
-                if resume is None:
+                if self.resume is None:
                     self.on_packet(inbox[at], reader)
                 else:
-                    resume(reader)
-                at = stop if self.resume is None else reader.at
-                self._remaining = stop - at
+                    self._resume_packet(reader)
+                at = reader.end + reader.more if self.resume is None else self._pause_packet(reader)
             if at < end:
-                self._hold(bytes(inbox[at:end]))
+                self._keep_unread(bytes(inbox[at:end]))
         except ProtocolError as error:
             self.refuse(*error.args)
 
-    def _frame(self, reader: Reader, at: int, end: int) -> bool:
+    def _pause_packet(self, reader: Reader) -> int:
+        """Note how much of a long packet is left, and return where that starts."""
+        self._remaining = reader.end + reader.more - reader.at
+        return reader.at
+
+    def _resume_packet(self, reader: Reader) -> None:
+        resume, self.resume = self.resume, None
+        assert resume
+        resume(reader)
+
+    def _find_packet(self, reader: Reader, at: int, end: int) -> bool:
         """Point the reader at what starts here. Return False if more has to arrive first."""
         start, size = at, self._remaining
         if self.resume is None:
@@ -175,16 +196,16 @@ class Connection(Worker):
         if reader.end <= end:
             return True
         reader.end, reader.more = end, reader.end - end
-        # It goes on in pieces if it is longer than the buffer, or there is no RAM to hold it.
+        # A packet is read in pieces if it is longer than the buffer, or no RAM can keep it.
         if end - at == len(reader.buffer):
             return True
-        return end - at > _SMALL_BYTES and not self._can_hold(end - at, reader.buffer[at])
+        return end - at > _SMALL_BYTES and not self._can_keep(end - at, reader.buffer[at])
 
-    def _can_hold(self, size: int, first: int) -> bool:
+    def _can_keep(self, size: int, first: int) -> bool:
         if self.outbox.is_expendable:
             if size > self.node.memory.spare():
                 return False
-        elif self.resume is None and first >> 4 != _PUBLISH:  # A peer's must be whole.
+        elif self.resume is None and first >> 4 != _PUBLISH:  # A peer's packet must be whole.
             return True
         try:
             bytearray(size)
@@ -192,15 +213,15 @@ class Connection(Worker):
             return False
         return True
 
-    def _hold(self, data: bytes) -> None:
+    def _keep_unread(self, data: bytes) -> None:
         if not self.is_open:
             return
-        if self.parked is None:
-            self.held = data
+        if self.early_input is None:
+            self.partial = data
             self.node.memory.lendable -= len(data)
         else:
-            self.parked += data
-            if len(self.parked) > 2 * len(self.node.inbox):
+            self.early_input += data
+            if len(self.early_input) > 2 * len(self.node.inbox):
                 raise ProtocolError(_QUOTA_EXCEEDED, "early_input")
 
     def read_publish(self, first: int, reader: Reader) -> None:
@@ -232,7 +253,7 @@ class Connection(Worker):
         message.properties = properties.get(PASSED, b"")
         message.expiry = properties.get(EXPIRY, -1)
         message.stamp = properties.get(STAMP, b"")
-        response_topic = properties.get(_RESPONSE_TOPIC, b"-")
+        response_topic = properties.get(RESPONSE_TOPIC, b"-")
         if SUBSCRIPTION_ID in properties or not check_topic(response_topic, 0xFFFF, 0xFFFF):
             raise ProtocolError(PROTOCOL_ERROR)
         if TOPIC_ALIAS in properties:  # 3.3.2.3.4
@@ -282,11 +303,19 @@ class Connection(Worker):
                 self.node.store.end_chunks(message)
 
     def send_publish(
-        self, message: Message, topic: bytes, flags: int, packet_id: int, properties: bytes = b""
+        self,
+        message: Message,
+        topic: bytes,
+        flags: int,
+        packet_id: int,
+        properties: bytes = b"",
+        tags: "Sequence[int]" = (),
     ) -> bool:
-        """Send a message, with further properties. Return False if the peer takes none so large."""
+        """Send a message, with more properties and subscription ids. False means too large."""
+        for tag in tags:
+            properties += pack("B", SUBSCRIPTION_ID) + varint(tag)
         alias = 0
-        if self.aliases_max:  # 3.3.2.3.4; the first topics keep them
+        if self.aliases_max:  # 3.3.2.3.4; the first topics keep their aliases.
             self._sent_aliases = aliases = self._sent_aliases or {}
             has_room = len(aliases) < self.aliases_max
             if topic in aliases or (has_room and self._may_keep_alias(topic)):
@@ -308,7 +337,7 @@ class Connection(Worker):
             aliases[topic] = alias
         self.node.monitor.sent += 1
         rest: Buffer = b""
-        try:  # In one piece it takes one write.
+        try:  # A packet in one piece takes one write.
             head += message.payload
         except MemoryError:
             rest = message.payload
@@ -320,12 +349,35 @@ class Connection(Worker):
             self.outbox.put_large(message)
         return True
 
-    def send(self, data: bytes, promise: bool = False) -> None:
-        """Queue a packet. A promise is one that must not leave before the next commit."""
-        if promise:
-            self.outbox.promised = True
+    def send(self, data: bytes, after_commit: bool = False) -> None:
+        """Queue a packet. One that vouches for the store must leave only after the commit."""
+        if after_commit:
+            self.outbox.awaits_commit = True
         self.outbox.put(data, len(data))
         self.node.agenda.wake(self)
+
+    def acknowledge(self, first: int, packet_id: int, reason: int) -> None:
+        if reason and self.version == 5:
+            answer = pack(">BBHB", first, 3, packet_id, reason & 0xFF)
+        elif reason >= 0x80 and reason != SKIPPED and first != _PUBCOMP:
+            return self.close(reason)  # Earlier versions have no other way to refuse.
+        else:
+            answer = pack(">BBH", first, 2, packet_id)
+        self.send(answer, True)
+
+    def read_reason(
+        self, reader: "Reader", reasons: bytes, allowed: bytes
+    ) -> "tuple[int, dict[int, int]]":
+        is_five = self.version == 5
+        reason = reader.byte() if is_five and reader.at < reader.end else 0
+        properties = reader.properties(allowed) if is_five and reader.at < reader.end else {}
+        reader.finish()
+        if reason not in reasons:
+            raise ProtocolError(PROTOCOL_ERROR)
+        return reason, properties
+
+    def send_release(self, packet_id: int) -> None:
+        self.acknowledge(_PUBREL, packet_id, 0)
 
     def send_from(self, buffer: "Buffer", count: int) -> None:
         """Queue the packets in buffer[:count], without allocating unless the peer is slow."""
@@ -343,7 +395,7 @@ class Connection(Worker):
         elif outbox.waiting:
             most = 2 * (len(self.node.inbox) + outbox.size) + outbox.permitted
             if outbox.waiting > most:
-                self.refuse(0, "not_reading")  # it asks, but never reads the answers
+                self.refuse(0, "not_reading")  # The other end asks, but never reads.
         if self._closing >= 0:
             self._finish_later()
         return more
@@ -363,8 +415,8 @@ class Connection(Worker):
 
     def closed(self, reason: int) -> None:
         """Let go of everything. After a MemoryError this is called again."""
-        self.node.memory.repay(len(self.held))
-        self.held = b""
+        self.node.memory.repay(len(self.partial))
+        self.partial = b""
         if self._alias_bytes:
             self.node.memory.give(self._alias_bytes)
             self._alias_bytes = 0

@@ -6,6 +6,7 @@ from midge.compat import TYPE_CHECKING, const
 from midge.message import Message
 from midge.mqtt.wire import MALFORMED, PROTOCOL_ERROR, ProtocolError, packet, varint
 from midge.topics.filters import check_topic
+from midge.topics.vpn import is_inside
 
 if TYPE_CHECKING:
     from typing import Any
@@ -22,7 +23,7 @@ _RECEIVE_MAXIMUM = const(0x21)
 _TOPIC_ALIAS_MAXIMUM = const(0x22)
 _MAXIMUM_PACKET_SIZE = const(0x27)
 _CLIENT_ID_BYTES_MAX = const(256)
-_BRIDGE = const(0x80)  # beside the version: Mosquitto's sign that another broker is calling
+_BRIDGE = const(0x80)  # Mosquitto's bridges set this bit beside the version.
 
 _BAD_VERSION = const(0x84)
 _BAD_CLIENT_ID = const(0x85)
@@ -58,7 +59,7 @@ class Connect:
         will_qos = flags >> 3 & 3
         if flags & 1 or will_qos == 3 or (flags & 0x38 and not flags & 4):  # 3.1.2.3 to 3.1.2.7
             raise ProtocolError(MALFORMED)
-        if version < 5 and flags & 0xC0 == 0x40:  # a password needs a user name
+        if version < 5 and flags & 0xC0 == 0x40:  # A password needs a user name.
             raise ProtocolError(MALFORMED)
         self.clean = bool(flags & 2)
         properties: dict[int, Any] = {_SESSION_EXPIRY: 0 if self.clean else 0xFFFFFFFF}
@@ -86,7 +87,7 @@ class Connect:
         if _AUTHENTICATION_DATA in properties:  # 3.1.2.11.10
             raise ProtocolError(PROTOCOL_ERROR)
         nameless = not self.client_id and (version == 3 or (version == 4 and not self.clean))
-        if nameless or len(self.client_id) > _CLIENT_ID_BYTES_MAX or self.client_id[:5] == b"$vpn/":
+        if nameless or len(self.client_id) > _CLIENT_ID_BYTES_MAX or is_inside(self.client_id):
             raise ProtocolError(_BAD_CLIENT_ID, "client_id")
 
     def _read_will(

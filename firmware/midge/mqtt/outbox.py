@@ -45,7 +45,9 @@ class Outbox:
         self.first_chunk = 0  # of a large payload that is going out
         self.buffer: Buffer = bytearray(node.limits.send_bytes)
         self.size, self.used = len(self.buffer), 0
-        self.promised = False  # the output holds an acknowledgement, so a commit must come first
+        self.awaits_commit = (
+            False  # the output holds an acknowledgement, so a commit must come first
+        )
         self.broken = False
 
     def is_backed_up(self) -> bool:
@@ -75,7 +77,7 @@ class Outbox:
         elif self._queue:
             self._queue_buffer()
             self._keep(data, 0, count, len(self._queue))
-            self._settle_up()
+            self._update_loan()
         elif not self.broken:
             own, self.buffer, self.used = self.buffer, data, count
             self.flush()
@@ -95,17 +97,17 @@ class Outbox:
         if self.broken:
             return False
         try:
-            if self.promised and self._node.store.needs_commit():
+            if self.awaits_commit and self._node.store.needs_commit():
                 self._node.router.losses.save()
                 self._node.store.commit()
-            self.promised = False
+            self.awaits_commit = False
             if self._queue:
                 self._catch_up()
             if self.used and not self._queue:
                 self._write(self.buffer, self.used)
                 self.used = 0
             if self.waiting or self.borrowed:
-                self._settle_up()
+                self._update_loan()
         except SHORTAGES:
             self.broken = self._node.monitor.is_heap_short = True
         except (OSError, StoreError):
@@ -142,7 +144,7 @@ class Outbox:
             if sent < len(piece):
                 return
 
-    def _settle_up(self) -> None:
+    def _update_loan(self) -> None:
         """Owe the node's memory all that waits, beyond as much as one buffer."""
         needed = self.waiting + _PIECE_OVERHEAD * len(self._queue) - self.size
         if needed > self.borrowed:

@@ -15,54 +15,67 @@ from midge.core.destination import AS_PUBLISHED, KEEP, TAGGED
 from midge.core.kinds import SESSION
 from midge.core.scan import Scan
 from midge.core.subscriber import Subscriber
-from midge.mqtt.guest import GUEST
+from midge.message import Message
+from midge.mqtt.identity import ANONYMOUS
 from midge.mqtt.inbox import claim
 from midge.mqtt.receipts import RELEASING
-from midge.mqtt.wire import SUBSCRIPTION_ID, Forbidden, varint
+from midge.mqtt.wire import Forbidden, publish_flags
 from midge.topics.filters import MQTT, SMF, compile_filter
 
 if TYPE_CHECKING:
-    from collections.abc import Sequence
-    from typing import Any
+    from collections.abc import Mapping, Sequence
+    from typing import Protocol
 
+    from midge.core.destination import Destination
     from midge.core.router import Router
-    from midge.message import Message
     from midge.mqtt.connection import Connection
-    from midge.mqtt.share import Seat
     from midge.store.backlog import Backlog
 
-KIND = SESSION
-SEAT = b"\xfe$share/"  # starts the filters that stand for shared subscriptions
-GAP = b"$gap"  # where a session is told what it has missed
-SHARED = const(0x20)  # the option of a message that came by way of one
+    class SessionConsumers(Protocol):
+        """What sends a client the messages of other backlogs, such as queues."""
+
+        @property
+        def by_filter(self) -> Mapping[bytes, object]: ...
+        def acknowledged(self, packet_id: int, reason: int) -> None: ...
+        def resume(self) -> None: ...
+
+
+GAP = b"$gap"  # A client that subscribes here is told what its session has missed.
+END = b"$end"  # A client that subscribes here is told when a $get or $replay has ended.
+SHARED = const(0x20)  # This option marks a message that came by a shared subscription.
 _UPPER_HALF = const(0x8000)
-_DUP = const(0x08)
+
+
+def shared_filter(key: bytes) -> bytes:
+    """Return the compiled filter in a key of Session.shares."""
+    return key.split(b"/", 2)[2]
 
 
 class Session(Subscriber):
-    user = GUEST  # its owner
-    seats: "dict[bytes, Seat]" = {}  # never changed while it is the class's
-    # Retained messages in flight, likewise: packet id -> topic, options and sequence number.
+    user = ANONYMOUS
+    # These two tables are the class's until they get an entry, as an empty one would take heap.
+    shares: "dict[bytes, Destination]" = {}
+    # For each retained message in flight, by packet id: its topic, options and sequence number.
     _retained: "dict[int, tuple[bytes, int, int]]" = {}
     _resending: "Scan | None" = None
-    online = False
+    online = wants_ends = False
     connection: "Connection | None" = None
-    expiry = 0  # seconds that it outlives a connection
-    left_at = 0  # uptime
-    borrowed = 0  # bytes of node.memory, for a long client id
-    room = 0  # QoS 1 and 2 messages that the client will take before it acknowledges one
-    receive_max = 0  # until it has had a connection since the start
+    expiry = 0  # The session outlives its connection by so many seconds.
+    left_at = 0  # This is an uptime.
+    borrowed = 0  # A long client id takes so many bytes of node.memory.
+    send_quota = 0  # The client takes so many more QoS 1 and 2 messages before it acknowledges.
+    receive_max = 0  # This stays 0 until the client has connected since the node started.
 
     def __init__(
         self, router: "Router", client_id: bytes, backlog: "Backlog | None" = None
     ) -> None:
         super().__init__(router, backlog)
-        self.client_id = self.backlog.name = client_id  # as the router knows it: see inward()
-        self.connection, self.online = None, False  # now, so that attach() needs no heap for them
-        self.outlet: Any = None  # messaging's, while it sends messages that are not the session's
+        self.client_id = self.backlog.name = client_id  # This includes any VPN's hidden levels.
+        self.connection, self.online = None, False  # Set now, they cost attach() no heap.
+        self.consumers: SessionConsumers | None = None
         self.last_id = random_id() & 0xFFFF
-        self.unacknowledged: dict[int, int] = {}  # packet id -> sequence number
-        self._sent_to = router.store.last_seq()  # anything up to here may have been sent before
+        self.unacknowledged: dict[int, int] = {}  # It has sequence numbers by packet id.
+        self._sent_to = router.store.last_seq()  # Anything up to here may be a duplicate.
         if backlog:
             self.expiry = unpack_from("<I", backlog.settings)[0]
             self.detach()
@@ -71,7 +84,7 @@ class Session(Subscriber):
         """Say how long the session outlives its connection. Any time at all makes it durable."""
         if seconds or self.backlog.kind:
             settings = pack("<I", seconds) + self.user.name
-            self.router.store.define(self.backlog, KIND, self.client_id, settings)
+            self.router.store.define(self.backlog, SESSION, self.client_id, settings)
         self.expiry = seconds
 
     def compile(self, text: bytes) -> bytes:
@@ -129,29 +142,31 @@ class Session(Subscriber):
 
     def is_listening(self) -> bool:
         """Tell whether the client has a subscription of any kind."""
-        outlet = self.outlet
-        return bool(self.router.trie.count_of(self.id) or (outlet is not None and outlet.consumers))
+        consumers = self.consumers
+        return bool(self.router.trie.count_of(self.id) or (consumers and consumers.by_filter))
 
     def remove(self) -> None:
-        for seat in list(self.seats.values()):  # If the rest fails, its next CONNECT seats it.
-            seat.remove()
+        for member in list(self.shares.values()):  # If the rest fails, the next CONNECT rejoins.
+            member.remove()
         super().remove()
 
     def attach(self, connection: "Connection", receive_max: int) -> None:
         self.connection, self.online = connection, True
-        self.room = self.receive_max = receive_max
+        self.send_quota = self.receive_max = receive_max
         for mark in self.backlog.marks:  # 4.4
             if mark & RELEASING:
-                self.room -= 1
-                connection.send(pack(">BBH", 0x62, 2, mark & 0xFFFF), True)
+                self.send_quota -= 1
+                connection.send_release(mark & 0xFFFF)
         self.backlog.rewind()
         self.wake()
 
     def detach(self) -> None:
         self.connection, self.online, self.streaming = None, False, False
         self.left_at = self.router.clock.uptime
+        if self.wants_ends:
+            self.wants_ends = False
         self.unacknowledged.clear()
-        while self.backlog.direct_size and self.backlog.shed():  # it would be stale by its return
+        while self.backlog.direct_size and self.backlog.shed():  # Direct messages would go stale.
             pass
         if self._retained:
             self._resend_retained()
@@ -161,7 +176,7 @@ class Session(Subscriber):
         scan = self._resending
         if not (scan and scan in self.scans):
             scan = self._resending = Scan(self.router)
-            scan.results = scan.run()  # under way, so that no new filter joins it
+            scan.results = scan.run()  # No new filter joins a scan that is under way.
             self.scans = [scan] + list(self.scans)
         newest = scan.seq
         while self._retained:
@@ -170,14 +185,14 @@ class Session(Subscriber):
             scan.seq = newest = max(newest, seq)
 
     def plan(self, message: "Message", qos: int) -> int:
-        # Each seat may bring a copy of its own, and each copy needs room.
-        return KEEP if qos and self.room <= len(self.seats) else super().plan(message, qos)
+        # Each shared subscription may bring a copy of its own, and each copy needs room.
+        return KEEP if qos and self.send_quota <= len(self.shares) else super().plan(message, qos)
 
     def has_room(self, qos: int) -> bool:
         connection = self.connection
-        if connection is None or not connection.is_open or (qos and self.room <= 0):
+        if connection is None or not connection.is_open or (qos and self.send_quota <= 0):
             return False
-        if qos and self.router.memory.is_short:  # It waits on flash meanwhile.
+        if qos and self.router.memory.is_short:  # The message waits on flash meanwhile.
             return False
         is_remembering = qos and (self.backlog.marks or self._retained)
         if is_remembering and self._releasing() + len(self._retained) >= self.router.store.window:
@@ -185,17 +200,17 @@ class Session(Subscriber):
         return not connection.outbox.is_backed_up()
 
     def send(self, message: "Message", options: int, held: bool = False) -> bool:
-        packet_id = options >> 8 if options & 3 else 0  # see _resend_retained()
-        duplicate = packet_id and _DUP
+        packet_id = options >> 8 if options & 3 else 0  # _resend_retained() put the id there.
+        duplicate = packet_id > 0
         if held:
             packet_id = message.seq % (_UPPER_HALF - 1) + 1
             if packet_id in self.unacknowledged or packet_id | RELEASING in self.backlog.marks:
                 return False
-            duplicate = _DUP * (message.seq <= self._sent_to)
+            duplicate = message.seq <= self._sent_to
             self._sent_to = max(self._sent_to, message.seq)
         tags: tuple[int, ...] = ()
         if options & TAGGED:
-            for holder in self.seats.values() if options & SHARED else (self,):
+            for holder in self.shares.values() if options & SHARED else (self,):
                 tags += tuple(self.router.trie.tags(message.topic, holder.id))
         sent = self._transmit(message, options, tags, packet_id, duplicate) >= 0
         if held and sent:
@@ -207,49 +222,57 @@ class Session(Subscriber):
     deliver = send  # type: ignore[assignment]  # A Pico's stack cannot spare the call between.
 
     def send_retained(self, message: "Message", options: int) -> None:
-        room = self.room
+        quota = self.send_quota
         self.send(message, options)
-        if self.room < room and self.backlog.kind:
+        if self.send_quota < quota and self.backlog.kind:
             self._retained = self._retained or {}
             self._retained[options >> 8 or self.last_id] = message.topic, options, message.seq
 
-    def lend(self, message: "Message", qos: int, tag: int) -> int:
+    def send_external(self, message: "Message", qos: int, tag: int) -> int:
         """Send another backlog's message. Return its packet id, or -1 if it is too large."""
-        return self._transmit(message, qos | AS_PUBLISHED, (tag,) if tag else (), 0, 0)
+        return self._transmit(message, qos | AS_PUBLISHED, (tag,) if tag else (), 0, False)
+
+    def send_end(self, count: int, tag: int) -> None:
+        """Tell a client that has asked for it how many stored messages it was just sent."""
+        if self.wants_ends:
+            self.send_external(Message(self.user.inward(END), b"%d" % count), 0, tag)
 
     def _transmit(
-        self, message: "Message", options: int, tags: "Sequence[int]", packet_id: int, flags: int
+        self,
+        message: "Message",
+        options: int,
+        tags: "Sequence[int]",
+        packet_id: int,
+        duplicate: bool,
     ) -> int:
         assert self.connection
-        qos, properties = options & 3, b""
-        flags |= qos << 1 | (message.retain and options & AS_PUBLISHED > 0)
+        qos = options & 3
+        flags = publish_flags(qos, message.retain and options & AS_PUBLISHED > 0, duplicate)
         if qos and not packet_id:
             packet_id = self.last_id = self.last_id + 1 & 0xFFFF | _UPPER_HALF
-        for tag in tags:
-            properties += pack("B", SUBSCRIPTION_ID) + varint(tag)
         topic = self.user.outward(message.topic)
-        if not self.connection.send_publish(message, topic, flags, packet_id, properties):
+        if not self.connection.send_publish(message, topic, flags, packet_id, b"", tags):
             return -1
         self.streaming = message.first_chunk > 0
-        self.room -= qos > 0
+        self.send_quota -= qos > 0
         return packet_id
 
-    def took(self, count: int) -> None:
+    def count_sent(self, count: int) -> None:
         """Account for QoS 1 messages that the fast path sent, numbered from last_id + 1."""
         self.last_id = self.last_id + count & 0xFFFF | _UPPER_HALF
-        self.room -= count
+        self.send_quota -= count
 
     def acknowledged(self, packet_id: int, reason: int = 0) -> None:
         """Take a PUBACK, a PUBCOMP, or a PUBREC that refuses."""
-        if self.outlet is not None:
-            self.outlet.acknowledged(packet_id, reason)
-        self.room += self.room < self.receive_max
+        if self.consumers is not None:
+            self.consumers.acknowledged(packet_id, reason)
+        self.send_quota += self.send_quota < self.receive_max
         if self.unacknowledged:
             self.backlog.release(self.unacknowledged.pop(packet_id, 0))
         if self._retained:
             self._retained.pop(packet_id, None)
         if self.backlog.marks:
-            self.forget(packet_id | RELEASING)
+            self._forget(packet_id | RELEASING)
 
     def received(self, packet_id: int) -> None:
         """Take a PUBREC. The message goes and its id stays, in one record."""
@@ -258,16 +281,12 @@ class Session(Subscriber):
             fits = self._releasing() < 2 * self.router.store.window
             if fits and packet_id | RELEASING not in backlog.marks:
                 backlog.set_marks(list(backlog.marks) + [packet_id | RELEASING])
-            backlog.release(self.unacknowledged.pop(packet_id, 0))  # which now needs no heap
+            backlog.release(self.unacknowledged.pop(packet_id, 0))  # Now this needs no heap.
             self._retained.pop(packet_id, None)
 
-    def forget(self, mark: int) -> bool:
-        """Drop a mark, and return whether it was there."""
-        marks = self.backlog.marks
-        if mark not in marks:
-            return False
-        self.backlog.set_marks([other for other in marks if other != mark])
-        return True
+    def _forget(self, mark: int) -> None:
+        if mark in self.backlog.marks:
+            self.backlog.set_marks([other for other in self.backlog.marks if other != mark])
 
     def _releasing(self) -> int:
         return sum(mark & RELEASING > 0 for mark in self.backlog.marks)

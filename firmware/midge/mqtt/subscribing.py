@@ -17,7 +17,7 @@ from midge.mqtt.wire import (
 )
 
 if TYPE_CHECKING:
-    from midge.mqtt.client import Client
+    from midge.mqtt.connection import Connection
     from midge.mqtt.session import Session
     from midge.mqtt.wire import Reader
 
@@ -32,13 +32,14 @@ class Subscribing:
 
     def __init__(
         self,
-        connection: "Client",
+        connection: "Connection",
         session: "Session",
         adding: bool,
+        is_bridge: bool,
         reader: "Reader",
     ) -> None:
         self._connection, self._session = connection, session
-        self._adding = adding
+        self._adding, self._is_bridge = adding, is_bridge
         self._packet_id = reader.packet_id()
         self._tag = 0
         if connection.version == 5:
@@ -58,7 +59,7 @@ class Subscribing:
             if reader.more and at and at + 2 + size + self._adding > reader.end:
                 connection.resume = self.read_filters
                 return
-            if len(self._reasons) >= len(buffer):  # the answer has to fit in RAM
+            if len(self._reasons) >= len(buffer):  # The answer has to fit in RAM.
                 raise ProtocolError(FULL, "filters")
             reason = self._apply(reader.text(), reader.byte() if self._adding else 0)
             self._reasons.append(reason if connection.version == 5 else min(reason, _FAILURE))
@@ -78,9 +79,9 @@ class Subscribing:
         if qos == 3 or handling == 3:
             raise ProtocolError(PROTOCOL_ERROR)
         if len(text) > limits.topic_bytes or text.count(b"/") >= limits.topic_levels:
-            self._connection.blame("refused/filter_size", text)
+            session.router.monitor.blame("refused/filter_size", session.client_id, text)
             return _FILTER_INVALID
-        if self._connection.is_bridge:
+        if self._is_bridge:
             flags |= _NO_LOCAL | AS_PUBLISHED
         options = (flags ^ _NO_LOCAL) & (3 | ECHO | AS_PUBLISHED) | TAGGED * (self._tag > 0)
         found = session.router.hooks.prefixes.of(text)
@@ -97,11 +98,11 @@ class Subscribing:
             compiled = session.grant(text)
             is_new = session.subscribe(compiled, options, self._tag)
         except ValueError:
-            if prefix or text.startswith(b"$smf/"):  # well-formed as far as MQTT goes
+            if prefix or text.startswith(b"$smf/"):  # To MQTT, the filter is well-formed.
                 return _FILTER_INVALID
             raise ProtocolError(MALFORMED) from None
         except Forbidden:
-            self._connection.blame("refused/forbidden", text)
+            session.router.monitor.blame("refused/forbidden", session.client_id, text)
             return FORBIDDEN
         except MidgeError:
             return FULL

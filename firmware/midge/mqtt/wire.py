@@ -11,12 +11,12 @@ if TYPE_CHECKING:
 MALFORMED = const(0x81)
 PROTOCOL_ERROR = const(0x82)
 
-PASSED = const(0)  # not a property: the key for those that go on to subscribers, as on the wire
+PASSED = const(0)  # This key holds the encoded properties that go on to subscribers.
 EXPIRY = const(0x02)
 RESPONSE_TOPIC = const(0x08)
 SUBSCRIPTION_ID = const(0x0B)
 TOPIC_ALIAS = const(0x23)
-STAMP = const(0x7F)  # Midge's own, between its nodes only
+STAMP = const(0x7F)  # Midge's own property, which only its nodes exchange.
 
 _PASSING = b"\x01\x03\x08\x09\x26"
 _USER_PROPERTY = const(0x26)
@@ -48,6 +48,10 @@ def header(first: int, size: int) -> bytes:
     return pack("BB", first, size) if size < 0x80 else pack("B", first) + varint(size)
 
 
+def publish_flags(qos: int, retain: bool, duplicate: bool) -> int:
+    return duplicate << 3 | qos << 1 | retain
+
+
 def packet(first: int, body: bytes) -> bytes:
     return header(first, len(body)) + body
 
@@ -58,7 +62,7 @@ class Reader:
     def __init__(self, buffer: memoryview) -> None:
         self.buffer = buffer
         self.at = self.end = 0
-        self.more = 0  # bytes of the packet that are still to come after end
+        self.more = 0  # So many bytes of the packet are still to come after end.
 
     def take(self, size: int) -> int:
         """Step over size bytes, and return where they start."""

@@ -4,7 +4,7 @@ from midge.compat import ticks_diff, ticks_ms
 from midge.launch import load_settings, open_broker
 
 _STORE = ("blockmap", "inplace", "mount", "recovery")
-_OTHERS = ("broker", "assemble", "mesh.uplink", "mqtt.burst", "features.health.reporter")
+_OTHERS = ("broker", "assemble", "mesh.uplink", "mqtt.fast_path", "features.health.reporter")
 
 began = ticks_ms()
 for name in _OTHERS + tuple("store." + name for name in _STORE):

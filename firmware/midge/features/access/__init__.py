@@ -3,15 +3,16 @@
 from midge.compat import TYPE_CHECKING
 from midge.errors import MidgeError
 from midge.features.access.gate import Gate
+from midge.features.access.password import Password
 from midge.features.access.user import User
+from midge.mqtt.session import shared_filter
 from midge.topics.filters import EITHER, compile_filter
 
 if TYPE_CHECKING:
     from typing import Any
 
     from midge.core.node import Node
-    from midge.features.access.password import Password
-    from midge.features.access.rules import Rule
+    from midge.features.access.rules import Rule, Screen
     from midge.features.access.vpn import Vpn
     from midge.mqtt.server import Server
 
@@ -43,17 +44,15 @@ def install(node: "Node", server: "Server", settings: "dict[str, Any]") -> None:
     gate.needs_login = bool(settings.get("users"))
     gate.names_matter = not all(user.is_admin for user in gate.users.values())
     for name in [""] + list(maker.vpns):
-        gate.guests[name] = maker.user("", name, anonymous)
+        gate.anonymous[name] = maker.user("", name, anonymous)
     for listener in settings.get("listeners", ()):
         gate.expect(listener)
-    maker.finish()
+    server.vpns = maker.vpns
     _restore_owners(server, gate)
-    server.wills.allows = gate.allows_will
+    server.table.wills.allows = gate.allows_will
 
 
 def _read_password(entry: "dict[str, Any]") -> "Password":
-    from midge.features.access.password import Password
-
     try:
         return Password(entry.get("password", ""))
     except ValueError:
@@ -64,7 +63,7 @@ def _read_password(entry: "dict[str, Any]") -> "Password":
 def _make_vpns(node: "Node", entries: "Any") -> "dict[str, Vpn]":
     vpns: dict[str, Any] = {}
     if entries:
-        from midge.features.access.vpn import Quotas, Vpn
+        from midge.features.access.vpn import Quotas, Vpn  # Most boards have no VPN.
 
         for entry in entries:
             name = entry.get("name", "")
@@ -79,6 +78,8 @@ def _make_vpns(node: "Node", entries: "Any") -> "dict[str, Vpn]":
 
 class _Maker:
     """Makes users. Those with the same filters share one rule."""
+
+    _screen: "Screen | None" = None
 
     def __init__(self, node: "Node", vpns: "dict[str, Vpn]") -> None:
         self._node = node
@@ -98,38 +99,27 @@ class _Maker:
             user.writes = self._rule(user, entry.get("publish", []), [])
         return user
 
-    def finish(self) -> None:
-        """Put the rules into the trie, on top of the limit on subscriptions."""
-        if self._rules:
-            from midge.features.access.rules import Screen
-
-            router = self._node.router
-            by_id = {}
-            for filters, rule in self._rules.items():
-                subscriber = router.new_id()
-                by_id[subscriber] = rule
-                router.limits.subscriptions += len(filters)
-                for compiled in filters:
-                    router.trie.add(compiled, subscriber, 0)
-            router.hooks.screens.append(Screen(router, by_id).apply)
-
     def _rule(self, user: User, texts: "list[str]", more: "list[str]") -> "Rule":
-        from midge.features.access.rules import Rule
-
         try:
             if not isinstance(texts, list):
                 raise ValueError("write a list of filters")
             filters = tuple(user.inward(compile_filter(t.encode(), EITHER)) for t in texts + more)
         except ValueError as error:
             raise MidgeError("a rule of user %r is wrong: %s" % (user.name.decode(), error))
-        return self._rules.setdefault(filters, Rule(filters))
+        if self._screen is None:
+            from midge.features.access import rules  # Most boards have only an administrator.
+
+            self._screen = rules.Screen(self._node.router)
+        if filters not in self._rules:
+            self._rules[filters] = self._screen.add(self._node.router, filters)
+        return self._rules[filters]
 
 
 def _restore_owners(server: "Server", gate: Gate) -> None:
     for client_id, session in server.sessions.items():
         name = session.backlog.settings[4:]
         session.user = owner = gate.owner_of(name, client_id) or User(name)
-        for key, seat in list(session.seats.items()):
-            if isinstance(owner, User) and not owner.may_read(seat.compiled, True):
-                session.unsubscribe(key)  # the rules have changed
-                seat.remove()
+        for key, member in list(session.shares.items()):
+            if isinstance(owner, User) and not owner.may_read(shared_filter(key), True):
+                session.unsubscribe(key)  # The rules have changed since it subscribed.
+                member.remove()

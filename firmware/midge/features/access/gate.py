@@ -12,20 +12,23 @@ from midge.compat import TYPE_CHECKING, const, ticks_diff
 from midge.core.router import FORBIDDEN
 from midge.errors import MidgeError
 from midge.features.access.user import User
-from midge.mqtt.guest import CABLE
+from midge.mqtt.identity import CABLE
+from midge.mqtt.inbox import is_claim
+from midge.mqtt.session import shared_filter
 from midge.mqtt.wire import ProtocolError
+from midge.topics.vpn import name_in
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
-    from typing import Any
 
     from midge.mqtt.client import Client
-    from midge.mqtt.guest import Guest
     from midge.mqtt.handshake import Connect
+    from midge.mqtt.identity import Identity
     from midge.mqtt.server import Server
     from midge.mqtt.session import Session
+    from midge.settings import Table
 
-    Login = tuple[Client, Connect, User, bool]  # the last: the user is known by that client id
+    Login = tuple[Client, Connect, User, bool]  # The flag tells whether the client id is known.
 
 _BAD_LOGIN = const(0x86)
 _SLICE_MS = const(10)
@@ -34,52 +37,52 @@ _RECENT_IDS = const(8)
 
 
 class Gate:
-    needs_login = False  # on a listener that is not anonymous
-    names_matter = False  # some user is no admin, so an unknown name is likely a mistake
+    needs_login = False  # An anonymous listener is exempt.
+    names_matter = False  # With any user who is no admin, an unknown name is likely a mistake.
 
     def __init__(self, server: "Server") -> None:
         self._server = server
         self.users: dict[bytes, User] = {}
-        self.guests: dict[str, User] = {}  # for clients without a name, by VPN
-        self.reserved: dict[bytes, User] = {}  # client ids
-        self._stranger = User(b"")  # stands for every unknown name, so those are slowed too
-        self._owners: set[Guest] = {CABLE}  # those without a name who can come back
+        self.anonymous: dict[str, User] = {}  # Each VPN has one, for clients without a name.
+        self.reserved: dict[bytes, User] = {}  # The keys are client ids.
+        self._unknown = User(b"")  # All unknown names share a user, so they are slowed too.
+        self._owners: list[Identity] = [CABLE]  # These have no name, but can come back.
         self._waiting: list[Login] = []
-        self._login: Login | None = None  # the one being checked
+        self._login: Login | None = None  # This login is being checked.
         self._verdicts: Iterator[bool | None] = iter(())
-        self._paused: dict[tuple[User, bool], int] = {}  # with the time of the failure
+        self._paused: dict[tuple[User, bool], int] = {}  # The values are times of failure.
 
-    def expect(self, listener: "dict[str, Any]") -> None:
+    def expect(self, listener: "Table") -> None:
         """Take note of a listener, before it opens."""
         vpn = listener.get("vpn", "")
-        if vpn not in self.guests:
+        if vpn not in self.anonymous:
             raise MidgeError("a listener names VPN %r, which is not in vpns" % vpn)
         if listener.get("anonymous") or not self.needs_login:
-            self._owners.add(self.guests[vpn])
+            self._owners.append(self.anonymous[vpn])
 
-    def admit(self, client: "Client", request: "Connect") -> "Guest | None":
+    def admit(self, client: "Client", request: "Connect") -> "Identity | None":
         """Return who a client is, or None to welcome it in a later turn. Raises ProtocolError."""
         listener = client.listener
         is_open = listener.get("anonymous") or not self.needs_login
         if listener.get("admin"):
             return self._check_id(request, CABLE)
         if request.user in self.users or (request.user and (self.names_matter or not is_open)):
-            client.parked = b""
-            user = self.users.get(request.user or b"", self._stranger)
+            client.early_input = b""
+            user = self.users.get(request.user or b"", self._unknown)
             self._waiting.append((client, request, user, self._is_known(user, request.client_id)))
             return None
         if is_open:
-            return self._check_id(request, self.guests[listener.get("vpn", "")])
+            return self._check_id(request, self.anonymous[listener.get("vpn", "")])
         raise ProtocolError(FORBIDDEN, "login", request.client_id)
 
-    def owner_of(self, user_name: bytes, name: bytes) -> "Guest | None":
-        """Return the user that stored a session or a will, if its world still holds that name."""
+    def owner_of(self, user_name: bytes, name: bytes) -> "Identity | None":
+        """Return the user that stored a session or a will, if its VPN still holds that name."""
         if user_name == CABLE.name:
             return CABLE
-        users = self.users if user_name else self.guests
+        users = self.users if user_name else self.anonymous
         for user in users.values():
-            is_in_world = user.vpn.owns(name) if user.vpn else name[:5] != b"$vpn/"
-            if is_in_world and user.name == user_name:
+            is_in_vpn = name_in(name) == (user.vpn.name if user.vpn else "")
+            if is_in_vpn and user.name == user_name:
                 return user
         return None
 
@@ -101,7 +104,7 @@ class Gate:
                 verdict = next(self._verdicts)
                 if verdict is not None:
                     self._finish(verdict, now)
-            except MemoryError:  # which has ended the generator too
+            except MemoryError:  # The error has ended the generator too.
                 self._login = None
                 client.starve()
             if ticks_diff(ticks(), started) >= _SLICE_MS:
@@ -138,17 +141,17 @@ class Gate:
             monitor.event("login/failed", "%r is not a user of VPN %s" % (user.name, vpn))
             client.refuse(FORBIDDEN, "login", request.client_id)
         elif client.is_open:
-            digest = crc32(request.client_id) >> 2  # a small integer on a board
+            digest = crc32(request.client_id) >> 2  # Thirty bits need no heap on a board.
             if request.client_id and digest not in user.recent_ids:
                 user.recent_ids = (digest,) + user.recent_ids[: _RECENT_IDS - 1]
-            early, client.parked = client.parked or b"", None
+            early, client.early_input = client.early_input or b"", None
             try:
                 client.welcome(request, self._check_id(request, user))
             except ProtocolError as error:
                 client.refuse(*error.args)
             client.feed(early)
 
-    def _check_id(self, request: "Connect", user: "Guest") -> "Guest":
+    def _check_id(self, request: "Connect", user: "Identity") -> "Identity":
         """Return the user, unless the client id that it asks for is another's."""
         name = request.client_id and user.inward(request.client_id)
         session = self._server.sessions.get(name)
@@ -159,7 +162,7 @@ class Gate:
             raise ProtocolError(FORBIDDEN, "client_id", name)
         return user
 
-    def _may_take(self, session: "Session", user: "Guest", clean: bool) -> bool:
+    def _may_take(self, session: "Session", user: "Identity", clean: bool) -> bool:
         """A session whose owner can no longer log in may pass on, if that gives nothing away."""
         if session.user is user:
             return True
@@ -169,6 +172,6 @@ class Gate:
         if clean or not isinstance(user, User):
             return True
         filters = [compiled for compiled, _, _ in session.router.trie.filters(session.id)]
-        filters = [compiled for compiled in filters if not compiled.startswith(b"$owner/")]
-        filters += [seat.compiled for seat in session.seats.values()]
+        filters = [compiled for compiled in filters if not is_claim(compiled)]
+        filters += [shared_filter(key) for key in session.shares]
         return all(user.may_read(compiled, True) for compiled in filters)

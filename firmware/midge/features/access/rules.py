@@ -5,7 +5,7 @@ passes, and screening costs one more look at each hit.
 """
 
 from midge.compat import TYPE_CHECKING, const
-from midge.mqtt.guest import GUEST
+from midge.mqtt.identity import ANONYMOUS
 from midge.topics.covers import covers
 from midge.topics.filters import is_exception, matches
 
@@ -35,14 +35,14 @@ def _level_covers(wide: bytes, narrow: bytes) -> bool:
 class Rule:
     """The topics that match one of some filters, and none of their exceptions."""
 
-    passed = -1  # the number of the last match that it was in
+    passed = -1  # This is the number of the last match that found the rule.
 
     def __init__(self, filters: "tuple[bytes, ...]") -> None:
         self._allowed = [compiled for compiled in filters if not is_exception(compiled)]
         self._denied = [compiled[1:] for compiled in filters if is_exception(compiled)]
 
     def matches(self, topic: bytes) -> bool:
-        """For use outside the router."""
+        """Match without the trie, whose hits may be in use."""
         return any(matches(compiled, topic) for compiled in self._allowed) and not any(
             matches(compiled, topic) for compiled in self._denied
         )
@@ -56,27 +56,37 @@ class Rule:
 
 
 class Screen:
-    def __init__(self, router: "Router", rules: "dict[int, Rule]") -> None:
+    def __init__(self, router: "Router") -> None:
         self._trie = router.trie
         self._destinations = router.destinations
-        self._rules = rules  # by subscriber id
+        self._rules: dict[int, Rule] = {}  # The keys are subscriber ids.
         self._match = 0
+        router.hooks.screens.append(self.apply)
+
+    def add(self, router: "Router", filters: "tuple[bytes, ...]") -> Rule:
+        """Put a rule into the trie, on top of the limit on subscriptions."""
+        subscriber = router.new_id()
+        self._rules[subscriber] = Rule(filters)
+        router.limits.subscriptions += len(filters)
+        for compiled in filters:
+            router.trie.add(compiled, subscriber, 0)
+        return self._rules[subscriber]
 
     def apply(self, count: int, origin: object) -> int:
-        """See Router.screen. Allocates nothing, as the fast path calls it."""
+        """Screen the trie's hits. This allocates nothing, as the fast path calls it."""
         self._match = self._match + 1 & _SMALL_INT
         for place in range(count):
             rule = self._rules.get(self._trie.hits[place] >> 8)
             if rule is not None:
                 rule.passed = self._match
-        rule = getattr(origin, "user", GUEST).writes
+        rule = getattr(origin, "user", ANONYMOUS).writes
         return self._keep_readers(count) if rule is None or rule.passed == self._match else -1
 
     def _keep_readers(self, count: int) -> int:
         hits, kept = self._trie.hits, 0
         for place in range(count):
             if hits[place] >> 8 not in self._rules:
-                rule = getattr(self._destinations.get(hits[place] >> 8), "user", GUEST).reads
+                rule = getattr(self._destinations.get(hits[place] >> 8), "user", ANONYMOUS).reads
                 if rule is None or rule.passed == self._match:
                     hits[kept] = hits[place]
                     kept += 1

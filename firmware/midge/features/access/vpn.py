@@ -1,22 +1,22 @@
 """Message VPNs: separate worlds, made of hidden topic levels and a quota.
 
-In VPN farm, the topic or name x is $vpn/farm/x to the router, and $x is
-$vpn/farm$/$x, where the client's wildcards do not reach. No client can name $vpn
-itself. A backlog belongs to the VPN if its name does.
+topics/vpn.py spells the levels. A backlog belongs to a VPN if its name does.
 """
 
 from midge.compat import TYPE_CHECKING, const
 from midge.store.records import MESSAGE_BYTES, read_message, topic_of
-from midge.topics.vpn import inward, name_in
+from midge.topics.vpn import name_in
 
 if TYPE_CHECKING:
+    from collections.abc import Mapping
+
+    from midge.core.destination import Destination
     from midge.core.router import Router
     from midge.message import Message
-    from midge.mqtt.session import Session
     from midge.store.backlog import Backlog
 
 _RECOUNT_SECONDS = const(60)
-_OWN_STAMP_BYTES = const(18)  # a longer stamp has a route, so it has come over a link
+_OWN_STAMP_BYTES = const(18)  # A longer stamp has a route, so its message came over a link.
 
 
 def _weight(message: "Message") -> int:
@@ -30,7 +30,7 @@ def _retained_weight(message: "Message | None") -> int:
 
 
 class Vpn:
-    _short_at = -2  # uptime at which its size last refused a message
+    _short_at = -2  # At this uptime the size quota last refused a message.
 
     def __init__(
         self, router: "Router", name: str, settings: "dict[str, int]", worlds: int
@@ -39,7 +39,7 @@ class Vpn:
         self.name = name
         self._settings = settings
         self._worlds = worlds
-        self._queued_bytes = router.store.size  # at most: it is counted afresh when that matters
+        self._queued_bytes = router.store.size  # This upper bound is recounted when it matters.
         self._count_retained()
 
     def quota(self, key: str) -> int:
@@ -52,16 +52,10 @@ class Vpn:
         most: int = getattr(limits, key) + limits.clients * (key == "sessions")
         return most // self._worlds
 
-    def inward(self, text: bytes) -> bytes:
-        return inward(self.name, text)
-
-    def outward(self, text: bytes) -> bytes:
-        return text.split(b"/", 2)[-1]
-
     def owns(self, name: bytes) -> bool:
         return name_in(name) == self.name
 
-    def has_all_sessions(self, sessions: "dict[bytes, Session]", persistent: bool) -> bool:
+    def has_all_sessions(self, sessions: "Mapping[bytes, Destination]", persistent: bool) -> bool:
         """The quota bounds the persistent sessions, and apart from them the connected ones."""
         most = self.quota("sessions")
         return len(sessions) >= most and most <= sum(
@@ -80,15 +74,15 @@ class Vpn:
         return sum(router.trie.count_of(member.id) for member in members) >= most
 
     def allows(self, message: "Message", backlog: "Backlog | None") -> bool:
-        """See Router.allows."""
-        self._settle()
+        """Tell whether a message may join a backlog, or be retained if that is None."""
+        self._count_last_retained()
         if backlog:
             allowed = not self.owns(backlog.name) or self._fits(_weight(message))
             self._queued_bytes += _weight(message) * allowed
         else:
             allowed = self._may_retain(message)
             if not allowed and self._router.clock.uptime - self._counted_at >= _RECOUNT_SECONDS:
-                self._count_retained()  # some may have expired
+                self._count_retained()  # Some values may have expired.
                 allowed = self._may_retain(message)
         if not allowed:
             self._router.monitor.blame("refused/vpn_quota", self.name.encode(), message.topic)
@@ -105,25 +99,25 @@ class Vpn:
 
     def _may_retain(self, message: "Message") -> bool:
         before = _retained_weight(self._router.retainer.get(message.topic))
-        self._unsettled = message.topic, before
+        self._uncounted = message.topic, before
         growth = _retained_weight(message) - before
         has_slot = before or self._retained < self.quota("retained")
         return growth <= 0 or bool(has_slot and self._fits(growth))
 
-    def _settle(self) -> None:
+    def _count_last_retained(self) -> None:
         """Account for what became of the last retained message, which others may have refused."""
-        topic, before = self._unsettled
+        topic, before = self._uncounted
         if topic:
             after = _retained_weight(self._router.retainer.get(topic))
             self._retained += bool(after) - bool(before)
             self._retained_bytes += after - before
-            self._unsettled = b"", 0
+            self._uncounted = b"", 0
 
     def _count_retained(self) -> None:
         router = self._router
         router.retainer.flush()
         self._retained = self._retained_bytes = 0
-        self._unsettled = b"", 0
+        self._uncounted = b"", 0
         self._counted_at = router.clock.uptime
         for record in router.store.retained.scan():
             router.store.progress()

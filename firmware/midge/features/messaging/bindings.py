@@ -1,10 +1,12 @@
 """The feeds of a node, and the one place where a consumer is bound to the feed that it names."""
 
 from midge.compat import TYPE_CHECKING
+from midge.core.snapshot import Snapshot
 from midge.errors import LimitError, MidgeError
 from midge.features.messaging.replay import Replay
 from midge.features.messaging.replay_log import REPLAY, ReplayLog
-from midge.features.messaging.state import Latest, Snapshot
+from midge.features.messaging.state import Latest
+from midge.mesh.fetch import fetch
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -60,7 +62,9 @@ class Bindings:
         elif prefix == b"$endpoint":
             self.queues.bind_endpoint(consumer, rest)
         elif prefix == b"$get":
-            Snapshot(self.node, consumer, consumer.compile(rest))
+            router, consumer.window = self.node.router, self.node.store.window
+            fetching = fetch(self.node) if router.neighbours else None
+            consumer.feed = Snapshot(router, consumer, consumer.compile(rest), fetching)
         elif prefix == b"$latest":
             Latest(self.node.router, consumer, consumer.compile(rest))
         elif prefix == b"$replay":

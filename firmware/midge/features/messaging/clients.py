@@ -31,7 +31,6 @@ if TYPE_CHECKING:
 # that starts with NUL, followed by what the client subscribed to.
 _BOUND = b"\xfe\0"
 _ONE_OFF = (b"$get", b"$replay")
-_END = b"$end"
 _UNSPECIFIED_ERROR = const(0x80)
 _IMPLEMENTATION_ERROR = const(0x83)
 _FILTER_INVALID = const(0x8F)
@@ -40,10 +39,10 @@ _FILTER_INVALID = const(0x8F)
 class ClientConsumer(Consumer):
     qos = tag = 0
 
-    def __init__(self, outlet: "Outlet", text: bytes) -> None:
+    def __init__(self, consumers: "Consumers", text: bytes) -> None:
         super().__init__()
-        self._outlet, self._session, self._text = outlet, outlet.session, text
-        self.owner = outlet.session.client_id
+        self._consumers, self._session, self._text = consumers, consumers.session, text
+        self.owner, self.is_privileged = self._session.client_id, self._session.is_privileged
 
     def compile(self, text: bytes) -> bytes:
         return self._session.grant(text, True)
@@ -57,7 +56,7 @@ class ClientConsumer(Consumer):
     def has_room(self) -> bool:
         if self._session.has_room(self.qos):
             return super().has_room()
-        self._outlet.is_blocked = True
+        self._consumers.is_blocked = True
         return False
 
     def send(self, message: Message, number: int = 0, redeliveries: int = 0) -> None:
@@ -67,68 +66,62 @@ class ClientConsumer(Consumer):
                 message.properties += user_property(b"midge-id", b"%d" % number)
             if redeliveries:
                 message.properties += user_property(b"midge-redeliveries", b"%d" % redeliveries)
-            packet_id = self._session.lend(message, self.qos, self.tag)
+            packet_id = self._session.send_external(message, self.qos, self.tag)
             self.unacknowledged.append((packet_id, number))
         except MemoryError:  # The client has to go, and a queue then takes the message back.
             self._session.starve()
             return
         finally:
             message.properties = properties
-        if packet_id <= 0:  # too large for the client, or sent at QoS 0
+        if packet_id <= 0:  # The message was too large for the client, or went at QoS 0.
             self.acknowledge(packet_id, REJECTED if packet_id else DONE)
 
     def caught_up(self, count: int, is_last: bool) -> None:
-        session = self._session
-        if self._outlet.wants_ends:
-            session.lend(Message(session.user.inward(_END), b"%d" % count), 0, self.tag)
+        self._session.send_end(count, self.tag)
         if is_last:
-            self._outlet.unbind(self._text)
+            self._consumers.unbind(self._text)
 
 
-class Outlet:
-    """The bindings of one connection, by the filter that made each."""
+class Consumers:
+    """The consumers that one connection's subscriptions have made."""
 
-    is_blocked = False  # a feed found the connection with no room
-    wants_ends = False
+    is_blocked = False  # A feed has found the connection without room.
 
     def __init__(self, bindings: "Bindings", session: Session) -> None:
         self.session = session
-        self.consumers: dict[bytes, ClientConsumer] = {}
+        self.by_filter: dict[bytes, ClientConsumer] = {}
         self._bindings = bindings
 
     def bind(self, text: bytes, options: int, tag: int, waits_for_queue: bool) -> None:
         if text.split(b"/")[0] in _ONE_OFF:
             self.unbind(text)
-        consumer = self.consumers.get(text)
+        consumer = self.by_filter.get(text)
         if not consumer:
             consumer = ClientConsumer(self, text)
-            consumer.waits_for_queue, consumer.is_privileged = (
-                waits_for_queue,
-                self.session.is_privileged,
-            )
-            self.consumers[text] = consumer  # first, as it may need heap
+            consumer.waits_for_queue = waits_for_queue
+            self.by_filter[text] = consumer  # This may need heap, so it comes first.
             try:
                 self._bindings.bind(consumer, text)
             except Exception:
-                del self.consumers[text]
+                del self.by_filter[text]
                 raise
         consumer.qos, consumer.tag = min(options & 3, 1), tag
 
     def unbind(self, text: bytes) -> bool:
-        consumer = self.consumers.get(text)
+        consumer = self.by_filter.get(text)
         if consumer:
             self._bindings.unbind(consumer)
-            del self.consumers[text]
+            del self.by_filter[text]
         return bool(consumer)
 
     def acknowledged(self, packet_id: int, reason: int) -> None:
         outcome = RETRY if reason in (_UNSPECIFIED_ERROR, _IMPLEMENTATION_ERROR) else REJECTED
-        for consumer in self.consumers.values():
+        for consumer in self.by_filter.values():
             consumer.acknowledge(packet_id, outcome if reason >= 0x80 else DONE)
 
-    def settle(self, name: bytes, wanted: bytes, outcome: int) -> bool:
-        """Settle the message from that queue whose id is wanted, or with no id, the oldest."""
-        for text, consumer in self.consumers.items():
+    def hand_back(self, name: bytes, wanted: bytes, outcome: int) -> bool:
+        """Hand back a queue's message with the wanted id, or its oldest if no id is given."""
+        for text, consumer in self.by_filter.items():
             if text.split(b"/")[:2] in ([b"$queue", name], [b"$endpoint", name]):
                 for key, number in consumer.unacknowledged:
                     if wanted in (b"", b"%d" % number):
@@ -138,7 +131,7 @@ class Outlet:
 
     def resume(self) -> None:
         if self.is_blocked and self.session.has_room(0):
-            for consumer in self.consumers.values():
+            for consumer in self.by_filter.values():
                 consumer.feed.wake()
             self.is_blocked = False
 
@@ -154,22 +147,19 @@ class _FeedPrefix(ClientPrefix):
         if prefix == b"$new":
             session.subscribe(session.grant(rest), options, tag)
             return options & 3
-        outlet = self._outlet_of(session)
-        if text == _END:
-            outlet.wants_ends = True
-            return 0
-        for other in list(outlet.consumers) if prefix == b"$endpoint" else ():
+        consumers = self._consumers_of(session)
+        for other in list(consumers.by_filter) if prefix == b"$endpoint" else ():
             if other != text and other.split(b"/")[:2] == text.split(b"/")[:2]:
                 session.grant(rest.partition(b"/")[2], True)
-                self.unsubscribe(session, other)  # the client is changing its endpoint's filter
+                self.unsubscribe(session, other)  # The endpoint is getting a new filter.
         try:
-            outlet.bind(text, options, tag, False)
+            consumers.bind(text, options, tag, False)
             if session.backlog.kind and prefix not in _ONE_OFF:
                 session.subscribe(_BOUND + text, options & 3, tag)
         except (LimitError, StoreError):
-            outlet.unbind(text)
+            consumers.unbind(text)
             raise
-        except MidgeError as error:  # a SUBACK has no room for the explanation
+        except MidgeError as error:  # A SUBACK has no room for the explanation.
             self._monitor.event("refused/binding", "%r: %s" % (session.client_id, error))
             return _FILTER_INVALID
         return min(options & 3, 1)
@@ -178,26 +168,23 @@ class _FeedPrefix(ClientPrefix):
         if text.startswith(b"$new/"):
             return session.unsubscribe(session.compile(text[5:]))
         session.unsubscribe(_BOUND + text)
-        outlet = self._outlet_of(session)
-        if text == _END:
-            wanted, outlet.wants_ends = outlet.wants_ends, False
-            return wanted
-        return outlet.unbind(text)
+        return self._consumers_of(session).unbind(text)
 
-    def _outlet_of(self, session: Session) -> Outlet:
-        outlet = session.outlet = session.outlet or Outlet(self._bindings, session)
-        return outlet
+    def _consumers_of(self, session: Session) -> Consumers:
+        if not isinstance(session.consumers, Consumers):
+            session.consumers = Consumers(self._bindings, session)
+        return session.consumers
 
     def _on_presence(self, session: Session, reason: int) -> None:
-        if session.outlet:  # On arrival, there is one only if a lack of heap has delayed this.
-            for text in list(session.outlet.consumers):
-                session.outlet.unbind(text)
-            session.outlet = None
+        if session.consumers:  # An arriving client has some only if the heap ran out as it left.
+            for text in list(session.consumers.by_filter):
+                self._consumers_of(session).unbind(text)
+            session.consumers = None
         if session.online:
             filters = session.router.trie.filters(session.id)
             for compiled, options, tag in [f for f in filters if f[0].startswith(_BOUND)]:
                 try:
-                    self._outlet_of(session).bind(compiled[2:], options, tag, True)
+                    self._consumers_of(session).bind(compiled[2:], options, tag, True)
                 except (MidgeError, Forbidden) as error:
                     text = "%r is no longer bound: %s" % (session.client_id, error)
                     self._monitor.event("refused/binding", text, True)
@@ -209,7 +196,7 @@ class Clients(_FeedPrefix):
     def __init__(self, bindings: "Bindings", server: "Server", subscribe: "Subscribe") -> None:
         super().__init__(bindings, server, subscribe)
         others = _FeedPrefix(bindings, server, subscribe)
-        server.node.hooks.prefixes.add(others, b"$endpoint", b"$new", b"$latest", _END, *_ONE_OFF)
+        server.node.hooks.prefixes.add(others, b"$endpoint", b"$new", b"$latest", *_ONE_OFF)
         server.node.hooks.prefixes.add(self, b"$queue")
         server.on_presence.append(self._on_presence)
 
@@ -218,13 +205,16 @@ class Clients(_FeedPrefix):
         _, found, rest = outward(message.topic).partition(PREFIX)
         if not found:
             return None
-        message.retain = False  # or each link that repairs the value would queue it again
+        message.retain = False  # Otherwise each link that repairs the value would queue it again.
         name, _, verb = rest.partition(b"/")
-        if verb in (b"reject", b"retry") and isinstance(origin, Session) and origin.outlet:
+        consumers = origin.consumers if isinstance(origin, Session) else None
+        if (
+            verb in (b"reject", b"retry")
+            and isinstance(consumers, Consumers)
+            and not message.first_chunk
+        ):
             outcome = REJECTED if verb == b"reject" else RETRY
-            if not message.first_chunk and origin.outlet.settle(
-                name, bytes(message.payload), outcome
-            ):
+            if consumers.hand_back(name, bytes(message.payload), outcome):
                 return ACCEPTED
         if not verb and self._bindings.queues.may_exist(message.topic, origin):
             return None

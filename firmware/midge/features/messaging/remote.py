@@ -14,9 +14,9 @@ from midge.clock import random_id
 from midge.compat import TYPE_CHECKING, const
 from midge.core.destination import DROP, KEEP, NOW, Destination
 from midge.core.router import ACCEPTED
+from midge.core.snapshot import Tap
 from midge.errors import MidgeError, StoreError
 from midge.features.messaging.consumer import DONE, PREFIX, RETRY, UNTRIED, Consumer
-from midge.features.messaging.state import Tap
 from midge.message import Message, user_property
 from midge.store.copying import with_own_chunks
 
@@ -58,10 +58,12 @@ def _read_header(properties: bytes) -> "tuple[int, int, bytes, bytes]":
 class RemoteQueue(Tap):
     """The feed that stands in for a queue on another node."""
 
+    consumer: Consumer
+
     def __init__(self, node: "Node", consumer: Consumer, address: bytes) -> None:
         self._token = random_id()
         super().__init__(node.router, consumer, _topic_of_consumer(address, self._token))
-        consumer.window = node.store.window
+        consumer.feed, consumer.window = self, node.store.window
         self._address = address
         self._arrived: list[int] = []  # Each is with the consumer or in the backlog.
         self._heartbeat_at = 0

@@ -24,18 +24,18 @@ if TYPE_CHECKING:
     from midge.mqtt.client import Client
 
 _PUBACK = const(0x40)
-_HEADER_BYTES = const(4)  # at most, counting the byte that MQTT 5 adds
-_SIZE_MAX = const(16382)  # so that a length takes two bytes, in any shape
+_HEADER_BYTES = const(4)  # This is the most, with the byte that MQTT 5 adds.
+_SIZE_MAX = const(16382)  # A length then takes at most two bytes, in any shape.
 
 
-class Burst:
+class FastPath:
     def __init__(self, node: "Node") -> None:
         limits = node.limits
         self._router = node.router
         self._size_max = min(limits.packet_bytes - _HEADER_BYTES, _SIZE_MAX)
-        # The rest is shared with the kernels. The run in hand is inbox[start:stop].
+        # The rest is shared with the kernels. The current run is inbox[start:stop].
         self.start = self.stop = self.end = self.shape = self.count = 0
-        self.most = self.size_max = 0  # packets, and bytes in each, that its receivers will take
+        self.most = self.size_max = 0  # The receivers take so many packets, of this size.
         self.hit_count = 0
         self.inbox = node.inbox
         self.trie = node.router.trie
@@ -86,7 +86,7 @@ class Burst:
         for place in range(self.hit_count):
             self._send(self.trie.hits[place])
         if self.shape & NUMBERED:
-            client.outbox.promised = True
+            client.outbox.awaits_commit = True
             client.send_from(self.acknowledgements, 4 * self.count)
         monitor = self._router.monitor
         monitor.received += self.count
@@ -140,8 +140,8 @@ class Burst:
             return False
         if connection.packet_bytes_max - _HEADER_BYTES < self.size_max:
             self.size_max = connection.packet_bytes_max - _HEADER_BYTES
-        if qos and session.room < self.most:
-            self.most = session.room
+        if qos and session.send_quota < self.most:
+            self.most = session.send_quota
         self.trie.hits[self.hit_count] = hit
         self.hit_count += 1
         return True
@@ -156,4 +156,4 @@ class Burst:
         else:
             session.connection.send_from(self.stage, reshape(self, shape, session.last_id))
             if shape & NUMBERED:
-                session.took(self.count)
+                session.count_sent(self.count)
