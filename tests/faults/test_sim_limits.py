@@ -19,8 +19,8 @@ def test_a_plain_simulator_takes_hundreds_of_clients_and_thousands_of_subscripti
         clients.append(client := keep(RawClient(port, f"client {number}")))
         filters = [b"room/%d/sensor/%d/+" % (number, n) for n in range(9)] + [b"all"]
         assert client.exchange(packets.subscribe(5, filters)) == [(0x90, b"\0\1\0" + b"\1" * 10)]
-    assert clients[0].publish(b"room/299/sensor/8/state", b"one")
-    assert clients[0].publish(b"all", b"every")
+    assert clients[0].try_publish(b"room/299/sensor/8/state", b"one")
+    assert clients[0].try_publish(b"all", b"every")
     assert clients.pop().drain(2) == [(b"room/299/sensor/8/state", b"one"), (b"all", b"every")]
     assert all(client.drain(1) == [(b"all", b"every")] for client in clients)
 
