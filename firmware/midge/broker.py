@@ -1,27 +1,24 @@
 """The broker as an application sees it: its calls, and the loop that takes the turns."""
 
 from midge.assemble import Assembly
-from midge.compat import TYPE_CHECKING
+from midge.clock import Clock
+from midge.compat import TYPE_CHECKING, Any, Callable, Sequence
+from midge.core.callbacks import Timer
 from midge.core.router import SKIPPED
 from midge.errors import SHORTAGES, MidgeError, StoreError
+from midge.local import Publication
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
-    from typing import Any
-
-    from midge.clock import Clock
-    from midge.core.callbacks import Timer
     from midge.core.prefixes import Cancellable
-    from midge.local import Publication
     from midge.store.medium import Medium
 
 
 class Broker(Assembly):
     def __init__(
         self,
-        settings: "dict[str, Any] | None" = None,
+        settings: dict[str, Any] | None = None,
         medium: "Medium | None" = None,
-        clock: "Clock | None" = None,
+        clock: Clock | None = None,
     ) -> None:
         """Open the store and the listeners. The other arguments are for simulations."""
         super().__init__(settings or {}, medium, clock)
@@ -31,12 +28,12 @@ class Broker(Assembly):
         return self.node.application.is_open
 
     @property
-    def on_error(self) -> "Callable[[Exception], object]":
+    def on_error(self) -> Callable[[Exception], object]:
         """Is called with whatever a callback raises."""
         return self.node.application.on_error
 
     @on_error.setter
-    def on_error(self, handler: "Callable[[Exception], object]") -> None:
+    def on_error(self, handler: Callable[[Exception], object]) -> None:
         self.node.application.on_error = handler
 
     def publish(
@@ -45,7 +42,7 @@ class Broker(Assembly):
         payload: object = b"",
         qos: int = 1,
         retain: bool = False,
-        expiry: "int | None" = None,
+        expiry: int | None = None,
     ) -> bool:
         """Publish bytes, text, or anything else as JSON, to expire after so many seconds.
 
@@ -63,8 +60,8 @@ class Broker(Assembly):
 
     def subscribe(
         self,
-        filters: "str | Sequence[str]",
-        callback: "Callable[[Publication], object]",
+        filters: str | Sequence[str],
+        callback: Callable[[Publication], object],
         retained: bool = True,
     ) -> "Cancellable":
         """Have callback(message) called for what matches; first, for what is retained."""
@@ -72,7 +69,7 @@ class Broker(Assembly):
         special = self.node.hooks.prefixes.subscribe(texts, callback)
         return special or self.node.application.subscribe(texts, callback, retained)
 
-    def every(self, seconds: float, callback: "Callable[[], object]") -> "Timer":
+    def every(self, seconds: float, callback: Callable[[], object]) -> Timer:
         """Have callback() called after each period."""
         return self.node.application.every(seconds, callback)
 

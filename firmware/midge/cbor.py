@@ -7,12 +7,7 @@ proportion to its input, whatever lengths that input claims.
 
 import struct
 
-from midge.compat import TYPE_CHECKING, const
-
-if TYPE_CHECKING:
-    from typing import Any
-
-    from midge.compat import Buffer
+from midge.compat import Any, Buffer, const
 
 _UNSIGNED = const(0x00)
 _NEGATIVE = const(0x20)
@@ -65,7 +60,7 @@ def dumps(value: object) -> bytes:
     return bytes(out)
 
 
-def loads(data: "Buffer") -> "Any":
+def loads(data: Buffer) -> Any:
     """Decode exactly one value, or raise ValueError."""
     at = 0
     unfinished: list[tuple[int, int, list[Any]]] = []  # kind, items expected, items so far

@@ -2,10 +2,7 @@
 
 import os
 
-from midge.compat import TYPE_CHECKING, const, ticks_diff, ticks_ms
-
-if TYPE_CHECKING:
-    from collections.abc import Callable
+from midge.compat import Callable, const, ticks_diff, ticks_ms
 
 # Dates count seconds from 2020, which keeps them small integers on a board until 2054.
 EPOCH = const(1577836800)
@@ -17,7 +14,7 @@ def random_id() -> int:
 
 
 class Clock:
-    def __init__(self, ticks: "Callable[[], int]" = ticks_ms) -> None:
+    def __init__(self, ticks: Callable[[], int] = ticks_ms) -> None:
         self.ticks = ticks
         self.now = ticks()  # as of the last update(); compare with ticks_diff only
         self.uptime = 0  # seconds

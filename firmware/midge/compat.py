@@ -10,12 +10,16 @@ VERSION = "0.1.0"
 TYPE_CHECKING = False
 ON_MICROPYTHON = sys.implementation.name == "micropython"
 
-if TYPE_CHECKING:
-    from collections.abc import Callable
+if TYPE_CHECKING or not ON_MICROPYTHON:
+    from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
     from typing import Any, TypeAlias, TypeVar
 
     _T = TypeVar("_T")
     Buffer: TypeAlias = bytes | bytearray | memoryview
+else:  # MicroPython has no typing module, and never evaluates an annotation.
+    Any = Buffer = Callable = Iterable = Iterator = Mapping = Sequence = None
+
+if TYPE_CHECKING:
     ptr8: TypeAlias = Any
     ptr16: TypeAlias = Any
     ptr32: TypeAlias = Any
@@ -23,7 +27,7 @@ if TYPE_CHECKING:
     ticks_diff: Callable[[int, int], int]
 
 
-def const(value: "_T") -> "_T":
+def const(value: _T) -> _T:
     return value
 
 
@@ -38,7 +42,7 @@ if not TYPE_CHECKING:
     if ON_MICROPYTHON:
         from time import ticks_diff, ticks_ms
     else:
-        from operator import sub as ticks_diff  # noqa: F401
+        from operator import sub as ticks_diff
         from time import monotonic_ns
 
         def ticks_ms() -> int:

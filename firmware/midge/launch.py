@@ -4,20 +4,17 @@ import gc
 import sys
 
 from midge.board import heap
-from midge.compat import TYPE_CHECKING, const
+from midge.compat import TYPE_CHECKING, Any, Callable, const
 from midge.sizing import share_out
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any
-
     from midge import Broker
 
 _SETTINGS = const("/midge.json")
 _APPLICATION = const("/lib/midge_app")
 _GARBAGE_BYTES = const(64 << 10)  # This much garbage makes a collection worth its 20 ms.
 
-_gc: "Any" = gc  # CPython's has no threshold().
+_gc: Any = gc  # CPython's has no threshold().
 
 
 class _Collector:
@@ -66,7 +63,7 @@ def boot() -> None:
         machine.reset()
 
 
-def load_settings() -> "dict[str, Any]":
+def load_settings() -> dict[str, Any]:
     import json
 
     with open(_SETTINGS) as file:
@@ -74,7 +71,7 @@ def load_settings() -> "dict[str, Any]":
     return settings
 
 
-def open_broker(settings: "dict[str, Any]") -> "Broker":
+def open_broker(settings: dict[str, Any]) -> "Broker":
     if "wifi" in settings:
         import network
 
@@ -130,7 +127,7 @@ def _announce(broker: "Broker") -> None:
     print("midge: ready%s, with a store of %d KiB" % (ports, kibibytes))
 
 
-def _with_traceback(report: "Callable[[Exception], object]") -> "Callable[[Exception], object]":
+def _with_traceback(report: Callable[[Exception], object]) -> Callable[[Exception], object]:
     def on_error(error: Exception) -> None:
         sys.print_exception(error)  # type: ignore[attr-defined]
         report(error)

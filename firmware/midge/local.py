@@ -1,16 +1,13 @@
 """What the application's callbacks are given."""
 
-from midge.compat import TYPE_CHECKING
 from midge.core.destination import AS_PUBLISHED
-
-if TYPE_CHECKING:
-    from midge.message import Message
+from midge.message import Message
 
 
 class Publication:
     """A message with its whole payload. It may be kept."""
 
-    def __init__(self, message: "Message", payload: bytes, options: int) -> None:
+    def __init__(self, message: Message, payload: bytes, options: int) -> None:
         self.topic = message.topic.decode()
         self.payload = payload
         self.qos = options & 3

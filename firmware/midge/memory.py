@@ -1,14 +1,14 @@
 """Counts the RAM whose size a peer chooses. sizing.py decides how much there is."""
 
-from midge.compat import TYPE_CHECKING
+from midge.compat import TYPE_CHECKING, Callable
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Sized
+    from collections.abc import Sized
 
 
 class Memory:
     # Given its last result, returns the heap's figures for a health report. CPython has none.
-    measure: "Callable[[dict[str, int] | None], dict[str, int]] | None" = None
+    measure: Callable[[dict[str, int] | None], dict[str, int]] | None = None
 
     def __init__(self) -> None:
         self.room = 0  # bytes that were shared out at the start

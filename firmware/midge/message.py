@@ -1,9 +1,6 @@
 """A publication on its way through the broker."""
 
-from midge.compat import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from midge.compat import Buffer
+from midge.compat import Buffer
 
 
 class Message:
@@ -20,7 +17,7 @@ class Message:
     # Of a neighbour's retained value:
     is_repair = False  # It was asked for, and is no new publication.
     is_passing = False  # It is delivered, but no copy is kept here.
-    audience: "list[int] | None" = None  # It is only for these destinations.
+    audience: list[int] | None = None  # It is only for these destinations.
 
     # Known once stored:
     seq = 0
@@ -29,7 +26,7 @@ class Message:
     date = 0
     age = 0  # seconds, at least
 
-    def __init__(self, topic: bytes, payload: "Buffer", qos: int = 0, retain: bool = False) -> None:
+    def __init__(self, topic: bytes, payload: Buffer, qos: int = 0, retain: bool = False) -> None:
         self.topic = topic
         self.payload = payload
         self.size = len(payload)

@@ -1,9 +1,7 @@
 """Where every layer counts its drops and refusals, and reports what the owner should know."""
 
-from midge.compat import TYPE_CHECKING, const
-
-if TYPE_CHECKING:
-    from midge.clock import Clock
+from midge.clock import Clock
+from midge.compat import const
 
 _EVENTS_MAX = const(8)
 _BLAMED_BYTES = const(64)
@@ -12,7 +10,7 @@ _BLAMED_BYTES = const(64)
 class Monitor:
     received = received_bytes = sent = 0  # messages; attributes, as these change all the time
 
-    def __init__(self, clock: "Clock") -> None:
+    def __init__(self, clock: Clock) -> None:
         self._clock = clock
         # These two are set where a MemoryError is caught, as counting may need heap itself.
         self.is_heap_short = False

@@ -6,13 +6,10 @@ Sizes here are those of a 32-bit board. A 64-bit simulator's heap is scaled to m
 import gc
 
 from midge.board import heap
-from midge.compat import TYPE_CHECKING, const
+from midge.compat import TYPE_CHECKING, Any, Callable, const
 from midge.store.retained import TOPIC_BYTES
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any
-
     from midge.limits import Limits
     from midge.mqtt.server import Server
 
@@ -35,7 +32,7 @@ def free_bytes() -> int:
     return heap.as_on_a_board(heap.free())
 
 
-def _measure(before: "dict[str, int] | None") -> "dict[str, int]":
+def _measure(before: dict[str, int] | None) -> dict[str, int]:
     gc.collect()
     free = heap.free()
     sizes = {
@@ -58,7 +55,7 @@ def fit_buffers(limits: "Limits") -> None:
     limits.retained = min(limits.retained, max(_USUAL_RETAINED, free // 8 // TOPIC_BYTES))
 
 
-def collecting_seldom(step: "Callable[..., object]", arguments: "tuple[object, ...]") -> object:
+def collecting_seldom(step: Callable[..., object], arguments: tuple[object, ...]) -> object:
     """Run a step that reads the whole store. Frequent collections would double its time."""
     collector: Any = gc  # CPython's gc has no threshold().
     threshold = collector.threshold()
@@ -72,7 +69,7 @@ def collecting_seldom(step: "Callable[..., object]", arguments: "tuple[object, .
 
 
 def build_to_fit(
-    limits: "Limits", build: "Callable[[Any], int]", dismantle: "Callable[[], None]"
+    limits: "Limits", build: Callable[[Any], int], dismantle: Callable[[], None]
 ) -> int:
     """Load all that the store holds, or else as much as leaves room to serve a few clients.
 
@@ -93,7 +90,7 @@ def build_to_fit(
     return build(room)
 
 
-def shares(room: int) -> "tuple[int, int, int]":
+def shares(room: int) -> tuple[int, int, int]:
     """Return the sessions, bytes of filters and retained topics that fit in so much heap."""
     retained = max((room - (16 << 10)) // 7, min(room // 4, _USUAL_RETAINED * TOPIC_BYTES))
     filters = (room - retained) * 3 // 5

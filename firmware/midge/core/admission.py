@@ -4,19 +4,15 @@ A full backlog takes nothing new and stops nothing else. Its gap is recorded, un
 publisher can be left with the message at no cost to anybody else: see docs/guarantees.md.
 """
 
-from midge.compat import TYPE_CHECKING, const
+from midge.compat import const
 from midge.core.destination import Destination, name_of
-from midge.core.losses import RETAINED
-from midge.store.backlog import DROP_OLDEST, REFUSE, SHORT_BYTES
+from midge.core.losses import RETAINED, Losses
+from midge.core.registry import Registry
+from midge.core.retainer import Retainer
+from midge.message import Message
+from midge.store.backlog import DROP_OLDEST, REFUSE, SHORT_BYTES, Backlog
 from midge.store.records import MESSAGE_BYTES
 from midge.topics import vpn
-
-if TYPE_CHECKING:
-    from midge.core.losses import Losses
-    from midge.core.registry import Registry
-    from midge.core.retainer import Retainer
-    from midge.message import Message
-    from midge.store.backlog import Backlog
 
 _DELETION_BYTES = const(128)  # A spool may pass its quota by this much for each retained topic.
 _STALLED_SECONDS = const(60)  # A link waits this long for a consumer that takes nothing.
@@ -26,7 +22,7 @@ _VPN_SECONDS = const(2)  # It waits only this long for a VPN, as other VPNs are 
 class Admission:
     has_vpns = False
 
-    def __init__(self, registry: "Registry", retainer: "Retainer", losses: "Losses") -> None:
+    def __init__(self, registry: Registry, retainer: Retainer, losses: Losses) -> None:
         self._registry = registry
         self._retainer = retainer
         self._losses = losses
@@ -35,7 +31,7 @@ class Admission:
         self.missed: dict[Backlog | None, tuple[int, str]] = {}
 
     def admits(
-        self, destination: Destination, message: "Message", qos: int, origin: object = None
+        self, destination: Destination, message: Message, qos: int, origin: object = None
     ) -> bool:
         """Tell whether a backlog's quota has room for a message."""
         backlog, registry = destination.backlog, self._registry
@@ -64,7 +60,7 @@ class Admission:
             registry.monitor.event("backlog/filling", text, True)
         return True
 
-    def may_have_room(self, message: "Message", topic: bytes) -> bool:
+    def may_have_room(self, message: Message, topic: bytes) -> bool:
         """Tell whether to store a large payload. A refused one is resent, and wears the flash."""
         registry, needs_store = self._registry, False
         count = 0 if message.retain or message.topic.startswith(b"$") else registry.match(topic)
@@ -80,12 +76,12 @@ class Admission:
         store = registry.store
         return count <= 0 or (needs_store and store.has_room_for(message, store.headroom))
 
-    def miss(self, backlog: "Backlog | None", qos: int, cause: str) -> None:
+    def miss(self, backlog: Backlog | None, qos: int, cause: str) -> None:
         """Note that the message being routed will not reach a destination that wants it."""
         if backlog not in self.missed or qos > self.missed[backlog][0]:
             self.missed[backlog] = qos, cause
 
-    def fit(self, message: "Message", stored: "dict[Backlog, int]") -> None:
+    def fit(self, message: Message, stored: dict[Backlog, int]) -> None:
         """Take out the backlogs for which the store has no room, the long ones first."""
         store, destinations = self._registry.store, self._registry.destinations
         if not store.has_room_for(message, store.headroom):
@@ -97,7 +93,7 @@ class Admission:
                 if size > max(SHORT_BYTES, burst_bytes) or not store.has_room_for(message, spared):
                     self.miss(backlog, stored.pop(backlog) & 3, "store_full")
 
-    def refusal(self, message: "Message", origin: object, is_taken: bool) -> str:
+    def refusal(self, message: Message, origin: object, is_taken: bool) -> str:
         """Return why the publisher has to keep a message that some have missed, or nothing."""
         registry = self._registry
         is_link = origin in registry.neighbours
@@ -117,7 +113,7 @@ class Admission:
                 return "backlog %r %s" % (backlog.name.decode(), full)
         return ""
 
-    def record(self, message: "Message", origin: object) -> bool:
+    def record(self, message: Message, origin: object) -> bool:
         """Record the gaps, and tell whether any backlog has missed a Guaranteed delivery."""
         registry, was_promised = self._registry, False
         for backlog, (qos, cause) in self.missed.items():
@@ -129,7 +125,7 @@ class Admission:
             was_promised |= qos > 0
         return was_promised
 
-    def _is_worth_waiting_for(self, destination: Destination, message: "Message") -> bool:
+    def _is_worth_waiting_for(self, destination: Destination, message: Message) -> bool:
         """Tell whether a link should wait for room, which delays every message behind it."""
         registry, backlog = self._registry, destination.backlog
         if destination.leads_up and not any(

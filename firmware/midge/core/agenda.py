@@ -4,14 +4,9 @@ Nothing that routing triggers may run inside it, so such work waits here:
 actions until before the commit, and writing to peers until after it.
 """
 
-from midge.compat import TYPE_CHECKING, const
+from midge.compat import Any, Callable, const
 from midge.errors import SHORTAGES
-
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any
-
-    from midge.monitor import Monitor
+from midge.monitor import Monitor
 
 CROWDED = const(8)  # With this many actions waiting, a connection runs them before it reads on.
 _ROUNDS_MAX = const(4)  # Actions may add actions this many times in one turn.
@@ -38,7 +33,7 @@ class Worker:
 class Agenda:
     """Once an action or a worker is on it, no MemoryError can lose them."""
 
-    def __init__(self, monitor: "Monitor") -> None:
+    def __init__(self, monitor: Monitor) -> None:
         self._monitor = monitor
         self.actions: list[tuple[Callable[..., object], tuple[Any, ...]]] = []
         self.workers: Worker | None = None
@@ -52,7 +47,7 @@ class Agenda:
         if self.ring is not None:
             self.ring()
 
-    def later(self, action: "Callable[..., object]", *arguments: "Any") -> None:
+    def later(self, action: Callable[..., object], *arguments: Any) -> None:
         """Have an action run. It is run again if it raises MemoryError."""
         self.actions.append((action, arguments))
 

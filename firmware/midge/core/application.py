@@ -2,20 +2,14 @@
 
 import json
 
-from midge.compat import TYPE_CHECKING
+from midge.compat import Any, Callable, Sequence
 from midge.core.callbacks import Subscription, Timer
 from midge.core.destination import ECHO
-from midge.core.router import FULL, NO_SUCH_QUEUE
+from midge.core.router import FULL, NO_SUCH_QUEUE, Router
 from midge.errors import MidgeError, StoreFull
+from midge.local import Publication
 from midge.message import Message
 from midge.topics.filters import EITHER, check_topic, compile_filter
-
-if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
-    from typing import Any
-
-    from midge.core.router import Router
-    from midge.local import Publication
 
 
 def encode_payload(payload: object) -> bytes:
@@ -25,7 +19,7 @@ def encode_payload(payload: object) -> bytes:
 
 
 class Application:
-    def __init__(self, router: "Router") -> None:
+    def __init__(self, router: Router) -> None:
         self._router = router
         self.on_error: Callable[[Exception], object] = self._report
         self.is_open = True
@@ -78,7 +72,7 @@ class Application:
         return reason
 
     def subscribe(
-        self, filters: "Sequence[str]", callback: "Callable[[Publication], object]", retained: bool
+        self, filters: Sequence[str], callback: Callable[[Publication], object], retained: bool
     ) -> Subscription:
         all_compiled = [compile_filter(text.encode(), EITHER) for text in filters]
         subscription = Subscription(self._router, self.call, callback)
@@ -93,11 +87,11 @@ class Application:
         self._router.agenda.request_turn()
         return subscription
 
-    def every(self, seconds: float, callback: "Callable[[], object]") -> Timer:
+    def every(self, seconds: float, callback: Callable[[], object]) -> Timer:
         self._router.agenda.request_turn()
         return Timer(self._router, seconds, self.shield, callback)
 
-    def call(self, callback: "Callable[[Any], object]", argument: object) -> None:
+    def call(self, callback: Callable[[Any], object], argument: object) -> None:
         """Run a subscriber's callback, whose publications join the turn's commit."""
         before, self._joins_commit = self._joins_commit, True
         try:  # This repeats shield(), because a Pico's stack cannot spare another frame.
@@ -106,7 +100,7 @@ class Application:
             self._complain(error)
         self._joins_commit = before
 
-    def shield(self, callback: "Callable[[], object]") -> None:
+    def shield(self, callback: Callable[[], object]) -> None:
         """Run the application's code, and report what it raises."""
         try:
             callback()

@@ -1,22 +1,17 @@
 """Subscriptions and timers that call the application's functions."""
 
-from midge.compat import TYPE_CHECKING, const, ticks_diff
+from midge.compat import Any, Callable, const, ticks_diff
 from midge.core.agenda import CROWDED, Worker
 from midge.core.destination import NOW
+from midge.core.router import Router
 from midge.core.subscriber import Subscriber
 from midge.local import Publication
-
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any
-
-    from midge.core.router import Router
-    from midge.message import Message
+from midge.message import Message
 
 _UNDECIDED = const(-1)  # This stands for the QoS while the message may still be refused.
 
 
-def payload_of(router: "Router", message: "Message") -> "bytes | None":
+def payload_of(router: Router, message: Message) -> bytes | None:
     """Return a message's whole payload, or report that RAM cannot hold such a large one."""
     if not message.first_chunk:
         return bytes(message.payload)
@@ -30,10 +25,7 @@ def payload_of(router: "Router", message: "Message") -> "bytes | None":
 
 class Subscription(Subscriber):
     def __init__(
-        self,
-        router: "Router",
-        call: "Callable[[Any, Any], None]",
-        callback: "Callable[[Any], object]",
+        self, router: Router, call: Callable[[Any, Any], None], callback: Callable[[Any], object]
     ) -> None:
         super().__init__(router)
         self.backlog.name = b"application"
@@ -51,7 +43,7 @@ class Subscription(Subscriber):
     def has_room(self, qos: int) -> bool:
         return self.online and not self.streaming
 
-    def plan(self, message: "Message", qos: int) -> int:
+    def plan(self, message: Message, qos: int) -> int:
         plan = super().plan(message, qos)
         if plan == NOW:  # The heap is taken here, while the publisher can still be left to retry.
             self._planned = Publication(message, bytes(message.payload), qos)
@@ -60,11 +52,11 @@ class Subscription(Subscriber):
             self._count_waiting(1)
         return plan
 
-    def deliver(self, message: "Message", options: int) -> None:
+    def deliver(self, message: Message, options: int) -> None:
         assert self._planned
         self._planned.qos, self._planned = options & 3, None
 
-    def send(self, message: "Message", options: int, held: bool = False) -> bool:
+    def send(self, message: Message, options: int, held: bool = False) -> bool:
         payload = payload_of(self.router, message)
         if payload is not None:
             self.router.agenda.later(self._call, Publication(message, payload, options))
@@ -89,10 +81,10 @@ class Subscription(Subscriber):
 class Timer(Worker):
     def __init__(
         self,
-        router: "Router",
+        router: Router,
         seconds: float,
-        shield: "Callable[[Any], None]",
-        callback: "Callable[[], Any]",
+        shield: Callable[[Any], None],
+        callback: Callable[[], Any],
     ) -> None:
         if not seconds >= 0.001:
             raise ValueError("the period is %r seconds; the shortest is 0.001" % seconds)

@@ -5,16 +5,14 @@ its result or raises MidgeError. features/admin.py carries both over MQTT.
 """
 
 from midge.cbor import dumps
-from midge.compat import TYPE_CHECKING
+from midge.compat import TYPE_CHECKING, Any, Callable, Mapping
 from midge.errors import MidgeError
+from midge.store.backlog import Backlog
 from midge.topics.filters import filter_text
+from midge.topics.trie import Trie
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Mapping
-    from typing import Any, Protocol, TypeAlias, TypeVar
-
-    from midge.store.backlog import Backlog
-    from midge.topics.trie import Trie
+    from typing import Protocol, TypeAlias, TypeVar
 
     _T = TypeVar("_T")
     Row: TypeAlias = dict[str, Any]
@@ -27,7 +25,7 @@ class Request:
     arguments: "Row"
 
     def __init__(
-        self, client: "Caller", reply: "Callable[[Row], None]", trie: "Trie", buffer_bytes: int
+        self, client: "Caller", reply: "Callable[[Row], None]", trie: Trie, buffer_bytes: int
     ) -> None:
         self.client = client
         self.reply = reply  # A handler may keep it, to send more replies after its result.
@@ -52,9 +50,7 @@ class Request:
                     return {"rows": rows, "next": name}
         return {"rows": rows, "next": None}
 
-    def describe(
-        self, backlog: "Backlog", is_hidden: "Callable[[bytes], bool] | None" = None
-    ) -> "Row":
+    def describe(self, backlog: Backlog, is_hidden: Callable[[bytes], bool] | None = None) -> "Row":
         """Return a backlog's row. By default it hides the filter that is only its own address."""
         filters, room = [], self._buffer_bytes // 4
         for compiled, _, _ in self._trie.filters(backlog.id):

@@ -7,13 +7,12 @@ from midge import cbor
 from midge.compat import TYPE_CHECKING, const
 from midge.core.destination import Destination
 from midge.core.kinds import QUEUE
+from midge.core.router import Router
 from midge.errors import MidgeError
-from midge.message import user_property
+from midge.message import Message, user_property
 from midge.store.copying import with_own_chunks
 
 if TYPE_CHECKING:
-    from midge.core.router import Router
-    from midge.message import Message
     from midge.store.store import Receipt
 
 ADDRESS = const(b"$queue/dead")
@@ -22,8 +21,8 @@ _CAUSE = const(b"midge-dead-cause")
 
 
 def add_dead_letter(
-    router: "Router",
-    message: "Message",
+    router: Router,
+    message: Message,
     source: bytes,
     cause: bytes,
     address: bytes = ADDRESS,
@@ -55,7 +54,7 @@ def add_dead_letter(
     return True
 
 
-def _find_queue(router: "Router", address: bytes) -> Destination:
+def _find_queue(router: Router, address: bytes) -> Destination:
     """Return the queue at an address, which is created if there is none."""
     quota, makers = router.store.size // 8, router.hooks.queue_makers
     options: dict[str, object] = {"for_dead": True, "quota": quota}

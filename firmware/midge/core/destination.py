@@ -1,21 +1,19 @@
 """What the router knows of a session, a queue, a link or a callback: filters and a backlog."""
 
+from midge.clock import Clock
 from midge.compat import TYPE_CHECKING, const
-from midge.core.agenda import Worker
+from midge.core.agenda import Agenda, Worker
 from midge.errors import LimitError, MidgeError, StoreFull
+from midge.limits import Limits
+from midge.message import Message
+from midge.monitor import Monitor
+from midge.store.backlog import Backlog
+from midge.store.store import Store
 from midge.topics.filters import filter_text
+from midge.topics.trie import Trie
 
 if TYPE_CHECKING:
     from typing import Protocol
-
-    from midge.clock import Clock
-    from midge.core.agenda import Agenda
-    from midge.limits import Limits
-    from midge.message import Message
-    from midge.monitor import Monitor
-    from midge.store.backlog import Backlog
-    from midge.store.store import Store
-    from midge.topics.trie import Trie
 
     class Home(Protocol):
         """What a destination needs of the router that lists it."""
@@ -60,10 +58,10 @@ class Destination(Worker):
     is_claimed = True
     is_privileged = False  # It may use the room for filters that is kept from others.
     is_filling = False  # The owner has been warned that its backlog is nearly full.
-    waited_for: "tuple[int, int] | None" = None  # A link waits since this uptime and position.
+    waited_for: tuple[int, int] | None = None  # A link waits since this uptime and position.
     gap_options = 1  # It is sent the record of a gap with these options.
 
-    def __init__(self, router: "Home", backlog: "Backlog | None" = None) -> None:
+    def __init__(self, router: "Home", backlog: Backlog | None = None) -> None:
         """Start afresh, or claim a durable backlog that the store has recovered."""
         self.router = router
         self.backlog = backlog or router.store.catalog.create(router.new_id())
@@ -71,21 +69,21 @@ class Destination(Worker):
         self.id = self.backlog.id
         router.destinations[self.id] = self
 
-    def pick(self, message: "Message", options: int, origin: object) -> "Destination | None":
+    def pick(self, message: Message, options: int, origin: object) -> "Destination | None":
         """Return who gets a message that matched: this destination, a stand-in, or nobody.
 
         Neither this nor plan() may use the router's trie, whose hits are being read.
         """
         return self if origin is not self or options & ECHO else None
 
-    def plan(self, message: "Message", qos: int) -> int:
+    def plan(self, message: Message, qos: int) -> int:
         return KEEP
 
-    def deliver(self, message: "Message", options: int) -> None:
+    def deliver(self, message: Message, options: int) -> None:
         """Take a message that plan() wanted NOW. Must not route, and must not keep the payload."""
         raise NotImplementedError
 
-    def tombstone(self, message: "Message") -> int:
+    def tombstone(self, message: Message) -> int:
         """Return the options with which to keep a retained deletion whatever the filters, or 0."""
         return 0
 

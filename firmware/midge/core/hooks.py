@@ -1,16 +1,15 @@
 """The points at which a feature attaches to a node. It appends to a list, and replaces nothing."""
 
-from midge.compat import TYPE_CHECKING
+from midge.compat import TYPE_CHECKING, Callable
+from midge.core.destination import Destination
 from midge.core.prefixes import Prefixes
+from midge.message import Message
+from midge.store.backlog import Backlog
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
     from typing import Protocol
 
     from midge.core.commands import Request
-    from midge.core.destination import Destination
-    from midge.message import Message
-    from midge.store.backlog import Backlog
 
     class Service(Protocol):
         def tick(self, now: int) -> int:
@@ -51,5 +50,5 @@ class Hooks:
         """The list is replaced, since the turn may be walking it."""
         self.services = [other for other in self.services if other is not service]
 
-    def stop_chore(self, chore: "Callable[[], object]") -> None:
+    def stop_chore(self, chore: Callable[[], object]) -> None:
         self.chores = [other for other in self.chores if other is not chore]

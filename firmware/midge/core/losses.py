@@ -7,20 +7,14 @@ committed before the publisher's acknowledgement, and outlives the backlog that 
 import json
 
 from midge.clock import EPOCH
-from midge.compat import TYPE_CHECKING, const
+from midge.compat import Any, Sequence, const
+from midge.core.destination import Destination
 from midge.core.kinds import SESSION, declare
+from midge.core.registry import Registry
 from midge.errors import StoreError
 from midge.message import Message
-from midge.store.backlog import SHORT_BYTES
+from midge.store.backlog import SHORT_BYTES, Backlog
 from midge.store.catalog import DEFINE_BYTES
-
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-    from typing import Any
-
-    from midge.core.destination import Destination
-    from midge.core.registry import Registry
-    from midge.store.backlog import Backlog
 
 KIND = declare(b"G", "losses", has_destinations=False)
 RETAINED = const(b"T")  # This stands for the table of retained values, in place of a kind.
@@ -42,14 +36,14 @@ def _key(kind: bytes, name: bytes) -> bytes:
 
 
 class Losses:
-    def __init__(self, registry: "Registry", node_name: str) -> None:
+    def __init__(self, registry: Registry, node_name: str) -> None:
         self._registry = registry
         self._node_name = node_name
         self._entries: dict[bytes, Backlog] = {}
         self._dropped: dict[bytes, int] = {}  # in this second
         self._unsaved: dict[Backlog, None] = {}  # entries that are still to be made durable
 
-    def recover(self, entries: "list[Backlog]") -> None:
+    def recover(self, entries: list[Backlog]) -> None:
         self._entries = {entry.name: entry for entry in entries}
 
     def note(self, kind: bytes, name: bytes, count: int, is_guaranteed: bool) -> None:
@@ -90,7 +84,7 @@ class Losses:
                 return  # The chores try again.
             del self._unsaved[entry]
 
-    def unseen(self) -> "list[dict[str, Any]]":
+    def unseen(self) -> list[dict[str, Any]]:
         self._date_entries()
         return [
             {
@@ -141,7 +135,7 @@ class Losses:
         except StoreError:
             pass  # There may be room in a second.
 
-    def _entry(self, key: bytes) -> "Backlog":
+    def _entry(self, key: bytes) -> Backlog:
         registry = self._registry
         # Clients come and go under any name. There are only so many queues and spools.
         if key not in self._entries and key[:1] in (_TEMPORARY, SESSION) and self._is_crowded(key):
@@ -159,7 +153,7 @@ class Losses:
         is_full = len(self._entries) >= most or store.would_lose_headroom(growth)
         return is_full or store.catalog.is_unloaded(KIND, key)
 
-    def _tell(self, destination: "Destination", entry: "Backlog") -> None:
+    def _tell(self, destination: Destination, entry: Backlog) -> None:
         marks, topic = list(entry.marks), destination.gap_topic()
         marks[_UNTOLD] = 0
         if topic:
@@ -178,7 +172,7 @@ class Losses:
             destination.wake()
         entry.set_marks(marks)
 
-    def _remove(self, entry: "Backlog") -> None:
+    def _remove(self, entry: Backlog) -> None:
         self._registry.store.delete(entry)
         self._unsaved.pop(entry, None)
         del self._entries[entry.name]
@@ -194,6 +188,6 @@ class Losses:
                     marks[at : at + 2] = 0, clock.boot_date + marks[at + 1]
                     entry.set_marks(marks)
 
-    def _moment(self, marks: "Sequence[int]", at: int) -> "dict[str, int]":
+    def _moment(self, marks: Sequence[int], at: int) -> dict[str, int]:
         boot, seconds = marks[at], marks[at + 1]
         return {"boot": boot, "uptime": seconds} if boot else {"date": EPOCH + seconds}

@@ -6,24 +6,22 @@ commits once and writes once to each peer.
 
 import struct
 
-from midge.compat import TYPE_CHECKING, const
+from midge.clock import Clock
+from midge.compat import TYPE_CHECKING, Callable, const
 from midge.core import losses
 from midge.core.application import Application
 from midge.core.router import Router
 from midge.errors import SHORTAGES, StoreError, mend_imports
+from midge.limits import Limits
 from midge.message import Message
 from midge.monitor import Monitor
+from midge.store.backlog import Backlog
 from midge.store.recovery import Recovery
 from midge.store.store import Store
 from midge.topics.trie import Trie
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from midge.clock import Clock
     from midge.core.hooks import Service
-    from midge.limits import Limits
-    from midge.store.backlog import Backlog
     from midge.store.medium import Medium
 
 
@@ -32,7 +30,7 @@ _RETRY_MS = const(100)
 
 
 class Node:
-    def __init__(self, name: str, medium: "Medium", clock: "Clock", limits: "Limits") -> None:
+    def __init__(self, name: str, medium: "Medium", clock: Clock, limits: Limits) -> None:
         self.name = name
         self.clock = clock
         self.limits = limits
@@ -48,7 +46,7 @@ class Node:
         self.log: Callable[[str], object] = print
         self._chores_at = self._flushed_at = self._wait_ms = 0
 
-    def recover(self, room: "tuple[int, int, int] | None" = None) -> None:
+    def recover(self, room: tuple[int, int, int] | None = None) -> None:
         """Load the store. Room bounds the sessions, bytes of filters and retained topics."""
         recovery = Recovery(self.store, self.monitor, room)
         try:
@@ -69,7 +67,7 @@ class Node:
         self.router.destinations.clear()
         self.router.trie.__init__()  # type: ignore[misc]
 
-    def backlogs(self, kind: bytes) -> "list[Backlog]":
+    def backlogs(self, kind: bytes) -> list[Backlog]:
         """Return the durable backlogs of one kind, for their owner to claim at start-up."""
         return [backlog for backlog in self.store.catalog.backlogs.values() if backlog.kind == kind]
 

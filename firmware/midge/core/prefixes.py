@@ -4,15 +4,13 @@ A feature subclasses Prefix, or mqtt.prefixes.ClientPrefix if it also handles MQ
 and adds an instance to node.hooks.prefixes. A level that nobody has added is an ordinary topic.
 """
 
-from midge.compat import TYPE_CHECKING
+from midge.compat import TYPE_CHECKING, Any, Callable, Sequence
 from midge.errors import MidgeError
+from midge.message import Message
 from midge.topics import vpn
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
-    from typing import Any, Protocol, TypeAlias
-
-    from midge.message import Message
+    from typing import Protocol, TypeAlias
 
     class Cancellable(Protocol):
         def cancel(self) -> None: ...
@@ -31,7 +29,7 @@ class Prefix:
         if not (may_publish and may_subscribe):  # An instance's own attributes take heap.
             self.may_publish, self.may_subscribe = may_publish, may_subscribe
 
-    def intercept(self, message: "Message", origin: object) -> "int | None":
+    def intercept(self, message: Message, origin: object) -> int | None:
         """See a message first, in any VPN. Return its reason code, or None to have it routed."""
         return None
 
@@ -65,7 +63,7 @@ class Prefixes:
         """Return the prefix of one of the router's topics, which may be in a VPN."""
         return self._by_level.get(vpn.first_level(topic), ORDINARY)
 
-    def subscribe(self, filters: "Sequence[str]", callback: "Callback") -> "Cancellable | None":
+    def subscribe(self, filters: Sequence[str], callback: "Callback") -> "Cancellable | None":
         """Hand the application's subscription to its prefix. Return None if it is ordinary."""
         for text in filters:
             prefix = self.of(text.encode())

@@ -1,23 +1,18 @@
 """Who subscribes to what: a node's destinations, their numbers, and their filters in the trie."""
 
-from midge.compat import TYPE_CHECKING
+from midge.clock import Clock
 from midge.core.agenda import Agenda
+from midge.core.destination import Destination
 from midge.core.hooks import Hooks
-
-if TYPE_CHECKING:
-    from midge.clock import Clock
-    from midge.core.destination import Destination
-    from midge.limits import Limits
-    from midge.message import Message
-    from midge.monitor import Monitor
-    from midge.store.backlog import Backlog
-    from midge.store.store import Store
+from midge.limits import Limits
+from midge.message import Message
+from midge.monitor import Monitor
+from midge.store.backlog import Backlog
+from midge.store.store import Store
 
 
 class Registry:
-    def __init__(
-        self, store: "Store", clock: "Clock", limits: "Limits", monitor: "Monitor"
-    ) -> None:
+    def __init__(self, store: Store, clock: Clock, limits: Limits, monitor: Monitor) -> None:
         self.store = store
         self.trie = store.catalog.trie
         self.clock = clock
@@ -66,16 +61,16 @@ class Registry:
                 count = screen(count, origin)
         return count
 
-    def allows(self, message: "Message", backlog: "Backlog | None") -> bool:
+    def allows(self, message: Message, backlog: Backlog | None) -> bool:
         """Tell whether every quota lets a message join a backlog, or be retained if it is None."""
         for quota in self.hooks.quotas:  # noqa: SIM110 - A generator would allocate.
             if not quota(message, backlog):
                 return False
         return True
 
-    def reclaim_filters(self, asker: "Destination") -> bool:
+    def reclaim_filters(self, asker: Destination) -> bool:
         return any(reclaim(asker) for reclaim in self.hooks.filter_reclaimers)
 
-    def announce_interest(self, destination: "Destination", compiled: bytes) -> None:
+    def announce_interest(self, destination: Destination, compiled: bytes) -> None:
         for listener in self.hooks.on_interest:
             listener(destination, compiled)

@@ -4,28 +4,24 @@ An unchanged value never is. One published at QoS 0 waits in RAM for a few
 seconds, where a newer one replaces it.
 """
 
-from midge.compat import TYPE_CHECKING, const
+from midge.clock import Clock
+from midge.compat import const
 from midge.errors import StoreError
+from midge.limits import Limits
 from midge.message import Message
+from midge.monitor import Monitor
 from midge.store.records import read_message
-
-if TYPE_CHECKING:
-    from midge.clock import Clock
-    from midge.limits import Limits
-    from midge.monitor import Monitor
-    from midge.store.store import Store
+from midge.store.store import Store
 
 _MESSAGE_RAM_BYTES = const(128)  # beyond its topic and payload
 
 
-def ram_bytes(message: "Message") -> int:
+def ram_bytes(message: Message) -> int:
     return _MESSAGE_RAM_BYTES + len(message.topic) + len(message.properties) + message.size
 
 
 class Retainer:
-    def __init__(
-        self, store: "Store", clock: "Clock", limits: "Limits", monitor: "Monitor"
-    ) -> None:
+    def __init__(self, store: Store, clock: Clock, limits: Limits, monitor: Monitor) -> None:
         self._store = store
         self._clock = clock
         self._limits = limits
@@ -33,11 +29,11 @@ class Retainer:
         self.waiting: dict[bytes, Message] = {}
         self._waiting_bytes = 0
 
-    def get(self, topic: bytes) -> "Message | None":
+    def get(self, topic: bytes) -> Message | None:
         message = self.waiting.get(topic) or self._stored(topic)
         return message if message and message.size else None
 
-    def has_room(self, message: "Message") -> bool:
+    def has_room(self, message: Message) -> bool:
         """Make room for a value if need be. Copies of other nodes' values give way to our own."""
         store, most = self._store, self._limits.retained
         if not message.size:
@@ -54,7 +50,7 @@ class Retainer:
                 break
         return has_flash and store.retained.count < most
 
-    def is_news(self, message: "Message") -> bool:
+    def is_news(self, message: Message) -> bool:
         """Tell whether a message differs from what the store holds for its topic."""
         stored = self._stored(message.topic)
         if not stored:
@@ -68,7 +64,7 @@ class Retainer:
             or stored.payload != message.payload
         )
 
-    def set_value(self, message: "Message", wait: bool) -> None:
+    def set_value(self, message: Message, wait: bool) -> None:
         """Replace the topic's waiting value, with this message or with nothing."""
         older = self.waiting.pop(message.topic, None)
         if older:
@@ -94,6 +90,6 @@ class Retainer:
             del self.waiting[topic]
         self._waiting_bytes = 0
 
-    def _stored(self, topic: bytes) -> "Message | None":
+    def _stored(self, topic: bytes) -> Message | None:
         record = self._store.retained.find(topic)[1]
         return read_message(record, self._clock) if record else None

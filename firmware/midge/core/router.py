@@ -4,25 +4,25 @@ A Guaranteed message is stored for every destination that cannot take it now.
 admission.py says what happens where there is no room for it.
 """
 
+from midge.clock import Clock
 from midge.compat import TYPE_CHECKING, const
 from midge.core.admission import Admission
-from midge.core.destination import KEEP, NOW, name_of
+from midge.core.destination import KEEP, NOW, Destination, name_of
 from midge.core.losses import Losses
 from midge.core.registry import Registry
 from midge.core.retainer import Retainer
 from midge.errors import SHORTAGES, StoreError
+from midge.limits import Limits
 from midge.memory import Memory
+from midge.message import Message
+from midge.monitor import Monitor
+from midge.store.backlog import Backlog
+from midge.store.store import Store
 
 if TYPE_CHECKING:
     from typing import TypeAlias
 
-    from midge.clock import Clock
-    from midge.core.destination import Destination
-    from midge.limits import Limits
-    from midge.message import Message
-    from midge.monitor import Monitor
-    from midge.store.backlog import Backlog
-    from midge.store.store import Receipt, Store
+    from midge.store.store import Receipt
 
     # Those who get a message, each with the options for its delivery.
     Takers: TypeAlias = list[tuple[Destination, int]]
@@ -41,7 +41,7 @@ SKIPPED = const(0x197)  # A full backlog has missed it. MQTT 5 clients get the l
 
 class Router(Registry):
     def __init__(
-        self, name: str, store: "Store", clock: "Clock", limits: "Limits", monitor: "Monitor"
+        self, name: str, store: Store, clock: Clock, limits: Limits, monitor: Monitor
     ) -> None:
         super().__init__(store, clock, limits, monitor)
         self.memory = Memory()
@@ -56,7 +56,7 @@ class Router(Registry):
 
     def route(
         self,
-        message: "Message",
+        message: Message,
         origin: object = None,
         whole: bool = False,
         receipt: "Receipt | None" = None,
@@ -86,7 +86,7 @@ class Router(Registry):
             self._announce(message, origin, stored)
         return FULL if self.refusal else reason
 
-    def trim(self, backlog: "Backlog") -> None:
+    def trim(self, backlog: Backlog) -> None:
         """Bring a backlog within its quota, as far as it has messages that may be dropped."""
         while backlog.count > 1 and (
             backlog.size > backlog.quota or backlog.count > backlog.count_max > 0
@@ -94,16 +94,14 @@ class Router(Registry):
             if not self.store.shed(backlog):
                 break
 
-    def _intercept(
-        self, message: "Message", origin: object, receipt: "Receipt | None"
-    ) -> "int | None":
+    def _intercept(self, message: Message, origin: object, receipt: "Receipt | None") -> int | None:
         """Return a reason code if the owner of the topic's $ prefix has dealt with the message."""
         reason = self.hooks.prefixes.within(message.topic).intercept(message, origin)
         if receipt and reason == ACCEPTED:
             receipt[0].set_marks(receipt[1])
         return reason
 
-    def _plan(self, message: "Message", origin: object, count: int) -> "tuple[Takers, Keepers]":
+    def _plan(self, message: Message, origin: object, count: int) -> "tuple[Takers, Keepers]":
         """Sort the trie's hits into those who take the message now, later, or not at all."""
         if self.admission.missed:
             self.admission.missed.clear()
@@ -139,7 +137,7 @@ class Router(Registry):
 
     def _keep(
         self,
-        message: "Message",
+        message: Message,
         origin: object,
         is_taken: bool,
         stored: "Keepers",
@@ -162,7 +160,7 @@ class Router(Registry):
         self._is_retaining = retain
         return reason
 
-    def _announce(self, message: "Message", origin: object, stored: "Keepers") -> None:
+    def _announce(self, message: Message, origin: object, stored: "Keepers") -> None:
         """This may need heap, so it comes last: after a receipt nobody sends the message again."""
         listeners = self.hooks.on_retain if self._is_retaining else ()
         for backlog in stored:
@@ -171,7 +169,7 @@ class Router(Registry):
         for listener in listeners:
             listener(message, origin)
 
-    def _plan_retaining(self, message: "Message", origin: object, stored: "Keepers") -> bool:
+    def _plan_retaining(self, message: Message, origin: object, stored: "Keepers") -> bool:
         """Tell whether a message becomes its topic's value. A deletion goes to every neighbour."""
         for neighbour in () if message.size else self.neighbours:  # Any of them may have a copy.
             options = neighbour is not origin and neighbour.tombstone(message)
@@ -194,7 +192,7 @@ class Router(Registry):
             self.admission.miss(None, message.qos, "retained_limit")
         return False
 
-    def _deliver(self, message: "Message", now: "Takers") -> None:
+    def _deliver(self, message: Message, now: "Takers") -> None:
         is_lost = False
         for destination, options in now:
             try:
@@ -205,7 +203,7 @@ class Router(Registry):
             raise MemoryError
 
     def _account_for_missed(
-        self, message: "Message", origin: object, reason: int, receipt: "Receipt | None"
+        self, message: Message, origin: object, reason: int, receipt: "Receipt | None"
     ) -> int:
         self.refusal = self.admission.refusal(message, origin, reason == ACCEPTED)
         if self.refusal or not self.admission.record(message, origin):
@@ -216,11 +214,7 @@ class Router(Registry):
         return SKIPPED
 
     def _store(
-        self,
-        message: "Message",
-        stored: "Keepers",
-        retain: bool,
-        receipt: "Receipt | None",
+        self, message: Message, stored: "Keepers", retain: bool, receipt: "Receipt | None"
     ) -> None:
         kept = retain and self.retainer.is_news(message)
         if stored or (kept and (message.qos or message.first_chunk)):
@@ -231,9 +225,7 @@ class Router(Registry):
         if receipt and receipt[0].marks is not receipt[1]:
             receipt[0].set_marks(receipt[1])
 
-    def _fail(
-        self, message: "Message", origin: object, stored: "Keepers", error: StoreError
-    ) -> None:
+    def _fail(self, message: Message, origin: object, stored: "Keepers", error: StoreError) -> None:
         """Refuse or drop a message because the flash is failing."""
         if message.qos:
             self.refusal = str(error)
@@ -243,6 +235,6 @@ class Router(Registry):
         outcome = "refused" if message.qos else "dropped"
         self.monitor.blame(outcome + "/store_full", name_of(origin), message.topic)
 
-    def _on_shed(self, backlog: "Backlog", was_guaranteed: bool) -> None:
+    def _on_shed(self, backlog: Backlog, was_guaranteed: bool) -> None:
         if not (backlog.expendable or backlog.count_max):  # Those keep only the newest on purpose.
             self.losses.note(backlog.kind, backlog.name, 1, was_guaranteed)

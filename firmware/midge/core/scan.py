@@ -2,15 +2,11 @@
 
 from binascii import crc32
 
-from midge.compat import TYPE_CHECKING, const
+from midge.compat import Iterator, const
+from midge.core.router import Router
+from midge.message import Message
 from midge.store.records import read_message, topic_of
 from midge.topics.filters import is_exact, matches_at
-
-if TYPE_CHECKING:
-    from collections.abc import Iterator
-
-    from midge.core.router import Router
-    from midge.message import Message
 
 # So many wildcard filters are tried one by one. The router's trie finds the others, which need only
 # be recognised, by a checksum: after a power cut every client has a scan under way at once.
@@ -21,7 +17,7 @@ _FOUND = const(0x100)  # This is set beside a filter's options, which may be 0.
 class Scan:
     """One pass over the retained index serves all the filters added before it starts."""
 
-    def __init__(self, router: "Router") -> None:
+    def __init__(self, router: Router) -> None:
         self._router = router
         self._exact: dict[bytes, int] = {}
         self._few = b""  # for each filter: its options, itself, and FF
@@ -52,7 +48,7 @@ class Scan:
         """Return how many filters wait, counting those that have been unsubscribed since."""
         return len(self._exact) + self._few_count + len(self._many)
 
-    def run(self) -> "Iterator[tuple[Message | None, int]]":
+    def run(self) -> Iterator[tuple[Message | None, int]]:
         """Yield (message, options) for each record read; the message is None if it is no match."""
         router = self._router
         while self._exact:

@@ -5,19 +5,14 @@ backlog, behind the retained messages of a new subscription too, so that an old
 value never follows a newer one.
 """
 
-from midge.compat import TYPE_CHECKING, const
+from midge.compat import Any, Sequence, const
 from midge.core.destination import AS_PUBLISHED, DROP, KEEP, NOW, Destination
+from midge.core.router import Router
 from midge.core.scan import Scan
 from midge.message import Message
+from midge.store.backlog import Backlog
 from midge.store.records import read_message
 from midge.topics.filters import is_exact, is_exception
-
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-    from typing import Any
-
-    from midge.core.router import Router
-    from midge.store.backlog import Backlog
 
 # Direct messages that may wait on flash behind a scan or a large message; later ones are dropped.
 _SPILLED_MAX = const(256)
@@ -26,11 +21,11 @@ _SMALL_BYTES = const(256)  # Every connection has room for a message of this siz
 
 
 class Subscriber(Destination):
-    router: "Router"
+    router: Router
     online = True
     _spilled = 0
 
-    def __init__(self, router: "Router", backlog: "Backlog | None" = None) -> None:
+    def __init__(self, router: Router, backlog: Backlog | None = None) -> None:
         self.streaming = False  # It is busy with what it was sent, such as a large message.
         self.scans: Sequence[Scan] = ()  # One may be running, while a second gathers filters.
         super().__init__(router, backlog)  # From here on, the router may call work().

@@ -6,12 +6,11 @@ Route what the neighbour sends with the forwarder as its origin, so that it neve
 """
 
 from midge.compat import TYPE_CHECKING
+from midge.core.destination import Destination
+from midge.message import Message
 
 if TYPE_CHECKING:
     from typing import Protocol
-
-    from midge.core.destination import Destination
-    from midge.message import Message
 
     class NeighbourConnection(Protocol):
         merges: bool  # A wide filter is advertised in place of the narrower ones that it covers.

@@ -7,33 +7,29 @@ What a durable subscriber wants waits through any outage, and so do Direct
 messages on their way up. Everything else is forgotten with the connection.
 """
 
-from midge.compat import TYPE_CHECKING, const
-from midge.core.destination import DROP, KEEP, NOW
+from midge.compat import TYPE_CHECKING, Any, Sequence, const
+from midge.core.destination import DROP, KEEP, NOW, Destination
+from midge.core.node import Node
 from midge.core.subscriber import Subscriber
 from midge.errors import MidgeError, StoreError
 from midge.forward.interest import DIRECT, DURABLE, Interest, may_cross
 from midge.forward.stamp import PARENT, is_handed_back
+from midge.message import Message
 from midge.store.backlog import SKIP
 from midge.store.records import read_message
 from midge.topics.filters import EITHER, compile_filter, is_exception, matches
 
 if TYPE_CHECKING:
-    from collections.abc import Sequence
-    from typing import Any
-
-    from midge.core.destination import Destination
-    from midge.core.node import Node
     from midge.forward.connection import NeighbourConnection
     from midge.forward.state import StateTopics
     from midge.link.link import Link
-    from midge.message import Message
 
 LASTING = const(0x20)  # This option bit makes a message outlive the connection.
 GAP = b"$SYS/mesh/gap/"  # The last level names the node whose spool has missed messages.
 _RELEASES_MAX = const(256)  # A power cut may undo this many. A peer's marks make that harmless.
 
 
-def _tell_neighbours(destination: "Destination", compiled: bytes) -> None:
+def _tell_neighbours(destination: Destination, compiled: bytes) -> None:
     for other in destination.router.neighbours:
         if isinstance(other, Forwarder) and other.interest and other is not destination:
             other.interest.changed(compiled)
@@ -42,11 +38,11 @@ def _tell_neighbours(destination: "Destination", compiled: bytes) -> None:
 class Forwarder(Subscriber):
     online = False
     connection: "NeighbourConnection | None" = None
-    interest: "Interest | None" = None
+    interest: Interest | None = None
     link: "Link | None" = None  # Only a connection to another Midge node runs over a link.
     peer_name = b""
     # The neighbour sends what these filters match without being asked. None means unknown.
-    unasked: "Sequence[bytes] | None" = None
+    unasked: Sequence[bytes] | None = None
     has_sent_gap = False  # The spool has missed messages, and so perhaps retained values.
     gap_options = LASTING | 1
     _state: "StateTopics | None" = None
@@ -55,7 +51,7 @@ class Forwarder(Subscriber):
     _saves_direct = False  # pick() tells plan() this about the message that is being routed.
 
     def __init__(
-        self, node: "Node", kind: bytes, name: bytes, settings: "dict[str, Any] | None"
+        self, node: Node, kind: bytes, name: bytes, settings: dict[str, Any] | None
     ) -> None:
         """Claim or create a spool. It leads down if there are no settings, and otherwise up."""
         router = node.router
@@ -147,18 +143,18 @@ class Forwarder(Subscriber):
     def starve(self) -> bool:
         return True  # Only Direct messages go out unstored, and the connection closes itself.
 
-    def pick(self, message: "Message", options: int, origin: object) -> "Destination | None":
+    def pick(self, message: Message, options: int, origin: object) -> Destination | None:
         self._saves_direct = self.leads_up and options & LASTING > 0
         is_wanted = origin is not self and (self.online or options & LASTING)
         if not (is_wanted and may_cross(message.topic)):
             return None
         return None if message.is_repair and self.offer_instead(message) else self
 
-    def offer_instead(self, repair: "Message") -> bool:
+    def offer_instead(self, repair: Message) -> bool:
         """Offer a repaired retained value in place of sending it, or return False."""
         return False
 
-    def plan(self, message: "Message", qos: int) -> int:
+    def plan(self, message: Message, qos: int) -> int:
         backlog = self.backlog
         if qos or (message.retain and not message.size):
             return KEEP
@@ -173,7 +169,7 @@ class Forwarder(Subscriber):
             return NOW
         return KEEP if self.online or self._saves_direct else DROP
 
-    def tombstone(self, message: "Message") -> int:
+    def tombstone(self, message: Message) -> int:
         self.deleted_at = self.router.store.last_seq() + 1
         return 0
 
@@ -187,7 +183,7 @@ class Forwarder(Subscriber):
         self.router.losses.note(backlog.kind, backlog.name, 1, is_guaranteed)
         self.router.losses.save()
 
-    def ask_for_retained(self, asker: "Destination", compiled: bytes) -> None:
+    def ask_for_retained(self, asker: Destination, compiled: bytes) -> None:
         if (
             self.connection
             and asker is not self
@@ -196,7 +192,7 @@ class Forwarder(Subscriber):
         ):
             self.connection.ask_again(asker, compiled)
 
-    def take_retained(self, message: "Message") -> None:
+    def take_retained(self, message: Message) -> None:
         """Decide whether a value from the neighbour gets a copy here."""
         retainer, interest = self.router.retainer, self.interest
         if interest and message.size and not retainer.get(message.topic):
@@ -225,7 +221,7 @@ class Forwarder(Subscriber):
     def has_room(self, qos: int) -> bool:
         return self.connection is not None and self.connection.has_room(qos)
 
-    def deliver(self, message: "Message", options: int) -> None:
+    def deliver(self, message: Message, options: int) -> None:
         assert self.connection
         self.connection.forward(message, False)
 
@@ -253,7 +249,7 @@ class Forwarder(Subscriber):
                     backlog.release(message.seq)
         return True
 
-    def _is_due(self, message: "Message", options: int) -> bool:
+    def _is_due(self, message: Message, options: int) -> bool:
         lasts = options & LASTING and (options & 3 or self.leads_up)
         if message.seq <= self._delivered_to:
             return False

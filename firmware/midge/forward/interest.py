@@ -7,20 +7,19 @@ one covers is withdrawn, but only once the wider one has been sent.
 A copy of one of the neighbour's retained values goes with the last filter that kept it fresh.
 """
 
-from midge.compat import TYPE_CHECKING, const
+from midge.compat import TYPE_CHECKING, Iterator, Sequence, const
+from midge.core.router import Router
 from midge.forward.stamp import came_from, is_from_upstream
 from midge.kernels import EXCEPTION, HIT, NEXT, PARENT, VALUE
+from midge.message import Message
 from midge.store.records import read_message
 from midge.topics.covers import covers
 from midge.topics.filters import is_exact, is_exception, matches
 
 if TYPE_CHECKING:
-    from collections.abc import Iterator, Sequence
     from typing import Protocol
 
-    from midge.core.router import Router
     from midge.forward.connection import NeighbourConnection
-    from midge.message import Message
 
     class Neighbour(Protocol):
         id: int
@@ -56,7 +55,7 @@ class Interest:
     """It lasts as long as one connection, and starts with a pass over all filters."""
 
     _must_prune = False
-    _pruning: "Iterator[memoryview] | None" = None
+    _pruning: Iterator[memoryview] | None = None
 
     def __init__(self, neighbour: "Neighbour", connection: "NeighbourConnection") -> None:
         self._neighbour, self._router, self._connection = neighbour, neighbour.router, connection
@@ -99,7 +98,7 @@ class Interest:
         self._steps = None
         return True
 
-    def keeps_fresh(self, message: "Message") -> bool:
+    def keeps_fresh(self, message: Message) -> bool:
         """Tell whether the neighbour will say when a retained value of its own side changes."""
         topic, unasked = message.topic, self._neighbour.unasked
         if unasked is None or any(matches(compiled, topic) for compiled in unasked):
@@ -132,7 +131,7 @@ class Interest:
             not is_exception(compiled) and may_cross(compiled) and self._connection.wants(compiled)
         )
 
-    def _run(self) -> "Iterator[None]":
+    def _run(self) -> Iterator[None]:
         wide = self._changes.pop(0) if self._changes else b""
         if wide:
             self._advertise(wide, False)
@@ -182,7 +181,7 @@ class Interest:
                 if may_be_known:
                     self._connection.advertise(compiled, 0)
 
-    def matching(self, compiled: bytes) -> "dict[bytes, int]":
+    def matching(self, compiled: bytes) -> dict[bytes, int]:
         """Return the levels of the filters that match this text. They include all that cover it."""
         trie, wanted = self._router.trie, {}
         tree, cells = trie.tree, trie.cells.words

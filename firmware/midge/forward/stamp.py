@@ -8,12 +8,10 @@ can claim another's messages. A message published on this node has no stamp.
 
 from struct import pack, unpack_from
 
-from midge.compat import ON_MICROPYTHON, TYPE_CHECKING, const
-
-if TYPE_CHECKING:
-    from midge.clock import Clock
-    from midge.core.node import Node
-    from midge.message import Message
+from midge.clock import Clock
+from midge.compat import ON_MICROPYTHON, const
+from midge.core.node import Node
+from midge.message import Message
 
 PARENT = b".."  # This stands for the parent in a route.
 UPSTREAM = b"@"  # This starts the name of an upstream broker.
@@ -30,12 +28,12 @@ def make(boot: int, uptime: int, date: int, seq: int, route: bytes) -> bytes:
     return pack(_STAMP, boot, uptime, date, seq & 0xFFFF, seq >> 16) + route
 
 
-def _unpack(stamp: bytes) -> "tuple[int, int, int, int, bytes]":
+def _unpack(stamp: bytes) -> tuple[int, int, int, int, bytes]:
     boot, uptime, date, low, high = unpack_from(_STAMP, stamp)
     return boot, uptime, date, high << 16 | low, stamp[_ROUTE_AT:]
 
 
-def read(message: "Message", clock: "Clock") -> "tuple[int, int, int, int, bytes]":
+def read(message: Message, clock: Clock) -> tuple[int, int, int, int, bytes]:
     """Return boot id, uptime, date (0 if unknown), sequence number and route."""
     if message.stamp:
         return _unpack(message.stamp)
@@ -44,15 +42,15 @@ def read(message: "Message", clock: "Clock") -> "tuple[int, int, int, int, bytes
     return clock.boot, clock.uptime, clock.date(), 0, b""
 
 
-def hops(message: "Message") -> "list[bytes]":
+def hops(message: Message) -> list[bytes]:
     return message.stamp[_ROUTE_AT:].split(b"/")
 
 
-def came_from(message: "Message", neighbour: bytes) -> bool:
+def came_from(message: Message, neighbour: bytes) -> bool:
     return hops(message)[0] == neighbour
 
 
-def cut_detour(message: "Message", name: bytes) -> bool:
+def cut_detour(message: Message, name: bytes) -> bool:
     """If a child's value has come back from the parent, give it its old route and say so."""
     detour = PARENT + b"/" + name + b"/"
     route = message.stamp[_ROUTE_AT:]
@@ -62,11 +60,11 @@ def cut_detour(message: "Message", name: bytes) -> bool:
     return is_detour
 
 
-def is_from_upstream(message: "Message") -> bool:
+def is_from_upstream(message: Message) -> bool:
     return hops(message)[-1].startswith(UPSTREAM)
 
 
-def is_handed_back(message: "Message") -> bool:
+def is_handed_back(message: Message) -> bool:
     """Tell whether a retained value went down the tree and came back up, and so may be old."""
     route = hops(message)
     return PARENT in route[route.count(PARENT) :]
@@ -77,7 +75,7 @@ if not ON_MICROPYTHON:  # Only a host spells stamps out, so a board is spared th
 
     from midge.clock import EPOCH
 
-    def describe(message: "Message", node: "Node") -> "list[tuple[str, str]]":
+    def describe(message: Message, node: Node) -> list[tuple[str, str]]:
         """Return a stamp as MQTT user properties. Only a Guaranteed message has a number."""
         boot, uptime, date, seq, route = read(message, node.clock)
         origin = route.decode() or node.name
@@ -97,7 +95,7 @@ class Coder:
         self._source = (-1, 0, 0, b"")  # Sender's boot id; origin's boot id, boot date and route.
         self._counts = (0, 0, 0)  # Sender's sequence number; origin's number and uptime.
 
-    def encode(self, message: "Message", clock: "Clock", qos: int, spooled: bool) -> bytes:
+    def encode(self, message: Message, clock: Clock, qos: int, spooled: bool) -> bytes:
         boot, uptime, date, seq, route = read(message, clock)
         last_hop, last_seq, last_uptime = self._counts
         hop_boot, hop = (message.boot, message.seq) if spooled else (clock.boot, last_hop)
@@ -111,7 +109,7 @@ class Coder:
         head = pack(_HOP, qos << 6, hop_boot, hop & 0xFFFF, hop >> 16)
         return head + make(boot, uptime, date, seq, route)
 
-    def decode(self, data: bytes, sender: bytes) -> "tuple[int, tuple[int, int], bytes]":
+    def decode(self, data: bytes, sender: bytes) -> tuple[int, tuple[int, int], bytes]:
         """Return the QoS, the sender's (boot id, sequence number), and the stamp to store."""
         if len(data) >= _HOP_BYTES + _ROUTE_AT:
             _, hop_boot, low, high = unpack_from(_HOP, data)

@@ -4,22 +4,20 @@ A cursor runs ahead of the spool's own and notes each such topic's last
 message. Nothing extra is stored, so it also works on what a restart finds.
 """
 
-from midge.compat import TYPE_CHECKING, const
+from midge.compat import const
+from midge.message import Message
+from midge.store.backlog import Backlog
 from midge.store.records import topic_of
+from midge.store.store import Store
 from midge.topics.filters import EITHER, compile_filter
 from midge.topics.trie import Trie
-
-if TYPE_CHECKING:
-    from midge.message import Message
-    from midge.store.backlog import Backlog
-    from midge.store.store import Store
 
 _TOPICS_MAX = const(64)  # Topics beyond this many send every value.
 _STRIDE = const(4)  # A step reads this many records, so that looking ahead outruns publishing.
 
 
 class StateTopics:
-    def __init__(self, store: "Store", backlog: "Backlog", texts: "list[str]") -> None:
+    def __init__(self, store: Store, backlog: Backlog, texts: list[str]) -> None:
         self._backlog, self._cursor = backlog, store.cursor(backlog.cursor.seq)
         self._newest: dict[bytes, int] = {}
         self._filters = Trie()
@@ -44,7 +42,7 @@ class StateTopics:
                     newest[key] = cursor.seq
         return True
 
-    def is_superseded(self, message: "Message") -> bool:
+    def is_superseded(self, message: Message) -> bool:
         last = 0
         for key in message.topic + b"\1", message.topic + b"\0":
             seq = self._newest.get(key, 0)

@@ -2,13 +2,11 @@
 
 import asyncio
 
-from midge.compat import ON_MICROPYTHON, TYPE_CHECKING, const
+from midge.compat import ON_MICROPYTHON, TYPE_CHECKING, Any, Callable, Iterator, const
+from midge.io.loop import Loop
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator
-    from typing import Any, TypeAlias
-
-    from midge.io.loop import Loop
+    from typing import TypeAlias
 
     Action: TypeAlias = Callable[[], object]
 
@@ -19,7 +17,7 @@ _WRITE = const(4)
 class Alarm:
     """Rings when any stream that the loop watches is ready."""
 
-    def __init__(self, loop: "Loop") -> None:
+    def __init__(self, loop: Loop) -> None:
         self._loop = loop
         self._event = asyncio.Event()
         self.ring = self._event.set
@@ -60,19 +58,19 @@ class Alarm:
 
 if ON_MICROPYTHON:
 
-    def _ring_when_ready(stream: object, direction: int, ring: "Action") -> "Iterator[None]":
+    def _ring_when_ready(stream: object, direction: int, ring: "Action") -> Iterator[None]:
         queue = getattr(asyncio, "core")._io_queue  # noqa: B009 - It is private, and in no stub.
         while True:
             yield queue.queue_read(stream) if direction == _READ else queue.queue_write(stream)
             ring()
 
-    def _listen(stream: "Any", direction: int, ring: "Action") -> "Action":
+    def _listen(stream: Any, direction: int, ring: "Action") -> "Action":
         watcher: Any = _ring_when_ready(stream, direction, ring)
         return asyncio.create_task(watcher).cancel
 
 else:
 
-    def _listen(stream: "Any", direction: int, ring: "Action") -> "Action":
+    def _listen(stream: Any, direction: int, ring: "Action") -> "Action":
         loop = asyncio.get_running_loop()
         if direction == _READ:
             loop.add_reader(stream, ring)

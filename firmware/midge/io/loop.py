@@ -1,21 +1,16 @@
 """Waits for sockets and serial ports, and calls the handlers of those that are ready."""
 
-from midge.compat import ON_MICROPYTHON, TYPE_CHECKING
+from midge.clock import Clock
+from midge.compat import ON_MICROPYTHON, Any, Callable
 
 if ON_MICROPYTHON:
     from select import poll
 else:
     from midge.io.cpython import Poll as poll  # type: ignore[assignment]
 
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any
-
-    from midge.clock import Clock
-
 
 class Loop:
-    def __init__(self, clock: "Clock") -> None:
+    def __init__(self, clock: Clock) -> None:
         self._clock = clock
         self._poll: Any = poll()
         self.watched: dict[object, tuple[Callable[[int], object], int]] = {}
@@ -23,7 +18,7 @@ class Loop:
         self._ready: list[Any] = []  # Streams alternate with events, and every stream has room.
         self._ready_end = 0
 
-    def watch(self, stream: object, on_ready: "Callable[[int], object]", events: int = 1) -> None:
+    def watch(self, stream: object, on_ready: Callable[[int], object], events: int = 1) -> None:
         """Call on_ready(events) whenever stream can be read (1), written (4) or has failed."""
         if len(self._ready) <= 2 * len(self.watched):
             self._ready += None, 0

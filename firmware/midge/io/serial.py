@@ -3,14 +3,14 @@
 import select
 import sys
 
-from midge.compat import TYPE_CHECKING, const
+from midge.compat import TYPE_CHECKING, Any, const
+from midge.core.node import Node
+from midge.io.loop import Loop
 from midge.link.serial import SerialLink
 
 if TYPE_CHECKING:
-    from typing import Any, TypeAlias, TypedDict
+    from typing import TypeAlias, TypedDict
 
-    from midge.core.node import Node
-    from midge.io.loop import Loop
     from midge.link.link import Attach
 
     Stream: TypeAlias = Any  # The stubs of a console, a UART and a file have no type in common.
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
         id: int  # A UART's number and pins.
         tx: int
         rx: int
-        device: "str | int"  # A terminal's path or descriptor.
+        device: str | int  # A terminal's path or descriptor.
 
 
 _READ = const(1)
@@ -31,7 +31,7 @@ _TURN_BYTES = const(256)
 _WRITE_WAIT_MS = const(20)  # A frame is dropped if a USB host takes longer over the one before.
 
 
-def open_links(node: "Node", loop: "Loop", settings: "Settings", attach: "Attach") -> None:
+def open_links(node: Node, loop: Loop, settings: "Settings", attach: "Attach") -> None:
     if settings["type"] == "console":
         return attach(SerialCarrier(node, loop, settings, sys.stdin.buffer, sys.stdout.buffer).link)
     from machine import UART, Pin  # The unix port has no UART.
@@ -44,7 +44,7 @@ def open_links(node: "Node", loop: "Loop", settings: "Settings", attach: "Attach
 
 class SerialCarrier:
     def __init__(
-        self, node: "Node", loop: "Loop", settings: "Settings", source: "Stream", sink: "Stream"
+        self, node: Node, loop: Loop, settings: "Settings", source: "Stream", sink: "Stream"
     ) -> None:
         self._loop, self._clock = loop, node.clock
         self._source, self._sink = source, sink

@@ -4,22 +4,18 @@ import errno
 import socket
 import sys
 
-from midge.compat import ON_MICROPYTHON, TYPE_CHECKING, const, ticks_diff
+from midge.compat import ON_MICROPYTHON, TYPE_CHECKING, Any, Buffer, Callable, const, ticks_diff
 from midge.errors import MidgeError
+from midge.io.loop import Loop
+from midge.mqtt.server import Server
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any
-
-    from midge.compat import Buffer
-    from midge.io.cpython import Socket as Connected  # It has the methods of MicroPython's.
-    from midge.io.loop import Loop
+    from midge.io.cpython import Socket as Connected
     from midge.mqtt.outbox import Stream
-    from midge.mqtt.server import Server
     from midge.settings import Table
 
 if ON_MICROPYTHON:
-    Socket: "Any" = socket.socket
+    Socket: Any = socket.socket
 else:
     from midge.io.cpython import Socket
 
@@ -61,7 +57,7 @@ class TcpStream:
         self._client = listener.server.accept(self, listener.settings)
         self._loop.watch(sock, self._on_ready)
 
-    def write(self, buffer: "Buffer", count: int) -> "int | None":
+    def write(self, buffer: Buffer, count: int) -> int | None:
         sent: int | None = self._output.write(buffer, count)
         if sent != count:
             self._loop.watch(self._socket, self._on_ready, _READ | _WRITE)
@@ -87,7 +83,7 @@ class TcpStream:
             elif count == 0 or not events & _READ:
                 self._client.close()
 
-    def _read(self, partial: bytes) -> "int | None":
+    def _read(self, partial: bytes) -> int | None:
         """Return the count of bytes: 0 if the peer has gone, and None if there are none yet."""
         try:
             return self._socket.readinto(self._inbox[len(partial) :] if partial else self._inbox)
@@ -101,7 +97,7 @@ class Listener:
     _lingering_output: "Stream | None" = None
     _lingers_to = _accepted_at = 0  # The first is an uptime, and the second a time in ticks.
 
-    def __init__(self, loop: "Loop", server: "Server", settings: "Table") -> None:
+    def __init__(self, loop: Loop, server: Server, settings: "Table") -> None:
         self.loop = loop
         self.server = server
         server.node.hooks.chores.append(self._drain)

@@ -4,22 +4,22 @@ import select
 import termios  # type: ignore[import-not-found, unused-ignore]  # No board has it.
 
 from midge.compat import TYPE_CHECKING
+from midge.core.node import Node
+from midge.io.loop import Loop
 from midge.io.serial import SerialCarrier
 
 if TYPE_CHECKING:
     from typing import BinaryIO
 
-    from midge.core.node import Node
-    from midge.io.loop import Loop
     from midge.io.serial import Settings
     from midge.link.link import Attach
 
 
-def open_links(node: "Node", loop: "Loop", settings: "Settings", attach: "Attach") -> None:
+def open_links(node: Node, loop: Loop, settings: "Settings", attach: "Attach") -> None:
     attach(Terminal(node, loop, settings).link)
 
 
-def _open_raw(path: "str | int") -> "BinaryIO":
+def _open_raw(path: str | int) -> "BinaryIO":
     device = open(path, "r+b")
     try:
         termios.setraw(device.fileno())  # type: ignore[attr-defined]
@@ -30,7 +30,7 @@ def _open_raw(path: "str | int") -> "BinaryIO":
 
 
 class Terminal(SerialCarrier):
-    def __init__(self, node: "Node", loop: "Loop", settings: "Settings") -> None:
+    def __init__(self, node: Node, loop: Loop, settings: "Settings") -> None:
         self._path, self._is_new = settings["device"], True
         device = _open_raw(self._path)
         super().__init__(node, loop, settings, device, device)

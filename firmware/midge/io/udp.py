@@ -2,16 +2,16 @@
 
 import socket
 
-from midge.compat import TYPE_CHECKING, const
+from midge.compat import TYPE_CHECKING, Any, Callable, const
+from midge.core.node import Node
+from midge.io.loop import Loop
+from midge.link.link import Link
 from midge.link.sealed import FRAME_BYTES
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any, TypedDict
+    from typing import TypedDict
 
-    from midge.core.node import Node
-    from midge.io.loop import Loop
-    from midge.link.link import Attach, Link
+    from midge.link.link import Attach
     from midge.link.switchboard import Address
 
     class Settings(TypedDict, total=False):
@@ -29,7 +29,7 @@ _LOOK_UP_SECONDS = const(30)  # Looking up a silent parent's name blocks, so it 
 _COMPLAINT_SECONDS = const(60)
 
 
-def open_links(node: "Node", loop: "Loop", settings: "Settings", attach: "Attach") -> None:
+def open_links(node: Node, loop: Loop, settings: "Settings", attach: "Attach") -> None:
     (_listen if "keys" in settings else _call)(node, loop, settings, attach)
 
 
@@ -41,7 +41,7 @@ class _Socket:
     frame_bytes = FRAME_BYTES
     receive: "Callable[[bytes, Address, int], object]"
 
-    def __init__(self, node: "Node", loop: "Loop", attach: "Attach", address: "Address") -> None:
+    def __init__(self, node: Node, loop: Loop, attach: "Attach", address: "Address") -> None:
         self._node, self._attach = node, attach
         self._links: list[Link] = []
         self._socket: Any = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
@@ -51,7 +51,7 @@ class _Socket:
             self._socket.bind(address)
         loop.watch(self._socket, self._read)
 
-    def carry(self, link: "Link") -> None:
+    def carry(self, link: Link) -> None:
         link.delivers_at_once = False
         self._links.append(link)
         self._attach(link)
@@ -81,7 +81,7 @@ class _Socket:
             link.deliver()
 
 
-def _call(node: "Node", loop: "Loop", settings: "Settings", attach: "Attach") -> None:
+def _call(node: Node, loop: Loop, settings: "Settings", attach: "Attach") -> None:
     """Be the child. The parent's name is looked up again while it is silent."""
     from midge.link.caller import Caller
 
@@ -111,7 +111,7 @@ def _call(node: "Node", loop: "Loop", settings: "Settings", attach: "Attach") ->
     sock.carry(link)
 
 
-def _listen(node: "Node", loop: "Loop", settings: "Settings", attach: "Attach") -> None:
+def _listen(node: Node, loop: Loop, settings: "Settings", attach: "Attach") -> None:
     """Be the parent of every child that has a key."""
     from midge.link.switchboard import Switchboard
 

@@ -1,6 +1,6 @@
 """The child's end of a UDP link. It asks for new keys whenever the parent is silent."""
 
-from midge.compat import TYPE_CHECKING, const, ticks_diff
+from midge.compat import Callable, const, ticks_diff
 from midge.link.sealed import (
     CHALLENGE,
     FRAME_BYTES,
@@ -12,9 +12,6 @@ from midge.link.sealed import (
     sign,
 )
 
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
 _SILENCE_MS = const(1100)  # In this time, two of the link's probes have gone unanswered.
 _KNOCK_MS = const(300)
 
@@ -24,7 +21,7 @@ class Caller(SealedLink):
         self,
         name: bytes,
         key: str,
-        send: "Callable[[bytes], None]",
+        send: Callable[[bytes], None],
         frames: int = 4,
         frame_bytes: int = FRAME_BYTES,
     ) -> None:

@@ -11,13 +11,10 @@ import os
 import struct
 from binascii import crc32
 
-from midge.compat import TYPE_CHECKING, const, ticks_diff
+from midge.compat import TYPE_CHECKING, Buffer, Callable, const, ticks_diff
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
     from typing import Protocol, TypeAlias
-
-    from midge.compat import Buffer
 
     Attach: TypeAlias = Callable[["Link"], None]  # A carrier hands each of its links to one.
 
@@ -66,7 +63,7 @@ class Channel:
         self.number = number
         self.sink = sink  # It is None once this end has closed the channel.
 
-    def write(self, buffer: "Buffer", count: int) -> int:
+    def write(self, buffer: Buffer, count: int) -> int:
         """Take what fits. After a short count, sink.writable() says when there is room."""
         return self.link.enqueue(self, memoryview(buffer)[:count]) if self.sink else count
 
@@ -80,7 +77,7 @@ class Channel:
 class Link:
     """One end of a link, which takes at most `frames` frames of `frame_bytes` at a time."""
 
-    name: "bytes | None" = None  # The far end has this name, if the carrier has proved it.
+    name: bytes | None = None  # The far end has this name, if the carrier has proved it.
     trusted = False  # A cable is trusted, as it offers the REPL anyway.
     slack_ms = 5  # A resend waits this much longer than the measured round trip.
     on_up: "Callable[[Link], None] | None" = None
@@ -90,7 +87,7 @@ class Link:
     must_reset = False  # A channel may have missed bytes, or a reset was cut short.
     frames_sent = frames_resent = frames_damaged = resets = 0
 
-    def __init__(self, send: "Callable[[bytes], None]", frame_bytes: int, frames: int) -> None:
+    def __init__(self, send: Callable[[bytes], None], frame_bytes: int, frames: int) -> None:
         self._send = send
         self._offer = (frame_bytes, frames)
         self._nonce = int.from_bytes(os.urandom(3), "big") << 2 | 1
@@ -117,7 +114,7 @@ class Link:
         self.round_trip_ms = self._jitter_ms = 0
         self.must_reset = False
 
-    def open(self, sink: "Sink | None", number: int = 0) -> "Channel | None":
+    def open(self, sink: "Sink | None", number: int = 0) -> Channel | None:
         """Open a channel, by default a client's. Only the parent end opens channels."""
         for free in (number,) if number else range(_FIRST_CLIENT, _LAST_CLIENT + 1):
             if self.up and free not in self._channels:
@@ -342,5 +339,5 @@ class Link:
         self._send(frame + _checksum(frame, self._nonce + 2 * self._theirs))
 
 
-def _checksum(data: "Buffer", seed: int) -> bytes:
+def _checksum(data: Buffer, seed: int) -> bytes:
     return struct.pack("<I", crc32(data, seed))

@@ -8,12 +8,9 @@ caller.py and switchboard.py are the two halves of the exchange of nonces.
 import os
 import struct
 
-from midge.compat import TYPE_CHECKING, const
+from midge.compat import Callable, const
 from midge.link.crypto import Hmac, cbc, hkdf, same
 from midge.link.link import Link
-
-if TYPE_CHECKING:
-    from collections.abc import Callable
 
 KNOCK = 0xC1  # It has the child's nonce, the parent's nonce or zeros, the child's name and a tag.
 CHALLENGE = 0xC2  # It has the child's nonce, the parent's nonce and a tag.
@@ -44,7 +41,7 @@ class SealedLink(Link):
         self,
         name: bytes,
         key: str,
-        send: "Callable[[bytes], None]",
+        send: Callable[[bytes], None],
         frames: int,
         frame_bytes: int = FRAME_BYTES,
     ) -> None:
@@ -77,7 +74,7 @@ class SealedLink(Link):
             header = self.session + struct.pack("<I", self._counter) + iv
             self.send_datagram(sign(mac, header + ciphertext))
 
-    def unseal(self, datagram: bytes) -> "bytes | None":
+    def unseal(self, datagram: bytes) -> bytes | None:
         """Return the frame in a datagram that is authentic and was not seen before."""
         size = len(datagram) - _CIPHERTEXT_AT - TAG_BYTES
         if self.session and 0 < size <= FRAME_BYTES + _BLOCK and not size % _BLOCK:

@@ -5,11 +5,8 @@ clears a REPL's line. So Ctrl-C and mpremote keep working, and no payload can
 run as code. Whatever arrives between frames is the console's text.
 """
 
-from midge.compat import TYPE_CHECKING, const
+from midge.compat import Callable, const
 from midge.link.link import Link
-
-if TYPE_CHECKING:
-    from collections.abc import Callable
 
 _START = const(b"\x1e")
 _END = const(b"\x15")
@@ -35,9 +32,9 @@ class SerialLink(Link):
 
     def __init__(
         self,
-        write: "Callable[[bytes], object]",
+        write: Callable[[bytes], object],
         baud: int = 115200,
-        on_text: "Callable[[bytes], None] | None" = None,
+        on_text: Callable[[bytes], None] | None = None,
         ring: int = 0,
         frame_bytes: int = _FRAME_BYTES,
     ) -> None:
@@ -55,7 +52,7 @@ class SerialLink(Link):
             frame = frame.replace(plain, escaped)
         self._write(_START + frame + _END)
 
-    def feed(self, data: "bytes | memoryview", now: int) -> None:
+    def feed(self, data: bytes | memoryview, now: int) -> None:
         """Take bytes from the line, in pieces of any size."""
         pieces = (self._partial + data).split(_END)
         rest = pieces.pop()

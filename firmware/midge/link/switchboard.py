@@ -5,12 +5,11 @@ answer and leaves nothing behind. A replayed datagram neither disturbs a
 session nor moves it to another address.
 """
 
-from midge.compat import TYPE_CHECKING, const
+from midge.compat import TYPE_CHECKING, Any, Callable, const
 from midge.link.sealed import CHALLENGE, KNOCK, NONCE_BYTES, TAG_BYTES, SealedLink, is_signed, sign
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any, TypeAlias
+    from typing import TypeAlias
 
     Address: TypeAlias = Any  # Each network stack has its own form, which is only handed back.
 
@@ -40,9 +39,9 @@ class Switchboard:
 
     def __init__(
         self,
-        keys: "dict[str, str]",
+        keys: dict[str, str],
         sendto: "Callable[[bytes, Address], object]",
-        attach: "Callable[[SealedLink], None]",
+        attach: Callable[[SealedLink], None],
         on_refused: "Callable[[bytes, Address], None]",
         frames: int = 8,
     ) -> None:

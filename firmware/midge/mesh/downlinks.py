@@ -1,19 +1,14 @@
 """A parent's half of the hello, and a spool for each child that has ever joined."""
 
 from midge.clock import random_id
-from midge.compat import TYPE_CHECKING, const
+from midge.compat import Any, Callable, const
 from midge.core.kinds import DOWNLINK
+from midge.core.node import Node
 from midge.errors import MidgeError
+from midge.link.link import Link
 from midge.mesh.peer import CHANNEL, VERSION, Peer
 from midge.mesh.spool import PeerSpool
 from midge.message import Message
-
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any
-
-    from midge.core.node import Node
-    from midge.link.link import Link
 
 PRESENCE = b"$SYS/mesh/presence/"
 _DEPTH_MAX = const(8)  # A node has at most this many ancestors.
@@ -23,9 +18,9 @@ _NEWS_SECONDS = const(600)  # A board's crystal drifts by less than 0.1 s in thi
 
 
 class Downlinks:
-    on_change: "Callable[[bytes, bool], object] | None" = None  # It gets a name and its presence.
+    on_change: Callable[[bytes, bool], object] | None = None  # It gets a name and its presence.
 
-    def __init__(self, node: "Node") -> None:
+    def __init__(self, node: Node) -> None:
         self._node = node
         names = [backlog.name for backlog in node.backlogs(DOWNLINK)]
         self.children = {name: PeerSpool(node, DOWNLINK, name, None) for name in names}
@@ -38,7 +33,7 @@ class Downlinks:
         for name in names:  # This waits until the spools that lead up have been claimed.
             node.agenda.later(self._announce, name)
 
-    def attach(self, link: "Link") -> None:
+    def attach(self, link: Link) -> None:
         self._peers[link] = None
         link.on_up = self._greet
         self._node.hooks.services.append(link)
@@ -51,7 +46,7 @@ class Downlinks:
         del self.children[name]
         self._node.router.route(Message(PRESENCE + name, b"", 1, True))
 
-    def set_path(self, path: "list[int]") -> None:
+    def set_path(self, path: list[int]) -> None:
         self._path = path
         clock = self._node.clock
         news = path, clock.boot_date, clock.uptime // _NEWS_SECONDS
@@ -60,7 +55,7 @@ class Downlinks:
                 self._tell_news(peer)
             self._told = news
 
-    def on_control(self, peer: Peer, kind: str, fields: "list[Any]") -> None:
+    def on_control(self, peer: Peer, kind: str, fields: list[Any]) -> None:
         if kind == "join" and not peer.started:
             self._join(peer, b"" + fields[0], fields[1] + 0, fields[2:])
         elif kind == "drained":
@@ -68,7 +63,7 @@ class Downlinks:
         else:
             raise ValueError
 
-    def _join(self, peer: Peer, name: bytes, boot: int, fields: "list[Any]") -> None:
+    def _join(self, peer: Peer, name: bytes, boot: int, fields: list[Any]) -> None:
         node = self._node
         try:
             self._check(peer.link, name, boot)
@@ -103,7 +98,7 @@ class Downlinks:
             self._announce(peer.forwarder.hop)
         self._boots.pop(peer, 0)
 
-    def _check(self, link: "Link", name: bytes, boot: int) -> None:
+    def _check(self, link: Link, name: bytes, boot: int) -> None:
         node = self._node
         peer = self.children[name].connection if name in self.children else None
         if name.strip(_NAME_CHARACTERS) or not name.strip(b".") or len(name) > _NAME_BYTES:
@@ -117,7 +112,7 @@ class Downlinks:
         if isinstance(peer, Peer) and peer.is_open and self._boots.get(peer) != boot:
             raise MidgeError("another board of that name is connected; rename one")
 
-    def _greet(self, link: "Link") -> None:
+    def _greet(self, link: Link) -> None:
         try:
             channel = link.open(None, CHANNEL)
             if channel:

@@ -4,12 +4,10 @@ A child says "fetch" after its filters. Its parent first does the same, and answ
 "fetched" after the last value. The first $get on a node or below it loads this module.
 """
 
-from midge.compat import TYPE_CHECKING, const
+from midge.compat import TYPE_CHECKING, Iterator, const
+from midge.core.node import Node
 
 if TYPE_CHECKING:
-    from collections.abc import Iterator
-
-    from midge.core.node import Node
     from midge.mesh.reconciler import Reconciler
 
 _UPSTREAM_SECONDS = const(2)  # MQTT has no end marker, so an upstream broker gets this long.
@@ -19,7 +17,7 @@ _IDLE_MS = const(1000)
 class Task:
     """A service that resumes a generator after every turn, until it ends."""
 
-    def __init__(self, node: "Node", steps: "Iterator[None]") -> None:
+    def __init__(self, node: Node, steps: Iterator[None]) -> None:
         self._node, self._steps = node, steps
         node.hooks.services.append(self)
 
@@ -30,7 +28,7 @@ class Task:
         return 0
 
 
-def fetch(node: "Node") -> "Iterator[None]":
+def fetch(node: Node) -> Iterator[None]:
     """Yield until the values from above are here, or their link is down."""
     deadline = node.clock.uptime + _UPSTREAM_SECONDS
     for spool in [neighbour for neighbour in node.router.neighbours if neighbour.leads_up]:
@@ -47,7 +45,7 @@ def fetch(node: "Node") -> "Iterator[None]":
                 yield
 
 
-def on_control(node: "Node", reconciler: "Reconciler", kind: str, number: int) -> None:
+def on_control(node: Node, reconciler: "Reconciler", kind: str, number: int) -> None:
     if (kind == "fetched") != reconciler.forwarder.leads_up:
         raise ValueError
     if kind == "fetched":
@@ -58,7 +56,7 @@ def on_control(node: "Node", reconciler: "Reconciler", kind: str, number: int) -
         reconciler.fetch_asked = number
 
 
-def _answer(node: "Node", reconciler: "Reconciler") -> "Iterator[None]":
+def _answer(node: Node, reconciler: "Reconciler") -> Iterator[None]:
     forwarder, peer = reconciler.forwarder, reconciler.peer
     while reconciler.fetch_answered < reconciler.fetch_asked:
         number = reconciler.fetch_asked

@@ -6,14 +6,12 @@ carries more than is wanted, and never less. The next connection starts afresh.
 A bare # reaches no upstream broker, so it stands beside a child's filters, not in their place.
 """
 
-from midge.compat import TYPE_CHECKING, const
+from midge.compat import TYPE_CHECKING, Iterator, const
 from midge.forward.interest import is_anchored
 from midge.topics.covers import covers
 from midge.topics.vpn import is_inside, root_of
 
 if TYPE_CHECKING:
-    from collections.abc import Iterator
-
     from midge.forward.forwarder import Forwarder
     from midge.mesh.reconciler import Reconciler
 
@@ -21,7 +19,7 @@ _REST = b"\xfd"
 _EXTRA_MAX = const(4)  # Only this many filters use the reserve, which an administrator needs too.
 
 
-def _wider(compiled: bytes) -> "Iterator[bytes]":
+def _wider(compiled: bytes) -> Iterator[bytes]:
     """Yield ever wider filters that cover this one, within its VPN and its kind of $ topic."""
     levels = compiled.split(b"/")
     if is_inside(compiled):
@@ -92,7 +90,7 @@ class Overflow:
         self._extra += is_placed
         return is_placed
 
-    def _merge_the_commonest(self, level: int, equals: "list[bytes]") -> bool:
+    def _merge_the_commonest(self, level: int, equals: list[bytes]) -> bool:
         """Make room by widening the filters that share a first level with the most others."""
         counts: dict[bytes, int] = {}
         for compiled in equals:
@@ -102,7 +100,7 @@ class Overflow:
         count, wide = max([(count, wide) for wide, count in counts.items()] or [(0, b"")])
         return count > 1 and self._merge(wide, level, equals)
 
-    def _merge(self, wide: bytes, level: int, equals: "list[bytes]") -> bool:
+    def _merge(self, wide: bytes, level: int, equals: list[bytes]) -> bool:
         """Put a filter in the place of those that it covers, if there are any."""
         covered = [other for other in equals if covers(wide, other)]
         # The wide filter comes first, so that a power cut leaves no gap.

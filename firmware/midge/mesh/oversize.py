@@ -4,19 +4,15 @@ If a durable subscriber is owed the message, it moves to the queue `dead`, and t
 If there is no room there either, it is recorded as a gap.
 """
 
-from midge.compat import TYPE_CHECKING
 from midge.core.dead_letters import ADDRESS, add_dead_letter
 from midge.errors import StoreError
-from midge.forward.forwarder import LASTING
+from midge.forward.forwarder import LASTING, Forwarder
+from midge.message import Message
 from midge.topics.vpn import inward, name_in
-
-if TYPE_CHECKING:
-    from midge.forward.forwarder import Forwarder
-    from midge.message import Message
 
 
 def set_aside(
-    forwarder: "Forwarder", message: "Message", spooled: bool, is_repair: bool, topic_fits: bool
+    forwarder: Forwarder, message: Message, spooled: bool, is_repair: bool, topic_fits: bool
 ) -> bool:
     """Return False if the flash is failing, so that the message has to stay in the spool."""
     monitor, topic = forwarder.router.monitor, message.topic
@@ -39,6 +35,6 @@ def set_aside(
     return True
 
 
-def _keep_as_dead_letter(forwarder: "Forwarder", message: "Message") -> bool:
+def _keep_as_dead_letter(forwarder: Forwarder, message: Message) -> bool:
     address = inward(name_in(message.topic), ADDRESS)  # A VPN's message stays in that VPN.
     return add_dead_letter(forwarder.router, message, forwarder.peer_name, b"too_large", address)

@@ -13,32 +13,31 @@ A peer that runs out of heap closes, and the next one starts again from the mark
 from struct import pack
 
 from midge.cbor import dumps, loads
-from midge.compat import TYPE_CHECKING, const
+from midge.compat import TYPE_CHECKING, Any, const
+from midge.core.destination import Destination
+from midge.core.node import Node
 from midge.core.router import FULL
 from midge.forward.interest import DURABLE, may_cross
 from midge.forward.stamp import Coder
 from midge.kernels import check_text
+from midge.link.link import Link
 from midge.mesh.reconciler import Reconciler
+from midge.message import Message
 from midge.mqtt.connection import Connection
-from midge.mqtt.wire import MALFORMED, STAMP, ProtocolError, packet
+from midge.mqtt.wire import MALFORMED, STAMP, ProtocolError, Reader, packet
 from midge.topics.filters import check_topic
 
 if TYPE_CHECKING:
-    from typing import Any, Protocol
+    from typing import Protocol
 
-    from midge.core.destination import Destination
-    from midge.core.node import Node
-    from midge.link.link import Link
     from midge.mesh.overflow import Overflow
     from midge.mesh.spool import PeerSpool
-    from midge.message import Message
     from midge.mqtt.outbox import Stream
-    from midge.mqtt.wire import Reader
 
     class Owner(Protocol):
         """The parent's or the child's half of the hello."""
 
-        def on_control(self, peer: "Peer", kind: str, fields: "list[Any]") -> None: ...
+        def on_control(self, peer: "Peer", kind: str, fields: list[Any]) -> None: ...
         def on_closed(self, peer: "Peer") -> None: ...
 
 
@@ -71,17 +70,17 @@ class Peer(Connection):
     is_drained = False  # The child has handed over all that it had spooled when it joined.
     _refusing = _refused = _stuck = _has_rewound = False
     _overflow: "Overflow | None" = None
-    _unmentioned: "set[bytes] | None" = None  # The pass under way has yet to name these filters.
+    _unmentioned: set[bytes] | None = None  # The pass under way has yet to name these filters.
     _packet_id = 0
 
-    def __init__(self, node: "Node", link: "Link", stream: "Stream", owner: "Owner") -> None:
+    def __init__(self, node: Node, link: Link, stream: "Stream", owner: "Owner") -> None:
         super().__init__(node, stream)
         self.link = link
         self.outbox.is_expendable = False  # A dropped peer would come back, and get no further.
         self.packet_slack = node.limits.buffer_bytes
         self._owner = owner
 
-    def terms(self, forwarder: "PeerSpool", exports_all: bool) -> "list[Any]":
+    def terms(self, forwarder: "PeerSpool", exports_all: bool) -> list[Any]:
         """Return what the neighbour's start() needs to know."""
         limits = self.node.limits
         largest = min(limits.packet_bytes, self.node.store.size // 2)  # More may never find room.
@@ -89,7 +88,7 @@ class Peer(Connection):
         marks = forwarder.backlog.marks, forwarder.direct_mark
         return [bounds, limits.topic_aliases, marks, exports_all]
 
-    def start(self, forwarder: "PeerSpool", terms: "list[Any]", more: "list[Any]") -> None:
+    def start(self, forwarder: "PeerSpool", terms: list[Any], more: list[Any]) -> None:
         """Take the last fields of a join or a welcome. The first release sends no more."""
         bounds, aliases, marks, self._exports_all = terms
         unasked = [b"" + compiled for compiled in more[0]] if more else None
@@ -126,7 +125,7 @@ class Peer(Connection):
     def fits(self, topic: bytes) -> bool:
         return check_topic(topic, self._bounds[2], self._bounds[3])
 
-    def _carries(self, message: "Message") -> bool:
+    def _carries(self, message: Message) -> bool:
         """Tell whether a message is within the neighbour's limits."""
         head = _HEAD_BYTES + len(message.topic) + len(message.stamp) + len(message.properties)
         fits = message.size <= self._bounds[0] and head <= self._bounds[1]
@@ -162,10 +161,10 @@ class Peer(Connection):
     def mark_pass(self, done: bool) -> None:
         self.tell(_PASS, done)
 
-    def ask_again(self, asker: "Destination", compiled: bytes) -> None:
+    def ask_again(self, asker: Destination, compiled: bytes) -> None:
         self.reconciler.ask_again(asker.id, compiled)
 
-    def forward(self, message: "Message", spooled: bool, is_repair: bool = False) -> None:
+    def forward(self, message: Message, spooled: bool, is_repair: bool = False) -> None:
         try:
             if self.forwarder.interest and not spooled:
                 self.forwarder.interest.hurry()  # A reply may depend on a new filter.
@@ -181,7 +180,7 @@ class Peer(Connection):
         except MemoryError:  # The stamps and aliases of the two ends may differ now.
             self.starve()
 
-    def _publish(self, message: "Message", spooled: bool, is_repair: bool) -> None:
+    def _publish(self, message: Message, spooled: bool, is_repair: bool) -> None:
         topic = message.topic
         if topic.startswith(b"$SYS/node/") and not spooled:  # A report does not wait for room.
             outbox, limits = self.outbox, self.node.limits
@@ -202,7 +201,7 @@ class Peer(Connection):
 
     # The MQTT connection drives these methods.
 
-    def on_packet(self, first: int, reader: "Reader") -> None:
+    def on_packet(self, first: int, reader: Reader) -> None:
         try:
             if first == _CONTROL and not reader.more:
                 kind, *fields = loads(reader.buffer[reader.at : reader.end])
@@ -219,7 +218,7 @@ class Peer(Connection):
         except (ValueError, TypeError, LookupError):
             raise ProtocolError(MALFORMED) from None
 
-    def _on_control(self, kind: str, fields: "list[Any]") -> None:
+    def _on_control(self, kind: str, fields: list[Any]) -> None:
         if self.started and kind == "filter":
             self._on_filter(*fields)
         elif self.started and kind == _PASS:
@@ -263,16 +262,16 @@ class Peer(Connection):
             if not self._overflow.want(compiled, level):
                 self.close()
 
-    def apply_properties(self, message: "Message", properties: "dict[int, Any]") -> None:
+    def apply_properties(self, message: Message, properties: dict[int, Any]) -> None:
         super().apply_properties(message, properties)
         self._qos, self._mark, message.stamp = self._decoder.decode(
             properties[STAMP], self.forwarder.hop
         )
 
-    def may_store_chunks(self, message: "Message") -> bool:
+    def may_store_chunks(self, message: Message) -> bool:
         return self.node.router.admission.may_have_room(message, message.topic)
 
-    def on_publish(self, message: "Message", packet_id: int, duplicate: bool) -> None:
+    def on_publish(self, message: Message, packet_id: int, duplicate: bool) -> None:
         if not message.stamp:
             raise ProtocolError(MALFORMED)
         if not packet_id:
@@ -286,7 +285,7 @@ class Peer(Connection):
         else:
             self.send(pack(">BBH", _PUBACK, 2, packet_id), True)
 
-    def _route(self, message: "Message", spooled: bool) -> bool:
+    def _route(self, message: Message, spooled: bool) -> bool:
         """Return False if the message has to be sent again."""
         router, forwarder = self.node.router, self.forwarder
         message.qos = self._qos % _REPAIR if spooled else 0

@@ -14,7 +14,7 @@ passes what comes only to those who have asked.
 
 from binascii import crc32
 
-from midge.compat import TYPE_CHECKING, const
+from midge.compat import TYPE_CHECKING, Any, Iterator, Sequence, const
 from midge.forward.forwarder import Forwarder
 from midge.forward.stamp import PARENT, came_from, cut_detour, hops, is_handed_back
 from midge.message import Message
@@ -22,8 +22,7 @@ from midge.store.records import topic_of
 from midge.topics.filters import check_topic, is_exact
 
 if TYPE_CHECKING:
-    from collections.abc import Iterator, Sequence
-    from typing import Any, Protocol
+    from typing import Protocol
 
     from midge.forward.connection import NeighbourConnection
 
@@ -51,10 +50,10 @@ class Reconciler:
     has_sent_retained = False
     fetch_asked = fetch_answered = 0  # fetch.py numbers its requests.
     _offers_all = _asks_all = _awaits_answer = _has_deleted = _was_offered = False
-    _again: "bytes | None" = None  # This filter is to be asked for. An empty one asks for all.
-    _askers: "list[int] | None" = None  # None stands for everyone, as after an outage.
-    _scan: "Iterator[memoryview] | None" = None
-    _offered: "Sequence[Any] | None" = None  # This offer of the neighbour's awaits an answer.
+    _again: bytes | None = None  # This filter is to be asked for. An empty one asks for all.
+    _askers: list[int] | None = None  # None stands for everyone, as after an outage.
+    _scan: Iterator[memoryview] | None = None
+    _offered: Sequence[Any] | None = None  # This offer of the neighbour's awaits an answer.
 
     def __init__(self, forwarder: Forwarder, peer: "PeerConnection") -> None:
         self.forwarder, self.peer, self._router = forwarder, peer, forwarder.router
@@ -128,7 +127,7 @@ class Reconciler:
             self.offer(topic, True)
         return True
 
-    def on_control(self, kind: str, entries: "list[Any]", asks_all: bool = False) -> None:
+    def on_control(self, kind: str, entries: list[Any], asks_all: bool = False) -> None:
         limits = self._router.limits
         for entry in entries:
             topic = b"" + entry[0]
@@ -201,11 +200,11 @@ class Reconciler:
             return False
         return is_handed_back(message) or interest.keeps_fresh(message)
 
-    def _value(self, topic: bytes) -> "Message | None":
+    def _value(self, topic: bytes) -> Message | None:
         message = self._router.retainer.get(topic)
         return message.own() if message and not message.expired() else None
 
-    def _describe(self, topic: bytes) -> "tuple[int, int]":
+    def _describe(self, topic: bytes) -> tuple[int, int]:
         """Return a checksum of the topic's value, 0 for none, and whose the value is."""
         message, digest = self._value(topic), 0
         if not message:
@@ -249,7 +248,7 @@ class Reconciler:
             self._batch, self._asks_all, self._awaits_answer = [], False, True
         return True
 
-    def _answer(self, entries: "Sequence[Any]") -> None:
+    def _answer(self, entries: Sequence[Any]) -> None:
         asked = []
         for topic, theirs, their_source in entries:
             ours, our_source = self._describe(topic)

@@ -1,27 +1,25 @@
 """The forwarder of a parent or a child, which can also compare retained values with it."""
 
-from midge.compat import TYPE_CHECKING
+from midge.compat import TYPE_CHECKING, Sequence
 from midge.forward.forwarder import LASTING, Forwarder
 from midge.forward.stamp import came_from
+from midge.message import Message
 
 if TYPE_CHECKING:
-    from collections.abc import Sequence
-
     from midge.mesh.reconciler import Reconciler
-    from midge.message import Message
 
 
 class PeerSpool(Forwarder):
     """The backlog's settings are the neighbour's limits, and are empty until the two have met."""
 
     reconciler: "Reconciler | None" = None  # It lasts as long as the connection.
-    direct_mark: "Sequence[int]" = ()  # The backlog's marks cover only Guaranteed messages.
+    direct_mark: Sequence[int] = ()  # The backlog's marks cover only Guaranteed messages.
 
     def disconnect(self) -> None:
         self.reconciler = None
         super().disconnect()
 
-    def offer_instead(self, repair: "Message") -> bool:
+    def offer_instead(self, repair: Message) -> bool:
         if not (self.backlog.settings and (self.leads_up or came_from(repair, self.hop))):
             return False
         if self.reconciler:  # The neighbour may have a newer value.
@@ -29,6 +27,6 @@ class PeerSpool(Forwarder):
             self.wake()
         return True
 
-    def tombstone(self, message: "Message") -> int:
+    def tombstone(self, message: Message) -> int:
         super().tombstone(message)
         return LASTING | 1 if self.backlog.settings and not self.hides(message.topic) else 0

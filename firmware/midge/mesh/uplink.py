@@ -1,19 +1,18 @@
 """A child's half of the hello: one parent, over the first of its carriers that answers."""
 
 from midge.clock import EPOCH
-from midge.compat import TYPE_CHECKING, const
+from midge.compat import TYPE_CHECKING, Any, const
 from midge.core.kinds import UPLINK
+from midge.core.node import Node
+from midge.link.link import Channel, Link
 from midge.mesh.peer import CHANNEL, VERSION, Peer
 from midge.mesh.spool import PeerSpool
+from midge.mqtt.server import Server
 from midge.topics.filters import is_exception
 
 if TYPE_CHECKING:
-    from typing import Any
-
-    from midge.core.node import Node
-    from midge.link.link import Channel, Link, Sink
+    from midge.link.link import Sink
     from midge.mesh.downlinks import Downlinks
-    from midge.mqtt.server import Server
     from midge.settings import Settings
 
 _EXPORT_BYTES = const(200)  # A join has to fit the parent's buffer, so its filters are limited.
@@ -21,10 +20,10 @@ _EXPORT_BYTES = const(200)  # A join has to fit the parent's buffer, so its filt
 
 class Uplink:
     downlinks: "Downlinks | None" = None  # It passes on the path to the root, and the time.
-    _joining: "Peer | None" = None
+    _joining: Peer | None = None
     _complaint = ""
 
-    def __init__(self, node: "Node", server: "Server", settings: "Settings") -> None:
+    def __init__(self, node: Node, server: Server, settings: "Settings") -> None:
         self._node, self._server = node, server
         export = list(settings["uplink"].get("export", ["#"]))
         if settings.get("downlinks"):
@@ -34,12 +33,12 @@ class Uplink:
         self._waiting: list[Peer] = []  # Each of these has had the parent's hello.
         node.hooks.chores.append(self._each_second)
 
-    def attach(self, link: "Link") -> None:
+    def attach(self, link: Link) -> None:
         link.on_channel = self._on_channel
         self._links.append(link)
         self._node.hooks.services.append(link)
 
-    def on_control(self, peer: Peer, kind: str, fields: "list[Any]") -> None:
+    def on_control(self, peer: Peer, kind: str, fields: list[Any]) -> None:
         node = self._node
         if kind == "hello" and fields[0] != VERSION:
             self._give_up(peer, "it has link version %r; install the same Midge" % fields[0])
@@ -74,7 +73,7 @@ class Uplink:
             self._joining = None
             self._choose()
 
-    def _on_channel(self, channel: "Channel") -> "Sink":
+    def _on_channel(self, channel: Channel) -> "Sink":
         link = channel.link
         if channel.number == CHANNEL:
             return Peer(self._node, link, channel, self)

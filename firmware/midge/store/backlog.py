@@ -8,14 +8,9 @@ messages give way first, so they have a second position of their own.
 
 from struct import pack
 
-from midge.compat import TYPE_CHECKING, const
-from midge.store.log import Cursor
+from midge.compat import Sequence, const
+from midge.store.log import Cursor, Log
 from midge.store.records import MESSAGE, TARGETS_AT, pack_number, topic_at, weight_of
-
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-
-    from midge.store.log import Log
 
 # What a full backlog does with a new message, in the words of the settings.
 SKIP = const("skip")
@@ -32,9 +27,9 @@ class Backlog:
     expendable = False  # With DROP_OLDEST, it is emptied before any other backlog gives way.
 
     shed_to = 0  # Direct messages up to this number have been dropped.
-    _shedder: "Cursor | None" = None
+    _shedder: Cursor | None = None
 
-    def __init__(self, log: "Log", backlog_id: int, changed: "dict[Backlog, None]") -> None:
+    def __init__(self, log: Log, backlog_id: int, changed: "dict[Backlog, None]") -> None:
         # An attribute's first value may need heap, so those that change mid-record start here.
         self.id = backlog_id
         self.kind = b""  # A durable backlog has one, which says who claims it at start-up.
@@ -92,7 +87,7 @@ class Backlog:
         """Tell whether next() would have to put more than window messages in flight."""
         return len(self.flight) >= window and self.cursor.seq >= max(self.flight)
 
-    def next(self, budget: int, last: int = 0, shown: bool = True) -> "memoryview | None":
+    def next(self, budget: int, last: int = 0, shown: bool = True) -> memoryview | None:
         """Put the next message in flight and return its record.
 
         Returns None when there is none up to number last, or none among budget records.
@@ -148,7 +143,7 @@ class Backlog:
         if self.flight:
             self.cursor.jump(min(self.flight) - 1)
 
-    def set_marks(self, marks: "Sequence[int]") -> None:
+    def set_marks(self, marks: Sequence[int]) -> None:
         self.touch(True)
         self.marks = marks
 
@@ -189,7 +184,7 @@ class Backlog:
         self.size -= weight
         self._log.garbage += weight
 
-    def pack_state(self, marks: "Sequence[int]", in_full: bool = False) -> bytes:
+    def pack_state(self, marks: Sequence[int], in_full: bool = False) -> bytes:
         """Return the body of a STATE record: eight bytes, unless there is more to say."""
         state = pack("<H", self.id) + pack_number(self.position)
         skipped = [seq for seq in self.flight if seq < self.position]

@@ -12,14 +12,11 @@ from array import array
 
 import vfs
 
-from midge.compat import TYPE_CHECKING, const
+from midge.compat import TYPE_CHECKING, Any, Callable, const
 from midge.errors import StoreError
 from midge.store.folder import remove, segment_path, write_erased
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any
-
     from midge.store.medium import Flash
 
 _BLOCK_BYTES = const(4096)
@@ -63,7 +60,7 @@ class _Tracer:
     def writeblocks(self, block: int, buffer: bytearray, offset: int) -> int:
         return _READ_ONLY
 
-    def ioctl(self, operation: int, argument: int) -> "int | None":
+    def ioctl(self, operation: int, argument: int) -> int | None:
         if operation in (_BLOCK_COUNT, _BLOCK_SIZE):
             return self._flash.ioctl(operation, argument)
         return _READ_ONLY if operation == _ERASE else 0
@@ -72,7 +69,7 @@ class _Tracer:
 class BlockMapper:
     free_blocks = 0  # Known after holds_folder().
 
-    def __init__(self, flash: "Flash", folder: str, progress: "Callable[[], None]") -> None:
+    def __init__(self, flash: "Flash", folder: str, progress: Callable[[], None]) -> None:
         self._flash = flash
         self._tracer = _Tracer(flash)
         self._folder = folder
@@ -94,7 +91,7 @@ class BlockMapper:
         except OSError:
             return False
 
-    def map(self, extent: int, absent: "list[int]") -> "array[int]":
+    def map(self, extent: int, absent: list[int]) -> "array[int]":
         """Return the block of each segment, with 0 for the absent ones."""
         blocks = array("H", range(extent))  # A range gives the length without a list of it.
         for index in range(extent):
@@ -130,7 +127,7 @@ class BlockMapper:
             remove(path)
             raise
 
-    def _mount(self) -> "vfs.VfsLfs2":
+    def _mount(self) -> vfs.VfsLfs2:
         # Large reads, because each one is a call into Python.
         device: Any = self._tracer
         return vfs.VfsLfs2(device, readsize=256, progsize=256)
@@ -158,7 +155,7 @@ class BlockMapper:
                 taken.add(block)
                 blocks[index] = block
 
-    def _block_of(self, view: "vfs.VfsLfs2", path: str) -> int:
+    def _block_of(self, view: vfs.VfsLfs2, path: str) -> int:
         """Return the one block that is all of the file's data, or 0."""
         tracer = self._tracer
         with view.open(path, "rb") as file:

@@ -13,26 +13,22 @@ flash, in whole or in part, is unloaded: compaction then copies its records.
 from binascii import crc32
 from struct import pack
 
-from midge.compat import TYPE_CHECKING, const
+from midge.compat import Iterator, const
 from midge.store.backlog import Backlog
+from midge.store.log import Log
 from midge.store.records import CHECKPOINT, DEFINE, STATE, SUBSCRIBE, pack_number, record_size
-
-if TYPE_CHECKING:
-    from collections.abc import Iterator
-
-    from midge.store.log import Log
-    from midge.topics.trie import Trie
+from midge.topics.trie import Trie
 
 DEFINE_BYTES = const(92)  # A DEFINE with a typical state, less its name and settings.
 
 
 def pack_definition(
     backlog: Backlog, kind: bytes, name: bytes, settings: bytes
-) -> "tuple[bytes, ...]":
+) -> tuple[bytes, ...]:
     return backlog.pack_state(backlog.marks, True), kind, pack("<H", len(name)), name, settings
 
 
-def pack_filter(backlog: Backlog, compiled: bytes, options: int, tag: int) -> "tuple[bytes, ...]":
+def pack_filter(backlog: Backlog, compiled: bytes, options: int, tag: int) -> tuple[bytes, ...]:
     return pack("<HBI", backlog.id, options, tag), compiled
 
 
@@ -41,7 +37,7 @@ def key_of(kind: bytes, name: bytes) -> int:
 
 
 class Catalog:
-    def __init__(self, log: "Log", trie: "Trie") -> None:
+    def __init__(self, log: Log, trie: Trie) -> None:
         self.log = log
         self.trie = trie
         self.backlogs: dict[int, Backlog] = {}
@@ -76,7 +72,7 @@ class Catalog:
         size = sum(record_size(pack_filter(backlog, *entry)) for entry in filters)
         return size + DEFINE_BYTES + len(backlog.name) + len(backlog.settings)
 
-    def write(self, kind: int, parts: "tuple[bytes, ...]", checkpointing: bool = False) -> None:
+    def write(self, kind: int, parts: tuple[bytes, ...], checkpointing: bool = False) -> None:
         size = record_size(parts)
         self.log.reserve(size, checkpointing)
         self.log.append(kind, parts)
@@ -126,7 +122,7 @@ class Catalog:
                 for kind, parts in self._records(backlog):
                     self.write(kind, parts, True)
 
-    def _records(self, backlog: Backlog) -> "Iterator[tuple[int, tuple[bytes, ...]]]":
+    def _records(self, backlog: Backlog) -> Iterator[tuple[int, tuple[bytes, ...]]]:
         if backlog.id in self.unloaded:
             yield STATE, (backlog.pack_state(backlog.marks),)
             return

@@ -5,12 +5,9 @@ one's number. The message record comes last and makes them count. An empty
 chunk marks a payload that was given up.
 """
 
-from midge.compat import TYPE_CHECKING, const
-from midge.store.log import Cursor
+from midge.compat import const
+from midge.store.log import Cursor, Log
 from midge.store.records import MESSAGE, number_at, read_message
-
-if TYPE_CHECKING:
-    from midge.store.log import Log
 
 CHUNK_OVERHEAD = const(19)
 _FIRST_CHUNK_AT = const(9)
@@ -21,7 +18,7 @@ def first_chunk_of(chunk: memoryview) -> int:
     return number_at(chunk, _FIRST_CHUNK_AT)
 
 
-def find_message(log: "Log", first_chunk: int, after: int) -> "memoryview | None":
+def find_message(log: Log, first_chunk: int, after: int) -> memoryview | None:
     """Return the message record that completed a large payload, if one did and is still there."""
     cursor = Cursor(log, after)
     while record := cursor.read(log.seq):

@@ -15,7 +15,8 @@ store is short of room and much is wasted, the next pass packs every segment.
 What recovery had no heap to load is kept, unless it is plainly out of date.
 """
 
-from midge.compat import TYPE_CHECKING, const
+from midge.compat import Iterable, Iterator, const
+from midge.store.catalog import Catalog
 from midge.store.chunks import find_message, first_chunk_of
 from midge.store.log import HEADER_BYTES
 from midge.store.records import (
@@ -33,12 +34,7 @@ from midge.store.records import (
     topic_at,
     topic_of,
 )
-
-if TYPE_CHECKING:
-    from collections.abc import Iterable, Iterator
-
-    from midge.store.catalog import Catalog
-    from midge.store.retained import RetainedIndex
+from midge.store.retained import RetainedIndex
 
 _WEAR_LAG = const(8)  # A segment this many erases behind the mean has its records moved.
 _VERDICTS_MAX = const(8)
@@ -47,7 +43,7 @@ _UNLOADED = const(-2)  # In place of a slot: the record may be a value that the 
 
 
 class Compactor:
-    def __init__(self, catalog: "Catalog", retained: "RetainedIndex") -> None:
+    def __init__(self, catalog: Catalog, retained: RetainedIndex) -> None:
         self._log = catalog.log
         self._catalog = catalog
         self._retained = retained
@@ -109,7 +105,7 @@ class Compactor:
             self._wasted += self._fill and log.segment_bytes - self._fill
             self._fill = 0
 
-    def _rewrite(self, survivors: "Iterable[tuple[memoryview, int]]") -> None:
+    def _rewrite(self, survivors: Iterable[tuple[memoryview, int]]) -> None:
         log, place = self._log, self._place
         target, fill = log.order[place - 1], self._fill or log.segment_bytes
         base = erases = 0
@@ -151,7 +147,7 @@ class Compactor:
             entries[slot] = entry
         log.retire()
 
-    def _survivors(self) -> "Iterator[tuple[memoryview, int]]":
+    def _survivors(self) -> Iterator[tuple[memoryview, int]]:
         """Yield the live records at _place, each with its slot in the retained index, if any."""
         log, retained = self._log, self._retained
         index = log.order[self._place]

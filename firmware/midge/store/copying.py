@@ -1,18 +1,16 @@
 """Stores a stored message a second time, as dead-lettering does."""
 
-from midge.compat import TYPE_CHECKING
+from midge.compat import TYPE_CHECKING, Callable
 from midge.message import Message
+from midge.store.store import Store
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
     from typing import TypeVar
-
-    from midge.store.store import Store
 
     _T = TypeVar("_T")
 
 
-def with_own_chunks(store: "Store", message: Message, use: "Callable[[Message], _T]") -> "_T":
+def with_own_chunks(store: Store, message: Message, use: "Callable[[Message], _T]") -> "_T":
     """Call use() to store a message a second time. Chunks have one owner, so they are copied."""
     copy = Message(message.topic, bytes(message.payload), message.qos)
     copy.size, copy.properties, copy.stamp = message.size, message.properties, message.stamp

@@ -6,12 +6,11 @@ to be ours are ever written. rp2.Flash reports no errors, so every program and
 erase is read back.
 """
 
-from midge.compat import TYPE_CHECKING, const
+from midge.compat import TYPE_CHECKING, Callable, const
 from midge.kernels import copy
 
 if TYPE_CHECKING:
     from array import array
-    from collections.abc import Callable
 
     from midge.store.medium import Flash
 
@@ -116,7 +115,7 @@ class InPlaceMedium:
             raise OSError(5, "write outside the store")
         return self._blocks[index]
 
-    def _verify(self, block: int, offset: int, expected: "bytes | bytearray") -> None:
+    def _verify(self, block: int, offset: int, expected: bytes | bytearray) -> None:
         self._flash.readblocks(block, self._check, offset)
         if self._check != expected:
             raise OSError(5, "flash block %d did not take a write" % block)

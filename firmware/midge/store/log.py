@@ -12,17 +12,14 @@ simply not there.
 from binascii import crc32
 from struct import pack, unpack_from
 
-from midge.compat import TYPE_CHECKING, const
+from midge.compat import TYPE_CHECKING, Buffer, Iterator, Sequence, const
 from midge.errors import StoreFull
 from midge.kernels import copy
+from midge.monitor import Monitor
 from midge.store.records import FRAME_BYTES, pack_number, seq_of, write_record
 from midge.store.rows import SPANS, discard, empty_row, splice
 
 if TYPE_CHECKING:
-    from collections.abc import Iterator, Sequence
-
-    from midge.compat import Buffer
-    from midge.monitor import Monitor
     from midge.store.medium import Medium
 
 MAGIC = b"Midg"
@@ -99,7 +96,7 @@ class Log:
         elif self.unsynced + size > self.record_bytes:
             self.sync()
 
-    def append(self, kind: int, parts: "Sequence[Buffer]") -> None:
+    def append(self, kind: int, parts: Sequence[Buffer]) -> None:
         """Add a record, whose room has been reserved."""
         self.advance(write_record(self.pending, self.unsynced, kind, parts))
 
@@ -118,18 +115,18 @@ class Log:
             self.unsynced = 0
         self.synced_seq = self.seq
 
-    def write(self, index: int, offset: int, data: "Buffer") -> None:
+    def write(self, index: int, offset: int, data: Buffer) -> None:
         if index == self._window_index:
             self._window_index = -1
         self.medium.write(index, offset, memoryview(data))
 
-    def read(self, index: int, offset: int) -> "memoryview | None":
+    def read(self, index: int, offset: int) -> memoryview | None:
         """Return the record there, valid until the next read; None at the end or if damaged."""
         if index == self._window_index and (record := self._buffered(offset - self._window_start)):
             return record
         return self._fetch(index, offset)
 
-    def _fetch(self, index: int, offset: int) -> "memoryview | None":
+    def _fetch(self, index: int, offset: int) -> memoryview | None:
         if offset + FRAME_BYTES > self.segment_bytes:
             return None
         head = self.peek(index, offset, 2)
@@ -145,7 +142,7 @@ class Log:
             self.monitor.event("store/damaged", DAMAGED % (index, offset), True)
         return None
 
-    def _buffered(self, at: int) -> "memoryview | None":
+    def _buffered(self, at: int) -> memoryview | None:
         """The usual case of read(): a whole record that is in the window already."""
         room = self._window_end - self._window_start - at
         if at >= 0 and room >= FRAME_BYTES:
@@ -184,7 +181,7 @@ class Log:
             self._window_start = start = offset
         return window[offset - start : offset - start + size]
 
-    def records(self, index: int) -> "Iterator[tuple[int, memoryview]]":
+    def records(self, index: int) -> Iterator[tuple[int, memoryview]]:
         """Yield each whole record of a segment with its offset."""
         offset = HEADER_BYTES
         while record := self.read(index, offset):
@@ -286,7 +283,7 @@ class Cursor:
         self._offset = head_offset
         self._epoch = self._log.epoch if head_offset else -1
 
-    def read(self, last: int) -> "memoryview | None":
+    def read(self, last: int) -> memoryview | None:
         """Return the next record, or None if there is no more up to number last."""
         log = self._log
         if self._epoch != log.epoch:

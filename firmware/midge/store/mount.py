@@ -8,13 +8,12 @@ import gc
 import os
 import sys
 
-from midge.compat import ON_MICROPYTHON, TYPE_CHECKING, const
+from midge.compat import ON_MICROPYTHON, TYPE_CHECKING, Any, Callable, Iterator, const
 from midge.errors import StoreError
 from midge.store.folder import remove_draft, sync_folder
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator
-    from typing import Any, BinaryIO
+    from typing import BinaryIO
 
     from midge.store.medium import Flash, Medium
 
@@ -33,7 +32,7 @@ _LOCK_AT_ONCE = const(2 | 4)  # LOCK_EX | LOCK_NB, on Linux and macOS alike.
 
 
 def open_medium(
-    path: str, size: "int | None", progress: "Callable[[], None]", heap_bytes: int = 0
+    path: str, size: int | None, progress: Callable[[], None], heap_bytes: int = 0
 ) -> "Medium":
     """Open the folder, creating it if need be. progress() is called often, for a watchdog.
 
@@ -48,7 +47,7 @@ def open_medium(
         raise StoreError("cannot open the store %s: %s" % (path, error)) from None
 
 
-def survey(folder: str) -> "tuple[int, int, list[int]]":
+def survey(folder: str) -> tuple[int, int, list[int]]:
     """Return the folder's segment size (0 if it has none yet), extent and absent segments."""
     votes: dict[int, int] = {}
     extent = 0
@@ -68,7 +67,7 @@ def survey(folder: str) -> "tuple[int, int, list[int]]":
     return segment_bytes, extent, [index for index in range(extent) if not whole[index]]
 
 
-def _segment_files(folder: str) -> "Iterator[tuple[int, int]]":
+def _segment_files(folder: str) -> Iterator[tuple[int, int]]:
     # On littlefs each stat() searches the folder again, but ilistdir() gives sizes as it goes.
     listing: Any = getattr(os, "ilistdir", lambda path: zip(os.listdir(path)))
     for entry in listing(folder):
@@ -77,7 +76,7 @@ def _segment_files(folder: str) -> "Iterator[tuple[int, int]]":
             yield int(name[:5]), entry[3] if len(entry) > 3 else os.stat(folder + "/" + name)[6]
 
 
-def _open_files(folder: str, size: "int | None") -> "Medium":
+def _open_files(folder: str, size: int | None) -> "Medium":
     from midge.store.files import FileMedium
 
     lock = _lock(folder)
@@ -107,7 +106,7 @@ def _open_files(folder: str, size: "int | None") -> "Medium":
 
 
 def _open_in_place(
-    flash: "Flash", folder: str, size: "int | None", progress: "Callable[[], None]", heap_bytes: int
+    flash: "Flash", folder: str, size: int | None, progress: Callable[[], None], heap_bytes: int
 ) -> "Medium | None":
     from midge.store.blockmap import BlockMapper
     from midge.store.inplace import InPlaceMedium

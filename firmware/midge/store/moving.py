@@ -1,17 +1,14 @@
 """Moves a segment as it is, offsets and all. A lowered size or a bad block calls for it."""
 
-from midge.compat import TYPE_CHECKING, const
-from midge.store.log import HEADER_BYTES
+from midge.compat import const
+from midge.store.log import HEADER_BYTES, Log
 from midge.store.records import KEPT, MESSAGE, topic_of
-
-if TYPE_CHECKING:
-    from midge.store.log import Log
-    from midge.store.retained import RetainedIndex
+from midge.store.retained import RetainedIndex
 
 _PIECE_BYTES = const(256)
 
 
-def move(log: "Log", retained: "RetainedIndex", place: int, end: int) -> None:
+def move(log: Log, retained: RetainedIndex, place: int, end: int) -> None:
     """Copy the segment at a place in the order, up to end. The next sync() retires the source."""
     source = log.order[place]
     target, erases = log.erase_free()

@@ -7,16 +7,14 @@ and messages start their body with a sequence number.
 from binascii import crc32
 from struct import pack, pack_into, unpack_from
 
-from midge.compat import TYPE_CHECKING, const
+from midge.compat import TYPE_CHECKING, Buffer, Iterable, Sequence, const
 from midge.kernels import copy
 from midge.message import Message
 
 if TYPE_CHECKING:
-    from collections.abc import Iterable, Sequence
     from typing import Protocol
 
     from midge.clock import Clock
-    from midge.compat import Buffer
 
     class Target(Protocol):
         id: int
@@ -49,14 +47,14 @@ TARGETS_AT = const(27)
 MESSAGE_BYTES = const(34)  # What a message for one backlog adds to its own bytes.
 
 
-def record_size(parts: "Sequence[Buffer]") -> int:
+def record_size(parts: Sequence[Buffer]) -> int:
     size = FRAME_BYTES
     for part in parts:
         size += len(part)
     return size
 
 
-def write_record(buffer: memoryview, start: int, kind: int, parts: "Sequence[Buffer]") -> int:
+def write_record(buffer: memoryview, start: int, kind: int, parts: Sequence[Buffer]) -> int:
     """Write a record whose body is these parts, and return where it ends."""
     at = start + 3
     for part in parts:

@@ -10,8 +10,10 @@ from binascii import crc32
 from struct import unpack_from
 
 from midge.clock import random_id
-from midge.compat import TYPE_CHECKING, const
+from midge.compat import TYPE_CHECKING, Callable, const
 from midge.errors import StoreError
+from midge.monitor import Monitor
+from midge.store.backlog import Backlog
 from midge.store.catalog import key_of
 from midge.store.log import CRC_RESIDUE, DAMAGED, HEADER_BYTES
 from midge.store.moving import move
@@ -33,14 +35,9 @@ from midge.store.records import (
 )
 from midge.store.rows import discard
 from midge.store.segments import read_headers
+from midge.store.store import Store
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from midge.monitor import Monitor
-    from midge.store.backlog import Backlog
-    from midge.store.store import Store
-
     Replay = Callable[[memoryview, int, int], int]
 
 _SEGMENTS_MIN = const(16)  # With fewer, the reserve and one backlog's quota take them all.
@@ -59,7 +56,7 @@ _SEALED = b"\0\0\0"  # This is written over a bad record, so that it is reported
 
 class Recovery:
     def __init__(
-        self, store: "Store", monitor: "Monitor", room: "tuple[int, int, int] | None" = None
+        self, store: Store, monitor: Monitor, room: tuple[int, int, int] | None = None
     ) -> None:
         """Load at most so many clients' backlogs, bytes of filters and retained topics."""
         self._backlogs_max, self._filter_bytes, self._retained_max = room or (_ANY, _ANY, _ANY)
@@ -269,7 +266,7 @@ class Recovery:
             catalog.single[backlog] = base
         return True
 
-    def _has_room_for(self, backlog: "Backlog", compiled: bytes) -> bool:
+    def _has_room_for(self, backlog: Backlog, compiled: bytes) -> bool:
         most = self._filter_bytes
         most += 0 if backlog.kind == b"S" else 2048  # Links and queues come first.
         spare = min(32, most // 512)  # New clients need room, and the trie may never grow.
@@ -314,7 +311,7 @@ class Recovery:
             del catalog.single[backlog]
         return news
 
-    def _delete(self, backlog: "Backlog") -> None:
+    def _delete(self, backlog: Backlog) -> None:
         del self._named[backlog.kind + backlog.name]
         self._catalog.trie.remove_all(backlog.id)
         self._catalog.forget(backlog)
@@ -380,7 +377,7 @@ def _released_in(record: memoryview) -> int:
     return min([number_at(record, 21 + 6 * n) - 1 for n in range(skipped)] + [number_at(record, 5)])
 
 
-def _read_state(backlog: "Backlog", record: memoryview) -> None:
+def _read_state(backlog: Backlog, record: memoryview) -> None:
     backlog.position = number_at(record, 5)
     backlog.shed_to, backlog.flight, backlog.marks = 0, {}, ()
     if len(record) > 15:

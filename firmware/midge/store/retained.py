@@ -7,11 +7,10 @@ slot for life, which lets a scan pause and resume.
 
 from binascii import crc32
 
-from midge.compat import TYPE_CHECKING, const
+from midge.compat import TYPE_CHECKING, Iterator, const
 from midge.store.records import KEPT, MESSAGE, STAMPED, topic_of
 
 if TYPE_CHECKING:
-    from collections.abc import Iterator
     from typing import TypeAlias
 
     from midge.store.log import Log
@@ -37,7 +36,7 @@ class RetainedIndex:
         self.has_new_copies = True  # Some have come since the search for copies last started.
         self._search: Iterator[memoryview] = iter(())
 
-    def find(self, topic: bytes) -> "tuple[int, memoryview | None]":
+    def find(self, topic: bytes) -> tuple[int, memoryview | None]:
         """Return the topic's slot and record, or -1 and None."""
         bucket, tag = self._hash(topic)
         for entry in self._buckets[bucket]:
@@ -85,7 +84,7 @@ class RetainedIndex:
                 return b""
             self._search, self.has_new_copies = self.scan(), False
 
-    def scan(self) -> "Iterator[memoryview]":
+    def scan(self) -> Iterator[memoryview]:
         """Yield every retained record, as it is at the time."""
         buckets = self._buckets
         for bucket in range(len(buckets)):
@@ -106,6 +105,6 @@ class RetainedIndex:
     def _entry(self, index: int, offset: int, tag: int) -> int:
         return (index * self._log.segment_bytes + offset) << _TAG_BITS | tag
 
-    def _read(self, entry: int) -> "memoryview | None":
+    def _read(self, entry: int) -> memoryview | None:
         record = self._log.read(*divmod(entry >> _TAG_BITS, self._log.segment_bytes))
         return record if record and record[2] & (MESSAGE | KEPT) == MESSAGE | KEPT else None

@@ -14,24 +14,21 @@ for retained values and the short backlogs of absent consumers, a quarter for se
 and the rest for consumers that keep up.
 """
 
-from midge.compat import TYPE_CHECKING, const
+from midge.compat import TYPE_CHECKING, Callable, const
 from midge.errors import StoreError, StoreFull
+from midge.limits import Limits
 from midge.message import Message
-from midge.store.backlog import DROP_OLDEST
+from midge.monitor import Monitor
+from midge.store.backlog import DROP_OLDEST, Backlog
 from midge.store.catalog import Catalog
 from midge.store.compaction import Compactor
 from midge.store.log import Log
 from midge.store.moving import move
 from midge.store.retained import RetainedIndex
+from midge.topics.trie import Trie
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from midge.limits import Limits
-    from midge.monitor import Monitor
-    from midge.store.backlog import Backlog
     from midge.store.medium import Medium
-    from midge.topics.trie import Trie
 
 RECORD_OVERHEAD = const(256)  # The most that a header, destinations and a receipt add to a packet.
 _AHEAD = const(2)  # A busy turn writes about so many segments.
@@ -39,7 +36,7 @@ FROM_RESERVE = const(-1)  # In place of the headroom to leave: the write may eve
 _FAILURES = OSError, RuntimeError  # A RuntimeError means that the stack is full.
 
 
-def _cost_of_dropping(backlog: "Backlog") -> int:
+def _cost_of_dropping(backlog: Backlog) -> int:
     """Order the backlogs by what it costs their owners if they give way."""
     return (backlog.when_full == DROP_OLDEST) - 2 * backlog.expendable
 
@@ -47,9 +44,7 @@ def _cost_of_dropping(backlog: "Backlog") -> int:
 class Room:
     """The half of a Store that knows nothing of how records are made."""
 
-    def __init__(
-        self, medium: "Medium", trie: "Trie", limits: "Limits", monitor: "Monitor"
-    ) -> None:
+    def __init__(self, medium: "Medium", trie: Trie, limits: Limits, monitor: Monitor) -> None:
         self.log = log = Log(medium, limits.buffer_bytes + RECORD_OVERHEAD)
         self.catalog = Catalog(log, trie)
         self.size = medium.count * medium.segment_bytes
@@ -81,7 +76,7 @@ class Room:
             self.is_short = not has_room
         return has_room
 
-    def shed(self, backlog: "Backlog") -> bool:
+    def shed(self, backlog: Backlog) -> bool:
         """Drop a backlog's oldest message that may be dropped. Return False if there is none."""
         guaranteed = backlog.size - backlog.direct_size
         if not backlog.shed():
@@ -128,7 +123,7 @@ class Room:
     def headroom_bytes(self) -> int:
         return self.headroom * self.log.segment_bytes
 
-    def mean_erases(self) -> "int | None":
+    def mean_erases(self) -> int | None:
         """Return how often a segment has been erased, or None if the medium does not wear."""
         medium = self.log.medium
         return self.log.erases // medium.count if medium.wears else None

@@ -3,19 +3,14 @@
 from binascii import crc32
 from struct import unpack_from
 
-from midge.compat import TYPE_CHECKING
+from midge.compat import Sequence
 from midge.errors import StoreError
-from midge.store.log import HEADER_BYTES, MAGIC, VERSION
+from midge.store.log import HEADER_BYTES, MAGIC, VERSION, Log
 from midge.store.records import number_at
 from midge.store.rows import empty_row, splice
 
-if TYPE_CHECKING:
-    from collections.abc import Sequence
 
-    from midge.store.log import Log
-
-
-def read_headers(log: "Log") -> "tuple[set[int], list[str]]":
+def read_headers(log: Log) -> tuple[set[int], list[str]]:
     """Sort the segments into the log's lists, changing none of them.
 
     Return those that a checkpoint opened, and a line for each one that is lost.
@@ -65,7 +60,7 @@ def read_headers(log: "Log") -> "tuple[set[int], list[str]]":
     return checkpointing, losses
 
 
-def _place_in(keys: "Sequence[int]", key: int) -> int:
+def _place_in(keys: Sequence[int], key: int) -> int:
     """Return where a key belongs among sorted ones. Sorting pairs would take far more heap."""
     low, high = 0, len(keys)
     while low < high:
@@ -77,7 +72,7 @@ def _place_in(keys: "Sequence[int]", key: int) -> int:
     return low
 
 
-def _undo_copy(log: "Log") -> None:
+def _undo_copy(log: Log) -> None:
     """Drop a copy whose source still stands, which is then next to it in the order."""
     before: tuple[int, int] | None = None
     for place, index in enumerate(log.order):

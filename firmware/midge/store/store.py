@@ -6,27 +6,25 @@ touches the log and RAM together. room.py says how room is found.
 
 from struct import pack
 
-from midge.compat import TYPE_CHECKING, const
+from midge.clock import Clock
+from midge.compat import TYPE_CHECKING, Buffer, Iterator, Sequence, const
 from midge.errors import StoreError
+from midge.limits import Limits
 from midge.message import Message
+from midge.monitor import Monitor
 from midge.store import records
+from midge.store.backlog import Backlog
 from midge.store.catalog import DEFINE_BYTES, pack_definition, pack_filter
 from midge.store.chunks import CHUNK_OVERHEAD, DATA_AT, first_chunk_of
 from midge.store.log import Cursor
 from midge.store.records import pack_number, read_message, record_size
 from midge.store.room import FROM_RESERVE, Room
+from midge.topics.trie import Trie
 
 if TYPE_CHECKING:
-    from collections.abc import Iterator, Sequence
     from typing import TypeAlias
 
-    from midge.clock import Clock
-    from midge.compat import Buffer
-    from midge.limits import Limits
-    from midge.monitor import Monitor
-    from midge.store.backlog import Backlog
     from midge.store.medium import Medium
-    from midge.topics.trie import Trie
 
     # A backlog and its new marks, to be stored together with a message or not at all.
     Receipt: TypeAlias = tuple[Backlog, Sequence[int]]
@@ -36,7 +34,7 @@ _CHUNK_BYTES_MIN = const(64)
 
 class Store(Room):
     def __init__(
-        self, medium: "Medium", trie: "Trie", clock: "Clock", limits: "Limits", monitor: "Monitor"
+        self, medium: "Medium", trie: Trie, clock: Clock, limits: Limits, monitor: Monitor
     ) -> None:
         super().__init__(medium, trie, limits, monitor)
         # A state record lists the messages in flight and as many marks twice over.
@@ -67,12 +65,12 @@ class Store(Room):
         """Return a reader of the records that follow a sequence number."""
         return Cursor(self.log, after)
 
-    def message_at(self, seq: int) -> "Message | None":
+    def message_at(self, seq: int) -> Message | None:
         """Return the message with this number, if the log still has it."""
         record = Cursor(self.log, seq - 1).read(seq) if 0 < seq <= self.log.seq else None
         return read_message(record) if record and record[2] & records.MESSAGE else None
 
-    def chunks(self, message: Message) -> "Iterator[memoryview]":
+    def chunks(self, message: Message) -> Iterator[memoryview]:
         """Yield a large message's payload. Each piece is valid until the store is next read."""
         if message.first_chunk:
             cursor = Cursor(self.log, message.first_chunk - 1)
@@ -100,7 +98,7 @@ class Store(Room):
     def add(
         self,
         message: Message,
-        targets: "dict[Backlog, int]",
+        targets: dict[Backlog, int],
         kept: bool = False,
         receipt: "Receipt | None" = None,
     ) -> None:
@@ -150,7 +148,7 @@ class Store(Room):
             self.retained.has_new_copies |= bool(message.stamp)
             self.retained.replace(move, old_weight, message.size and weight)
 
-    def add_chunks(self, message: Message, data: "Buffer") -> None:
+    def add_chunks(self, message: Message, data: Buffer) -> None:
         """Append more of a large payload. Call end_chunks() afterwards, whatever happens."""
         log, data = self.log, memoryview(data)
         spared = self.headroom // 4 if message.size > log.segment_bytes else 0
@@ -176,7 +174,7 @@ class Store(Room):
                     pass  # The empty chunk only shortens compaction's search for the message.
 
     def define(
-        self, backlog: "Backlog", kind: bytes, name: bytes, settings: bytes, is_vital: bool = False
+        self, backlog: Backlog, kind: bytes, name: bytes, settings: bytes, is_vital: bool = False
     ) -> None:
         """Make a backlog durable under a one-byte kind, or change its settings.
 
@@ -197,7 +195,7 @@ class Store(Room):
             backlog.kind, backlog.name, backlog.settings = kind, name, settings
             self.catalog.size += growth
 
-    def subscribe(self, backlog: "Backlog", compiled: bytes, options: int, tag: int) -> None:
+    def subscribe(self, backlog: Backlog, compiled: bytes, options: int, tag: int) -> None:
         """Record a durable backlog's filter, and add it to the trie."""
         parts = pack_filter(backlog, compiled, options, tag)
         growth = 0 if self.catalog.trie.get(compiled, backlog.id) else record_size(parts)
@@ -209,7 +207,7 @@ class Store(Room):
         self._record(end)
         self.catalog.size += growth
 
-    def unsubscribe(self, backlog: "Backlog", compiled: bytes) -> None:
+    def unsubscribe(self, backlog: Backlog, compiled: bytes) -> None:
         parts = pack_filter(backlog, compiled, 0, 0)
         self._make_room(record_size(parts), False, FROM_RESERVE)
         end = self._prepare(backlog, records.UNSUBSCRIBE, parts)
@@ -217,7 +215,7 @@ class Store(Room):
         self._record(end)
         self.catalog.size -= record_size(parts) * was_loaded
 
-    def delete(self, backlog: "Backlog") -> None:
+    def delete(self, backlog: Backlog) -> None:
         """Drop a backlog and its messages. The caller then removes its filters from the trie."""
         if backlog.kind:
             parts = (pack("<H", backlog.id),)
@@ -236,7 +234,7 @@ class Store(Room):
             self.add(Message(topic, b"", 0, True), {}, True)
         return bool(topic)
 
-    def _prepare(self, backlog: "Backlog", kind: int, parts: "tuple[bytes, ...]") -> int:
+    def _prepare(self, backlog: Backlog, kind: int, parts: tuple[bytes, ...]) -> int:
         """Do all that needs heap for a change to the catalog. _record() then makes it count."""
         log = self.log
         log.reserve(record_size(parts))
@@ -249,7 +247,7 @@ class Store(Room):
         log.advance(end)
         log.urgent = True
 
-    def _append_chunk(self, first_chunk: int, data: "Buffer") -> None:
+    def _append_chunk(self, first_chunk: int, data: Buffer) -> None:
         log = self.log
         log.append(records.CHUNK, (pack_number(log.seq + 1), pack_number(first_chunk), data))
         log.seq += 1

@@ -4,14 +4,9 @@ A match allocates nothing, and its cost does not depend on the filters that it
 misses, so there is no route cache. Subscribers are small numbers: see docs/topics.md.
 """
 
-from midge.compat import TYPE_CHECKING, const
+from midge.compat import Buffer, Iterator, const
 from midge.kernels import EXCEPTION, HIT, NEXT, VALUE, gather
 from midge.topics.tree import Pool, Tree, unlink, zeros
-
-if TYPE_CHECKING:
-    from collections.abc import Iterator
-
-    from midge.compat import Buffer
 
 _TAG = const(2)
 _CELL_WORDS = const(3)
@@ -54,7 +49,7 @@ class Trie:
             return False
         return True
 
-    def match(self, buffer: "Buffer", start: int, end: int) -> int:
+    def match(self, buffer: Buffer, start: int, end: int) -> int:
         """Match the topic in buffer[start:end], and return n for self.hits[:n].
 
         A hit is subscriber << 8 | the options of its matching filters, ORed together.
@@ -98,21 +93,21 @@ class Trie:
         cells[cell + HIT] = (key & 1) * EXCEPTION | subscriber << 8 | options
         cells[cell + _TAG] = tag
 
-    def get(self, compiled: bytes, subscriber: int) -> "tuple[int, int] | None":
+    def get(self, compiled: bytes, subscriber: int) -> tuple[int, int] | None:
         """Return a subscription's options and tag, if there is one."""
         cell = self._cell(self._key(compiled), subscriber)
         return (
             (self.cells.words[cell + HIT] & 0xFF, self.cells.words[cell + _TAG]) if cell else None
         )
 
-    def filters(self, subscriber: int) -> "Iterator[tuple[bytes, int, int]]":
+    def filters(self, subscriber: int) -> Iterator[tuple[bytes, int, int]]:
         """Yield (compiled, options, tag), oldest first. Remove nothing until it has finished."""
         cells = self.cells.words
         for key in self._keys.get(subscriber, ()):
             cell = self._cell(key, subscriber)
             yield self._filter(key), cells[cell + HIT] & 0xFF, cells[cell + _TAG]
 
-    def newest_first(self, subscriber: int) -> "Iterator[bytes]":
+    def newest_first(self, subscriber: int) -> Iterator[bytes]:
         """Yield filters while they come and go. One may come twice, and a new one not at all."""
         place = self.count_of(subscriber)
         while place := min(place, self.count_of(subscriber)):

@@ -18,7 +18,8 @@ _ALWAYS_LOADED = "midge.broker"
 # With the builtins, these fill a dict of 223. The next size is slow with an rp2's 8-bit hashes.
 _NAMES_IN_A_TABLE = 213
 _KNOWN = {"TYPE_CHECKING": False, "ON_MICROPYTHON": True}
-_COMPILE_TIME = {*_KNOWN, "const", "micropython"}  # The compiler needs no import of these.
+_TYPES = "Any", "Buffer", "Callable", "Iterable", "Iterator", "Mapping", "Sequence"
+_COMPILE_TIME = {*_KNOWN, *_TYPES, "const", "micropython"}  # The compiler needs no import of these.
 # A builtin is sought among the globals first, where a miss searches most of a shared table.
 _BUSY_BUILTINS = "bool", "bytes", "int", "isinstance", "len", "max", "min", "range", "super"
 _INTROSPECTION = {"*", "__file__", "__getattr__", "__name__", "eval", "exec", "globals"}

@@ -1,14 +1,10 @@
 """Gives each figure of a report its own topic, with Mosquitto's name if Mosquitto has one."""
 
-from midge.compat import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from collections.abc import Iterator
-    from typing import Any
+from midge.compat import Any, Iterator
 
 
 class Figures:
-    def __init__(self, counters: "dict[str, int]") -> None:
+    def __init__(self, counters: dict[str, int]) -> None:
         self._counters = counters  # One page may not have all the node's counters.
         self._counted = (0, 0, 0)  # The last report had this uptime, received and sent.
         self._loads = [0.0, 0.0]  # These are messages a minute, in and out.
@@ -23,7 +19,7 @@ class Figures:
                 self._loads[index] += weight * (rate - self._loads[index])
             self._counted = counted[0], counted[1], counted[2]
 
-    def flatten(self, page: "dict[str, Any]") -> "Iterator[tuple[str, object]]":
+    def flatten(self, page: dict[str, Any]) -> Iterator[tuple[str, object]]:
         """Yield the topics and values of one page of a report."""
         tables = [(key, page.get(key) or {}) for key in ("heap", "store", "limits")]
         tables.append(("count", page.get("counters", {})))
@@ -38,7 +34,7 @@ class Figures:
                 if key != "name":
                     yield "midge/%s/%s" % (path, key), table[key]
 
-    def _totals(self, report: "dict[str, Any]") -> "Iterator[tuple[str, object]]":
+    def _totals(self, report: dict[str, Any]) -> Iterator[tuple[str, object]]:
         self._average(report["uptime"], report["received"], report["sent"])
         heap, counters = report["heap"], self._counters
         dropped = sum(counters[name] for name in counters if name.startswith("dropped/"))

@@ -8,25 +8,32 @@ pages go to the level "more" below each. So the heap holds one page, however muc
 import sys
 
 from midge.cbor import dumps
-from midge.compat import TYPE_CHECKING, VERSION, const, ticks_diff
+from midge.compat import (
+    TYPE_CHECKING,
+    VERSION,
+    Any,
+    Callable,
+    Iterator,
+    Sequence,
+    const,
+    ticks_diff,
+)
+from midge.core.destination import Destination
 from midge.core.kinds import DOWNLINK, SESSION, UPLINK, UPSTREAM
+from midge.core.node import Node
+from midge.core.router import Router
 from midge.core.subscriber import Subscriber
 from midge.message import Message
-from midge.store.backlog import DROP_OLDEST, REFUSE
+from midge.mqtt.server import Server
+from midge.store.backlog import DROP_OLDEST, REFUSE, Backlog
 from midge.store.records import MESSAGE_BYTES, read_message
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator, Sequence
-    from typing import Any, TypeAlias
+    from typing import TypeAlias
 
     from midge.core.commands import Request
-    from midge.core.destination import Destination
-    from midge.core.node import Node
-    from midge.core.router import Router
     from midge.features.health.figures import Figures
     from midge.forward.forwarder import Forwarder
-    from midge.mqtt.server import Server
-    from midge.store.backlog import Backlog
 
     Page: TypeAlias = dict[str, Any]  # midge_host.health.report declares and checks the keys.
     # A bridge completes its own report with this, and gets the reports of the whole mesh.
@@ -47,8 +54,8 @@ _PAGE_MS = const(120)  # A link at 115200 baud carries a page in this time.
 
 
 def publish(
-    node: "Node", report: "Iterator[Page]", survey: "Survey | None", figures: "Figures | None"
-) -> "Iterator[int]":
+    node: Node, report: "Iterator[Page]", survey: "Survey | None", figures: "Figures | None"
+) -> Iterator[int]:
     """Publish one round at its subscribers' pace, yielding the milliseconds to pause.
 
     A round is several times a board's send buffer, and QoS 0 drops what finds that buffer full.
@@ -67,7 +74,7 @@ def publish(
 
 def _contents(
     name: bytes, report: "Iterator[Page]", survey: "Survey | None", figures: "Figures | None"
-) -> "Iterator[tuple[bytes, object, Callable[[Any], bytes]]]":
+) -> Iterator[tuple[bytes, object, Callable[[Any], bytes]]]:
     """Yield each topic, its value, and the function that makes a payload of that value."""
     level = b""
     for page in report:
@@ -95,7 +102,7 @@ def _as_text(value: object) -> bytes:
     return ("%.2f" % value if isinstance(value, float) else str(value)).encode()
 
 
-def _is_any_busy(router: "Router", topic: bytes) -> bool:
+def _is_any_busy(router: Router, topic: bytes) -> bool:
     """Neighbours are never too busy, since a report goes ahead of their spools."""
     for index in range(router.match(topic)):
         one = router.destinations.get(router.trie.hits[index] >> 8)
@@ -106,7 +113,7 @@ def _is_any_busy(router: "Router", topic: bytes) -> bool:
 
 
 def pages(
-    server: "Server", heap: "dict[str, int] | None", delay_ms: int, is_paged: bool
+    server: Server, heap: dict[str, int] | None, delay_ms: int, is_paged: bool
 ) -> "Iterator[Page]":
     """Yield the report. Each page has its uptime, and each but the last has "more"."""
     node = server.node
@@ -128,7 +135,7 @@ def pages(
     yield page
 
 
-def mark_seen(node: "Node", request: "Request") -> None:
+def mark_seen(node: Node, request: "Request") -> None:
     """Forget the losses in one row of a report. Losses since that report stay on record."""
     kind, name = request.get("kind", str), request.get("name", str)
     count = request.get("count", int)
@@ -137,7 +144,7 @@ def mark_seen(node: "Node", request: "Request") -> None:
             return node.router.losses.mark_seen(kind.encode(), loss["name"].encode(), count)
 
 
-def _describe_node(server: "Server", heap: object, delay_ms: int, lost: int) -> "Page":
+def _describe_node(server: Server, heap: object, delay_ms: int, lost: int) -> "Page":
     node = server.node
     store, monitor = node.store, node.monitor
     used = store.used_bytes()
@@ -177,7 +184,7 @@ def _describe_node(server: "Server", heap: object, delay_ms: int, lost: int) -> 
     }
 
 
-def _rows(node: "Node", losses: "list[dict[str, Any]]") -> "Iterator[tuple[str, str, object]]":
+def _rows(node: Node, losses: list[dict[str, Any]]) -> Iterator[tuple[str, str, object]]:
     """Yield a table's name, a key if the table is a map, and a row. Turns pass between rows."""
     router, monitor = node.router, node.monitor
     while losses:
@@ -209,7 +216,7 @@ def _text(name: bytes) -> str:
         return repr(name)[:_NAME_CHARACTERS]
 
 
-def _reset_cause() -> "str | None":
+def _reset_cause() -> str | None:
     try:
         import machine
 
@@ -222,7 +229,7 @@ def _reset_cause() -> "str | None":
     return None
 
 
-def _hours_to_fill(node: "Node", room: int) -> "float | None":
+def _hours_to_fill(node: Node, room: int) -> float | None:
     """Assume that all traffic goes up, at its average rate since the start."""
     monitor, seconds = node.monitor, node.clock.uptime
     if seconds < _RATE_SECONDS or not monitor.received:
@@ -231,7 +238,7 @@ def _hours_to_fill(node: "Node", room: int) -> "float | None":
     return max(0, room) / per_second / 3600
 
 
-def _describe_backlog(node: "Node", destination: "Destination") -> "dict[str, object]":
+def _describe_backlog(node: Node, destination: Destination) -> dict[str, object]:
     backlog = destination.backlog
     described = {
         "name": _text(backlog.name),
@@ -249,7 +256,7 @@ def _describe_backlog(node: "Node", destination: "Destination") -> "dict[str, ob
     return described
 
 
-def _age(node: "Node", backlog: "Backlog") -> "int | None":
+def _age(node: Node, backlog: Backlog) -> int | None:
     before = min(backlog.flight) - 1 if backlog.flight else backlog.cursor.seq
     cursor = node.store.cursor(before)
     for _ in range(_AGE_RECORDS):
@@ -259,7 +266,7 @@ def _age(node: "Node", backlog: "Backlog") -> "int | None":
     return None
 
 
-def _neighbours(node: "Node") -> "list[Forwarder]":
+def _neighbours(node: Node) -> "list[Forwarder]":
     return node.router.neighbours[:]  # type: ignore[return-value]  # Each is a Forwarder.
 
 
@@ -269,7 +276,7 @@ def _is_link(neighbour: "Forwarder") -> bool:
     return bool(kind == DOWNLINK or (kind == UPLINK and (neighbour.export or neighbour.online)))
 
 
-def _describe_link(neighbour: "Forwarder") -> "dict[str, object]":
+def _describe_link(neighbour: "Forwarder") -> dict[str, object]:
     name, kind = neighbour.peer_name or neighbour.backlog.name, neighbour.backlog.kind
     described = {"name": name.decode(), "kind": kind.decode(), "up": neighbour.online}
     if neighbour.online and (link := neighbour.link):

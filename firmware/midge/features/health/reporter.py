@@ -4,18 +4,16 @@ Until somebody listens, only this module is loaded, as the smallest board has he
 The cost is then one reading of the clock a turn, and one garbage collection a minute.
 """
 
-from midge.compat import TYPE_CHECKING, const, ticks_diff
+from midge.compat import TYPE_CHECKING, Iterator, const, ticks_diff
+from midge.core.destination import Destination
+from midge.core.node import Node
+from midge.mqtt.server import Server
+from midge.mqtt.session import Session
 
 if TYPE_CHECKING:
-    from collections.abc import Iterator
-
     from midge.core.commands import Request
-    from midge.core.destination import Destination
-    from midge.core.node import Node
     from midge.features.health.figures import Figures
     from midge.features.health.report import Page, Survey
-    from midge.mqtt.server import Server
-    from midge.mqtt.session import Session
     from midge.settings import Settings
 
 
@@ -25,7 +23,7 @@ _RETRY_MS = const(2000)  # This is well within the time that `midge status` wait
 _SOONEST_MS = const(100)  # A flood of subscriptions must not cause a flood of reports.
 
 
-def install(node: "Node", server: "Server", settings: "Settings") -> "Reporter":
+def install(node: Node, server: Server, settings: "Settings") -> "Reporter":
     reporter = Reporter(server)
     node.hooks.services.append(reporter)
     node.hooks.on_interest.append(reporter.on_interest)
@@ -39,18 +37,18 @@ def install(node: "Node", server: "Server", settings: "Settings") -> "Reporter":
 
 class Reporter:
     survey: "Survey | None" = None
-    _heap: "dict[str, int] | None" = None  # CPython reports no heap.
+    _heap: dict[str, int] | None = None  # CPython reports no heap.
     _figures: "Figures | None" = None
     _tells_presence = False
 
-    def __init__(self, server: "Server") -> None:
+    def __init__(self, server: Server) -> None:
         self._server, self._clock = server, server.node.clock
         self._listeners: dict[tuple[int, bytes], None] = {}  # Each is a destination id and filter.
         self._reported_at, self._period_ms = self._clock.now, _PERIOD_MS
         self._round: Iterator[int] | None = None  # This publishes the report that is under way.
         self._longest_turn_ms = 0
 
-    def on_interest(self, destination: "Destination", compiled: bytes) -> None:
+    def on_interest(self, destination: Destination, compiled: bytes) -> None:
         if compiled.startswith(b"$SYS/") and destination.router.trie.get(compiled, destination.id):
             group = compiled.split(b"/")[1]
             is_wildcard = group[-1:] >= b"\xfc"
@@ -59,7 +57,7 @@ class Reporter:
                 self._listeners[destination.id, compiled] = None
                 self._period_ms = _SOONEST_MS
 
-    def on_presence(self, session: "Session", reason: int) -> None:
+    def on_presence(self, session: Session, reason: int) -> None:
         if self._tells_presence:
             state = "connected" if session.online else "disconnected"
             self._server.node.monitor.event("client/" + state, "%r %s" % (session.client_id, state))
@@ -95,7 +93,7 @@ class Reporter:
         self._round = None
         return max(0, self._period_ms - ticks_diff(now, self._reported_at))
 
-    def _start_round(self, now: int) -> "Iterator[int] | None":
+    def _start_round(self, now: int) -> Iterator[int] | None:
         node, listeners = self._server.node, self._listeners
         self._reported_at, self._period_ms = now, _PERIOD_MS if listeners else _UNHEARD_PERIOD_MS
         if node.memory.measure:

@@ -5,6 +5,7 @@ from midge.clock import EPOCH
 from midge.compat import TYPE_CHECKING
 from midge.errors import MidgeError
 from midge.features.messaging.consumer import address_of
+from midge.features.messaging.queue import Queue
 from midge.features.messaging.queues import compile_filters
 from midge.store.records import read_message
 from midge.topics.vpn import inward
@@ -12,7 +13,6 @@ from midge.topics.vpn import inward
 if TYPE_CHECKING:
     from midge.core.commands import Request, Row
     from midge.features.messaging.bindings import Bindings
-    from midge.features.messaging.queue import Queue
 
 _INTERNAL_OPTIONS = ("owner", "endpoint", "for_dead")
 
@@ -34,7 +34,7 @@ class Commands:
         commands["replay/log"] = self.record
 
     def list_queues(self, request: "Request") -> "Row":
-        def describe(queue: "Queue") -> "Row":
+        def describe(queue: Queue) -> "Row":
             row = request.describe(queue.backlog)
             row["consumers"] = len(queue.consumers)
             row["unacknowledged"] = sum(len(each.unacknowledged) for each in queue.consumers)

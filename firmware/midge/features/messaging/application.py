@@ -2,24 +2,23 @@
 
 from struct import pack
 
-from midge.compat import TYPE_CHECKING, const
+from midge.compat import TYPE_CHECKING, Callable, const
+from midge.core.application import Application
 from midge.core.callbacks import payload_of
 from midge.core.destination import AS_PUBLISHED
+from midge.core.node import Node
 from midge.core.router import NOBODY
 from midge.errors import LimitError, MidgeError
 from midge.features.messaging.consumer import DONE, REJECTED, RETRY, UNTRIED, Consumer
 from midge.local import Publication
+from midge.message import Message
 from midge.mqtt.wire import read_passed, sized
 from midge.topics.vpn import inward, name_in
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
     from typing import TypeAlias
 
-    from midge.core.application import Application
-    from midge.core.node import Node
     from midge.features.messaging.bindings import Bindings
-    from midge.message import Message
 
     OnReply: TypeAlias = Callable[[Publication | None], object]
 
@@ -28,7 +27,7 @@ _CORRELATION = const(0x09)
 _WAITING_CALLS_MAX = const(4)  # Each waiting call has its payload in RAM.
 
 
-def reply_to(application: "Application", request: Publication, payload: object) -> "Message":
+def reply_to(application: Application, request: Publication, payload: object) -> Message:
     properties = read_passed(request.properties)
     topic = properties.get(_RESPONSE_TOPIC, b"").decode()
     # The requester chose the topic, and must not gain the application's privileges by it.
@@ -64,9 +63,9 @@ class CallbackConsumer(Consumer):
     def __init__(
         self,
         bindings: "Bindings",
-        callback: "Callable[[Delivery], object]",
+        callback: Callable[[Delivery], object],
         auto_ack: bool,
-        on_end: "Callable[[int], object] | None",
+        on_end: Callable[[int], object] | None,
     ) -> None:
         super().__init__()
         self._bindings, self._node = bindings, bindings.node
@@ -83,7 +82,7 @@ class CallbackConsumer(Consumer):
         is_busy = self._auto_ack and len(self.unacknowledged) >= _WAITING_CALLS_MAX
         return self._is_bound and not is_busy and super().has_room()
 
-    def send(self, message: "Message", number: int = 0, redeliveries: int = 0) -> None:
+    def send(self, message: Message, number: int = 0, redeliveries: int = 0) -> None:
         node = self._node
         payload = payload_of(node.router, message)
         delivery = Delivery(message, payload or b"", AS_PUBLISHED | min(message.qos, 1))
@@ -128,7 +127,7 @@ class CallbackConsumer(Consumer):
 class Requester:
     """Sends requests, and matches the replies in its inbox to them by their correlation data."""
 
-    def __init__(self, node: "Node") -> None:
+    def __init__(self, node: Node) -> None:
         self._node, self._inbox, self._count = node, "", 0
         self._waiting: dict[bytes, Callable[[Publication], object]] = {}
 

@@ -1,27 +1,23 @@
 """The feeds of a node, and the one place where a consumer is bound to the feed that it names."""
 
-from midge.compat import TYPE_CHECKING
+from midge.compat import Callable
+from midge.core.node import Node
 from midge.core.snapshot import Snapshot
 from midge.errors import LimitError, MidgeError
+from midge.features.messaging.consumer import Consumer
+from midge.features.messaging.queues import Queues
 from midge.features.messaging.replay import Replay
 from midge.features.messaging.replay_log import REPLAY, ReplayLog
 from midge.features.messaging.state import Latest
 from midge.mesh.fetch import fetch
 
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from midge.core.node import Node
-    from midge.features.messaging.consumer import Consumer
-    from midge.features.messaging.queues import Queues
-
 
 class Bindings:
     count = 0
     # A node with links sets this. It is given a consumer and the address of a queue elsewhere.
-    bind_remote: "Callable[[Node, Consumer, bytes], object] | None" = None
+    bind_remote: Callable[[Node, Consumer, bytes], object] | None = None
 
-    def __init__(self, node: "Node", queues: "Queues") -> None:
+    def __init__(self, node: Node, queues: Queues) -> None:
         self.node, self.queues = node, queues
         self._replay_log = ReplayLog(node) if node.backlogs(REPLAY) else None
 
@@ -29,7 +25,7 @@ class Bindings:
         self._replay_log = self._replay_log or ReplayLog(self.node)
         return self._replay_log
 
-    def bind(self, consumer: "Consumer", text: bytes) -> None:
+    def bind(self, consumer: Consumer, text: bytes) -> None:
         """Give a consumer the feed that a prefixed filter names."""
         router = self.node.router
         if self.count >= router.limits.consumers:
@@ -44,13 +40,13 @@ class Bindings:
             raise
         self.count += 1
 
-    def unbind(self, consumer: "Consumer") -> None:
+    def unbind(self, consumer: Consumer) -> None:
         """End a binding. This is safe to repeat after a MemoryError."""
         consumer.feed.detach(consumer)
         self.count -= 1
         consumer.unacknowledged.clear()
 
-    def _attach_feed(self, consumer: "Consumer", text: bytes) -> None:
+    def _attach_feed(self, consumer: Consumer, text: bytes) -> None:
         prefix, _, rest = text.partition(b"/")
         if prefix == b"$queue":
             if not self.queues.bind(consumer, rest):

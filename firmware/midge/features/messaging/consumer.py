@@ -5,12 +5,11 @@ Any consumer (an MQTT client, a callback, another node) can be bound to any feed
 """
 
 from midge.compat import TYPE_CHECKING, const
+from midge.message import Message
 from midge.topics.filters import EITHER, check_topic, compile_filter
 
 if TYPE_CHECKING:
     from typing import Protocol
-
-    from midge.message import Message
 
     class Feed(Protocol):
         def wake(self) -> None:
@@ -61,7 +60,7 @@ class Consumer:
     def has_room(self) -> bool:
         return len(self.unacknowledged) < self.window and not self.is_paused
 
-    def send(self, message: "Message", number: int = 0, redeliveries: int = 0) -> None:
+    def send(self, message: Message, number: int = 0, redeliveries: int = 0) -> None:
         """Take a message, whose payload lasts only for this call. Number 0 means no number."""
         raise NotImplementedError
 

@@ -2,29 +2,27 @@
 
 from binascii import crc32
 
-from midge.compat import TYPE_CHECKING
+from midge.compat import TYPE_CHECKING, Callable, Sequence
 from midge.core.destination import Destination
+from midge.core.node import Node
 from midge.errors import LimitError, MidgeError, StoreError
 from midge.features.messaging.admin import Commands
-from midge.features.messaging.application import CallbackConsumer, Requester, reply_to
+from midge.features.messaging.application import CallbackConsumer, Delivery, Requester, reply_to
 from midge.features.messaging.bindings import Bindings
 from midge.features.messaging.clients import Clients
 from midge.features.messaging.consumer import address_of
 from midge.features.messaging.queues import Queues, compile_filters
+from midge.local import Publication
+from midge.message import Message
+from midge.mqtt.server import Server
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
-
-    from midge.core.node import Node
     from midge.core.prefixes import Cancellable
-    from midge.features.messaging.application import Delivery, OnReply
-    from midge.local import Publication
-    from midge.message import Message
-    from midge.mqtt.server import Server
+    from midge.features.messaging.application import OnReply
     from midge.settings import Settings
 
 
-def install(node: "Node", server: "Server", settings: "Settings") -> "Messaging":
+def install(node: Node, server: Server, settings: "Settings") -> "Messaging":
     bindings = Bindings(node, Queues(node, [vpn["name"] for vpn in settings.get("vpns", ())]))
     messaging = Messaging(bindings)
     Clients(bindings, server, messaging.subscribe)
@@ -42,7 +40,7 @@ def install(node: "Node", server: "Server", settings: "Settings") -> "Messaging"
     return messaging
 
 
-def _apply(node: "Node", what: str, action: "Callable[..., object]", *arguments: object) -> None:
+def _apply(node: Node, what: str, action: Callable[..., object], *arguments: object) -> None:
     try:
         action(*arguments)
     except ValueError as error:
@@ -60,7 +58,7 @@ class Messaging:
         node.hooks.on_retain.append(self._on_retain)
 
     def queue(
-        self, name: str, filters: "str | Sequence[str]" = (), vpn: str = "", **options: object
+        self, name: str, filters: str | Sequence[str] = (), vpn: str = "", **options: object
     ) -> None:
         """Create a queue, or replace its filters and options. It keeps its messages."""
         self.queues.declare_named(name, filters, vpn, options)
@@ -71,7 +69,7 @@ class Messaging:
         self.queues.delete(self.queues.find(address_of(name.encode())))
         self._commit()
 
-    def record(self, filters: "str | Sequence[str]", quota: int = 0) -> None:
+    def record(self, filters: str | Sequence[str], quota: int = 0) -> None:
         """Choose the topics of the replay log, and its bytes of store."""
         self.bindings.replay_log().record(compile_filters(filters), quota)
         self._commit()
@@ -79,9 +77,9 @@ class Messaging:
     def subscribe(
         self,
         text: str,
-        callback: "Callable[[Delivery], object]",
+        callback: Callable[[Delivery], object],
         auto_ack: bool = True,
-        on_end: "Callable[[int], object] | None" = None,
+        on_end: Callable[[int], object] | None = None,
     ) -> "Cancellable":
         """Bind a callback to $queue/, $endpoint/, $get/, $latest/, $new/ or $replay/...
 
@@ -104,7 +102,7 @@ class Messaging:
         """Have callback called with each reply, and with None at the deadline."""
         self._requester.ask(topic, payload, callback, seconds, 0, True)
 
-    def reply(self, request: "Publication", payload: object = b"") -> None:
+    def reply(self, request: Publication, payload: object = b"") -> None:
         """Answer a message at its response topic."""
         application = self._node.application
         application.route(reply_to(application, request, payload))
@@ -113,7 +111,7 @@ class Messaging:
         self._node.store.commit()
         self._node.agenda.request_turn()
 
-    def _on_retain(self, message: "Message", origin: object) -> None:
+    def _on_retain(self, message: Message, origin: object) -> None:
         """Report a second publisher of a retained topic, for as many topics as fit the table."""
         if message.topic.startswith(b"$SYS/"):
             return

@@ -5,21 +5,15 @@ The backlog's marks count the deliveries of the messages in flight, so max_redel
 holds across power cuts.
 """
 
-from midge.compat import TYPE_CHECKING, const
+from midge.compat import Any, const
 from midge.core.dead_letters import EXPIRED, add_dead_letter
 from midge.core.destination import Destination
+from midge.core.router import Router
 from midge.errors import StoreError
-from midge.features.messaging.consumer import DONE, PREFIX, REJECTED, RETRY, UNTRIED
-from midge.store.backlog import DROP_OLDEST, REFUSE
+from midge.features.messaging.consumer import DONE, PREFIX, REJECTED, RETRY, UNTRIED, Consumer
+from midge.message import Message
+from midge.store.backlog import DROP_OLDEST, REFUSE, Backlog
 from midge.store.records import read_message
-
-if TYPE_CHECKING:
-    from typing import Any
-
-    from midge.core.router import Router
-    from midge.features.messaging.consumer import Consumer
-    from midge.message import Message
-    from midge.store.backlog import Backlog
 
 # A mark is a message's number << 8 | its count of deliveries, or one of the two states below.
 _DELIVERIES_MAX = const(253)
@@ -32,10 +26,10 @@ _NEARBY = const(256)  # Reading through this many records is quicker than search
 class Queue(Destination):
     """The name of a queue's backlog is the queue's address."""
 
-    router: "Router"
-    options: "dict[str, Any]"
+    router: Router
+    options: dict[str, Any]
 
-    def __init__(self, router: "Router", backlog: "Backlog | None" = None) -> None:
+    def __init__(self, router: Router, backlog: Backlog | None = None) -> None:
         super().__init__(router, backlog)
         backlog = self.backlog
         self.consumers: list[Consumer] = []  # The first with room gets the next message.
@@ -48,7 +42,7 @@ class Queue(Destination):
         self._check_at = 0
         backlog.cursor.jump(backlog.position)
 
-    def configure(self, options: "dict[str, Any]") -> None:
+    def configure(self, options: dict[str, Any]) -> None:
         self.options, backlog = options, self.backlog
         backlog.quota = options.get("quota", self._usual_quota)
         backlog.count_max = int(options.get("last_value", 0))
@@ -56,7 +50,7 @@ class Queue(Destination):
         self.router.trim(backlog)
         self._check_at = 0
 
-    def attach(self, consumer: "Consumer") -> None:
+    def attach(self, consumer: Consumer) -> None:
         options, most = self.options, self.router.store.window
         # A message that crashes the board must not use up the deliveries of those behind it.
         usual = 1 if "max_redeliveries" in options else most if self.is_exclusive() else most // 4
@@ -65,7 +59,7 @@ class Queue(Destination):
         self.wake()
         self.consumers.append(consumer)  # This is last, so a MemoryError leaves it out.
 
-    def detach(self, consumer: "Consumer") -> None:
+    def detach(self, consumer: Consumer) -> None:
         if consumer in self.consumers:
             self.consumers.remove(consumer)
         self.online = bool(self.consumers)
@@ -78,7 +72,7 @@ class Queue(Destination):
     def is_exclusive(self) -> bool:
         return bool(self.options.get("exclusive", True))
 
-    def on_acknowledged(self, consumer: "Consumer", number: int, outcome: int) -> None:
+    def on_acknowledged(self, consumer: Consumer, number: int, outcome: int) -> None:
         if outcome == DONE or number not in self.backlog.flight:
             self._release(number)
         else:
@@ -128,7 +122,7 @@ class Queue(Destination):
                 self._dispatch(read_message(record, router.clock).own(), consumer)
         return True
 
-    def _next_consumer(self) -> "Consumer | None":
+    def _next_consumer(self) -> Consumer | None:
         for consumer in self.consumers:
             if consumer.has_room():
                 return consumer
@@ -136,7 +130,7 @@ class Queue(Destination):
                 break
         return None
 
-    def _read_again(self, number: int) -> "memoryview | None":
+    def _read_again(self, number: int) -> memoryview | None:
         del self._waiting[number]
         cursor = self._cursor
         if not 0 < number - cursor.seq < _NEARBY:
@@ -147,7 +141,7 @@ class Queue(Destination):
         self._release(number)  # The message was dropped for room, or its segment is damaged.
         return None
 
-    def _dispatch(self, message: "Message", consumer: "Consumer | None") -> None:
+    def _dispatch(self, message: Message, consumer: Consumer | None) -> None:
         """Send a message that is in flight, make a dead letter of it, or leave it waiting."""
         options, router, number = self.options, self.router, message.seq
         deliveries, life = self._deliveries.get(number, 0), options.get("ttl", message.expiry)
@@ -173,7 +167,7 @@ class Queue(Destination):
         else:
             self._send(message, consumer, deliveries)
 
-    def _send(self, message: "Message", consumer: "Consumer", deliveries: int) -> None:
+    def _send(self, message: Message, consumer: Consumer, deliveries: int) -> None:
         is_limited = "max_redeliveries" in self.options
         self._mark(message.seq, min(deliveries + 1, _DELIVERIES_MAX), is_limited)
         if not self.is_exclusive():
@@ -188,7 +182,7 @@ class Queue(Destination):
             self._waiting[message.seq] = None
             consumer.is_paused = True
 
-    def _move_to_dead(self, message: "Message", cause: bytes) -> None:
+    def _move_to_dead(self, message: Message, cause: bytes) -> None:
         backlog, number = self.backlog, message.seq
         name = self.options.get("dead", "dead").encode()
         marks = [mark for mark in backlog.marks if mark >> 8 != number] + [number << 8 | _MOVED]

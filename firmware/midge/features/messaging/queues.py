@@ -1,33 +1,31 @@
 """The queues of a node: declaring them, binding consumers to them, and deleting them."""
 
 from midge import cbor
-from midge.compat import TYPE_CHECKING, const
+from midge.compat import TYPE_CHECKING, Any, Callable, Sequence, const
+from midge.core.destination import Destination
 from midge.core.kinds import QUEUE
+from midge.core.node import Node
 from midge.errors import LimitError, MidgeError, StoreError
-from midge.features.messaging.consumer import address_of
+from midge.features.messaging.consumer import Consumer, address_of
 from midge.features.messaging.queue import Queue
 from midge.topics.filters import EITHER, compile_filter, is_exception
 from midge.topics.vpn import inward
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Container, Sequence
-    from typing import Any
+    from collections.abc import Container
 
-    from midge.core.destination import Destination
-    from midge.core.node import Node
-    from midge.features.messaging.consumer import Consumer
 
 _LINGER_SECONDS = const(60)  # A temporary queue outlives its last consumer by this long.
 
 
-def compile_filters(texts: "str | Sequence[str]") -> "list[bytes]":
+def compile_filters(texts: str | Sequence[str]) -> list[bytes]:
     texts = [texts] if isinstance(texts, str) else texts
     if not all(isinstance(text, str) for text in texts):
         raise ValueError("filters must be text")
     return [compile_filter(text.encode(), EITHER) for text in texts]
 
 
-def _check_options(options: "dict[str, Any]") -> None:
+def _check_options(options: dict[str, Any]) -> None:
     for key, value in options.items():
         if key in ("exclusive", "last_value", "temporary"):
             is_valid = type(value) is bool
@@ -43,7 +41,7 @@ def _check_options(options: "dict[str, Any]") -> None:
             raise ValueError("a queue cannot have %s = %r" % (key, value))
 
 
-def set_filters(destination: "Destination", filters: "Sequence[bytes]", options: int) -> None:
+def set_filters(destination: Destination, filters: Sequence[bytes], options: int) -> None:
     """Give a destination exactly these filters. If they pass the limit, nothing changes."""
     router = destination.router
     old = [entry[0] for entry in router.trie.filters(destination.id)]
@@ -60,7 +58,7 @@ def set_filters(destination: "Destination", filters: "Sequence[bytes]", options:
 
 
 class Queues:
-    def __init__(self, node: "Node", vpns: "Container[str]") -> None:
+    def __init__(self, node: Node, vpns: "Container[str]") -> None:
         self.router, self._vpns = node.router, vpns
         self.by_address: dict[bytes, Queue] = {}
         # This is told an address and whether its queue exists. Raising prevents a new queue.
@@ -90,7 +88,7 @@ class Queues:
         return count < 0  # A forbidden publisher must not learn whether the queue exists.
 
     def declare_named(
-        self, name: str, filters: "str | Sequence[str]", vpn: str, options: "dict[str, Any]"
+        self, name: str, filters: str | Sequence[str], vpn: str, options: dict[str, Any]
     ) -> None:
         """Check what a user has asked for, and declare that queue. Raises ValueError."""
         if vpn and vpn not in self._vpns:
@@ -99,9 +97,7 @@ class Queues:
         compiled = [inward(vpn, each) for each in compile_filters(filters)]
         self._declare(inward(vpn, address_of(name.encode())), compiled, options)
 
-    def _declare(
-        self, address: bytes, filters: "Sequence[bytes]", options: "dict[str, Any]"
-    ) -> Queue:
+    def _declare(self, address: bytes, filters: Sequence[bytes], options: dict[str, Any]) -> Queue:
         """Create a queue, or replace its filters and options. It keeps its messages."""
         router, old = self.router, self.by_address.get(address)
         # The limit allows one more queue for dead letters.
@@ -122,7 +118,7 @@ class Queues:
         queue.configure(options)
         return queue
 
-    def _create(self, address: bytes, options: "dict[str, Any]") -> Queue:
+    def _create(self, address: bytes, options: dict[str, Any]) -> Queue:
         number = self.router.next_id()
         try:
             queue = self.by_address[address] = Queue(self.router)
@@ -142,7 +138,7 @@ class Queues:
         del self.by_address[address]
         self.on_change(address, False)
 
-    def bind(self, consumer: "Consumer", name: bytes) -> bool:
+    def bind(self, consumer: Consumer, name: bytes) -> bool:
         """Have a consumer take from a queue. Return False if this node has none of that name."""
         address = consumer.address(name)
         queue = self.by_address.get(address)
@@ -156,7 +152,7 @@ class Queues:
         queue.attach(consumer)
         return True
 
-    def bind_endpoint(self, consumer: "Consumer", text: bytes) -> None:
+    def bind_endpoint(self, consumer: Consumer, text: bytes) -> None:
         """Bind NAME/FILTER. As in JMS, a different filter empties the endpoint."""
         name, _, wanted = text.partition(b"/")
         address, compiled = consumer.address(name), consumer.compile(wanted)
@@ -169,7 +165,7 @@ class Queues:
             queue.backlog.clear()
         queue.attach(consumer)
 
-    def _find_or_declare(self, address: bytes, options: "dict[str, Any]") -> Queue:
+    def _find_or_declare(self, address: bytes, options: dict[str, Any]) -> Queue:
         return self.by_address.get(address) or self._declare(address, (), options)
 
     def _tick(self) -> None:

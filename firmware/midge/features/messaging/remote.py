@@ -13,7 +13,8 @@ from midge import cbor
 from midge.clock import random_id
 from midge.compat import TYPE_CHECKING, const
 from midge.core.destination import DROP, KEEP, NOW, Destination
-from midge.core.router import ACCEPTED
+from midge.core.node import Node
+from midge.core.router import ACCEPTED, Router
 from midge.core.snapshot import Tap
 from midge.errors import MidgeError, StoreError
 from midge.features.messaging.consumer import DONE, PREFIX, RETRY, UNTRIED, Consumer
@@ -21,8 +22,6 @@ from midge.message import Message, user_property
 from midge.store.copying import with_own_chunks
 
 if TYPE_CHECKING:
-    from midge.core.node import Node
-    from midge.core.router import Router
     from midge.features.messaging.bindings import Bindings
 
 # A verb is an outcome, or one of these.
@@ -45,7 +44,7 @@ def _topic_of_consumer(address: bytes, token: int) -> bytes:
     return address.partition(PREFIX)[0] + _TO_CONSUMER + b"%x" % token
 
 
-def _read_header(properties: bytes) -> "tuple[int, int, bytes, bytes]":
+def _read_header(properties: bytes) -> tuple[int, int, bytes, bytes]:
     """Return a message's number, redeliveries, topic and own properties. Raises ValueError."""
     at = 5 + len(_HEADER)
     end = at + int.from_bytes(properties[at - 2 : at], "big")
@@ -60,7 +59,7 @@ class RemoteQueue(Tap):
 
     consumer: Consumer
 
-    def __init__(self, node: "Node", consumer: Consumer, address: bytes) -> None:
+    def __init__(self, node: Node, consumer: Consumer, address: bytes) -> None:
         self._token = random_id()
         super().__init__(node.router, consumer, _topic_of_consumer(address, self._token))
         consumer.feed, consumer.window = self, node.store.window
@@ -109,7 +108,7 @@ class RemoteQueue(Tap):
         self._tell_queue(_UNBIND, [])
         super().detach(consumer)
 
-    def _tell_queue(self, verb: int, numbers: "list[int]") -> None:
+    def _tell_queue(self, verb: int, numbers: list[int]) -> None:
         payload = cbor.dumps([self._token, verb, numbers])
         message = Message(_topic_of_queue(self._address), payload, int(verb != _HEARTBEAT))
         self.router.agenda.later(self.router.route, message)
@@ -118,7 +117,7 @@ class RemoteQueue(Tap):
 class RemoteConsumer(Consumer):
     """Stands in for a consumer on another node."""
 
-    def __init__(self, router: "Router", address: bytes, topic: bytes, offset: int) -> None:
+    def __init__(self, router: Router, address: bytes, topic: bytes, offset: int) -> None:
         super().__init__()
         self._router, self._address, self._topic, self._offset = router, address, topic, offset
         self.heard_at = {0: router.clock.uptime}  # The key is a message's, or 0 for the consumer.
@@ -140,7 +139,7 @@ class RemoteConsumer(Consumer):
 class QueueServer(Destination):
     """Offers this node's queues to the consumers on other nodes."""
 
-    router: "Router"
+    router: Router
 
     def __init__(self, bindings: "Bindings") -> None:
         super().__init__(bindings.node.router)
@@ -190,7 +189,7 @@ class QueueServer(Destination):
             del self._consumers[topic]
             raise
 
-    def _obey(self, topic: bytes, verb: int, numbers: "list[int]") -> None:
+    def _obey(self, topic: bytes, verb: int, numbers: list[int]) -> None:
         consumer = self._consumers[topic]
         if verb == _UNBIND:
             self._bindings.unbind(consumer)

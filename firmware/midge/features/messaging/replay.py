@@ -4,7 +4,7 @@ It keeps reading as the log grows, so no message falls between the old ones and 
 """
 
 from midge.clock import EPOCH
-from midge.compat import TYPE_CHECKING, const
+from midge.compat import TYPE_CHECKING, Iterator, const
 from midge.core.agenda import Worker
 from midge.errors import MidgeError
 from midge.message import user_property
@@ -13,8 +13,6 @@ from midge.store.records import read_message, topic_of
 from midge.topics.filters import matches
 
 if TYPE_CHECKING:
-    from collections.abc import Iterator
-
     from midge.features.messaging.consumer import Consumer
     from midge.features.messaging.replay_log import ReplayLog
 
@@ -75,7 +73,7 @@ class Replay(Worker):
                 return False
         return True
 
-    def _run(self) -> "Iterator[bool]":
+    def _run(self) -> Iterator[bool]:
         """Read one record a step. Yield False when there is nothing more for now."""
         router, backlog = self._log.router, self._log.backlog
         store = router.store
@@ -100,7 +98,7 @@ class Replay(Worker):
                 self._after = cursor.seq
             yield self._end >= 0 or cursor.seq < backlog.newest
 
-    def _send_last(self, count: int, end: int) -> "Iterator[bool]":
+    def _send_last(self, count: int, end: int) -> Iterator[bool]:
         """Send each topic's last messages, in passes over as many topics as fit in RAM."""
         router, backlog = self._log.router, self._log.backlog
         done_to = b""
@@ -129,7 +127,7 @@ class Replay(Worker):
                 yield True
             done_to = beyond
 
-    def _read(self, cursor: Cursor, last: int) -> "memoryview | None":
+    def _read(self, cursor: Cursor, last: int) -> memoryview | None:
         record = cursor.read(last)
         if record and self._log.backlog.options_in(record, cursor.seq) >= 0:
             return record if matches(self._compiled, topic_of(record)) else None

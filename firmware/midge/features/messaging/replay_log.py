@@ -4,24 +4,22 @@ The log is a drop_oldest backlog that takes every message as Direct. So it gives
 Guaranteed messages, and never causes one to be refused.
 """
 
-from midge.compat import TYPE_CHECKING
+from midge.compat import TYPE_CHECKING, Sequence
 from midge.core.destination import KEEP, Destination
 from midge.core.kinds import declare
+from midge.core.node import Node
 from midge.features.messaging.queues import set_filters
+from midge.message import Message
 from midge.store.backlog import DROP_OLDEST
 
 if TYPE_CHECKING:
-    from collections.abc import Sequence
-
-    from midge.core.node import Node
     from midge.features.messaging.consumer import Feed
-    from midge.message import Message
 
 REPLAY = declare(b"R", "replay")
 
 
 class ReplayLog(Destination):
-    def __init__(self, node: "Node") -> None:
+    def __init__(self, node: Node) -> None:
         found = node.backlogs(REPLAY)
         super().__init__(node.router, found[0] if found else None)
         self.readers: list[Feed] = []
@@ -29,7 +27,7 @@ class ReplayLog(Destination):
         self.backlog.when_full, self.backlog.expendable = DROP_OLDEST, True
         self._set_quota()
 
-    def record(self, filters: "Sequence[bytes]", quota: int) -> None:
+    def record(self, filters: Sequence[bytes], quota: int) -> None:
         """Choose the topics. No filters empty the log, and a quota of 0 is the default."""
         if quota < 0:
             raise ValueError("the quota is %d bytes" % quota)
@@ -43,7 +41,7 @@ class ReplayLog(Destination):
         self.backlog.quota = int(self.backlog.settings or b"0") or self.router.store.size // 4
         self.router.trim(self.backlog)
 
-    def plan(self, message: "Message", qos: int) -> int:
+    def plan(self, message: Message, qos: int) -> int:
         self._is_guaranteed = message.qos > 0
         return KEEP
 

@@ -3,13 +3,13 @@
 from midge.compat import TYPE_CHECKING
 from midge.core.destination import KEEP, NOW
 from midge.core.retainer import ram_bytes
+from midge.core.router import Router
 from midge.core.snapshot import Tap
+from midge.message import Message
 from midge.store.backlog import DROP_OLDEST
 
 if TYPE_CHECKING:
-    from midge.core.router import Router
     from midge.features.messaging.consumer import Consumer
-    from midge.message import Message
 
 
 class Latest(Tap):
@@ -18,7 +18,7 @@ class Latest(Tap):
     Values wait in RAM. A value that does not fit there waits in the backlog instead.
     """
 
-    def __init__(self, router: "Router", consumer: "Consumer", compiled: bytes) -> None:
+    def __init__(self, router: Router, consumer: "Consumer", compiled: bytes) -> None:
         super().__init__(router, consumer, compiled)
         consumer.feed = self
         self.backlog.when_full, self.backlog.expendable = DROP_OLDEST, True
@@ -27,7 +27,7 @@ class Latest(Tap):
         self._spare_bytes = 2 * router.limits.buffer_bytes
         self.want_retained(compiled, 1)
 
-    def plan(self, message: "Message", qos: int) -> int:
+    def plan(self, message: Message, qos: int) -> int:
         older = self._values.get(message.topic)
         needed = ram_bytes(message) - (ram_bytes(older) if older else 0)
         # No topic is in both places, so no value overtakes another of its topic.
@@ -42,7 +42,7 @@ class Latest(Tap):
             return KEEP
         return NOW
 
-    def deliver(self, message: "Message", options: int) -> None:
+    def deliver(self, message: Message, options: int) -> None:
         topic = message.topic
         message.uptime = self.router.clock.uptime
         older = self._values.get(topic)
@@ -71,7 +71,7 @@ class Latest(Tap):
             self._order.pop(0)
         return more or (not self.scans and super().work())
 
-    def _take(self, topic: bytes) -> "Message":
+    def _take(self, topic: bytes) -> Message:
         message = self._values.pop(topic)
         self._spare_bytes += ram_bytes(message)
         return message
