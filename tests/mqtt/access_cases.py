@@ -205,7 +205,7 @@ def case_wrong_settings_stop_the_broker():
         ({"users": [user("a", publish="a/#")]}, "must be a list"),
         ({"users": [user("a", publish=["#/a"])]}, "must come last"),
         ({"users": [user("a", vpn="nowhere")]}, "VPN"),
-        ({"vpns": [{"name": "a/b"}]}, "VPN"),
+        ({"vpns": [{"name": "a/b"}]}, "vpns[1].name"),
         ({"vpns": [{"name": "a"}], "listeners": [{"vpn": "b"}]}, "VPN"),
         ({"listeners": [{"vpn": "b"}]}, "VPN"),
     ):

@@ -7,7 +7,7 @@ from midge.errors import MidgeError
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
-    from typing import Protocol
+    from typing import Any, Protocol
 
     from midge.core.router import Router
     from midge.message import Message
@@ -54,10 +54,10 @@ class Tap(Subscriber):
             message.retain = retain
         return True
 
-    def on_acknowledged(self, consumer: object, number: int, outcome: int) -> None:
+    def on_acknowledged(self, consumer: "Any", number: int, outcome: int) -> None:
         self.wake()
 
-    def detach(self, consumer: object) -> None:
+    def detach(self, consumer: "Any") -> None:
         self.online = False
         self.remove()
 

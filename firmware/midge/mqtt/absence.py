@@ -18,15 +18,15 @@ if TYPE_CHECKING:
 WEEK_SECONDS = const(7 * 24 * 3600)
 _KIND = declare(b"A", "absences", has_destinations=False)
 _STEP_SECONDS = const(600)
-_STEP_BITS = const(14)  # with an id of 16 bits, a mark is a small integer on a board
+_STEP_BITS = const(14)  # With an id of 16 bits, a mark needs no heap on a board.
 _STEPS_MAX = const((1 << _STEP_BITS) - 1)
 _HOUR_STEPS = const(6)
-_UNSTEADY_STEPS = const(36)  # a node that has run for longer writes only once an hour
+_UNSTEADY_STEPS = const(36)  # A node that has run for longer writes only once an hour.
 _FOREVER = 0xFFFFFFFF
 
 
 class Absences:
-    _step = 0  # of uptime, when the marks were last considered
+    _step = 0  # The marks were last considered in this step of uptime.
 
     def __init__(self, node: "Node", sessions: "dict[bytes, Session]") -> None:
         self._node = node
@@ -48,14 +48,14 @@ class Absences:
                     self._record = self._record or new_record(self._node.router, _KIND)
                     self._record.set_marks(marks)
                 except StoreError:
-                    pass  # the absences count on in RAM until the next time
+                    pass  # The absences go on counting in RAM until the next write.
         self._step = step
 
     def forget(self, session: "Session", is_removed: bool) -> None:
         """Take note that an absence has ended."""
         marks = self._marks()
         for mark in marks:
-            # A short one can wait for the next write, so that a sleeping sensor causes none.
+            # A short absence can wait for the next write, so that a sleeping sensor causes none.
             is_short = mark & _STEPS_MAX < _HOUR_STEPS and session.expiry == _FOREVER
             if mark >> _STEP_BITS == session.id and (is_removed or not is_short):
                 assert self._record
@@ -71,7 +71,7 @@ class Absences:
             may_go = away >= WEEK_SECONDS or not (backlog.count or backlog.marks or is_cramped)
             if may_go and not session.online and frees_room(session):
                 if away < _STEP_SECONDS and not session.receive_max:
-                    away = -1  # it was here until the restart, and is likely on its way back
+                    away = -1  # The client was here until the restart, and is likely to return.
                 if away > longest:
                     chosen, longest = session, away
         return chosen

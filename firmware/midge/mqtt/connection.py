@@ -106,7 +106,7 @@ class Connection(Worker):
             at += count
             self.receive(count)
 
-    def receive(self, count: int) -> None:
+    def receive(self: "Self", count: int) -> None:
         """Handle count bytes that were read into node.inbox at offset len(self.partial)."""
         self.heard_at = self.node.clock.now
         if self.partial:
@@ -136,7 +136,7 @@ class Connection(Worker):
         self.node.memory.repay(len(partial))
         return copy(self.node.inbox, 0, partial, 0, len(partial))
 
-    def _read_packets(self, at: int, end: int) -> None:
+    def _read_packets(self: "Self", at: int, end: int) -> None:
         """Handle inbox[at:end], whose first packet the fast path has declined.
 
         Actions and on_packet() are called from here, as a Pico has no stack for a step between.

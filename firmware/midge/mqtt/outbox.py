@@ -19,35 +19,33 @@ if TYPE_CHECKING:
         def close(self) -> None: ...
 
 
-_UNPROVEN_MAX = const(8 << 10)  # that a reader may borrow before it has taken anything
+_UNPROVEN_MAX = const(8 << 10)  # A reader may borrow so much before it has taken anything.
 _BORROWED_MAX = const(64 << 10)
 _PIECE_BYTES = const(384)  # What waits is cut up, as a full heap has no gap for a whole packet.
-_PIECE_OVERHEAD = const(48)  # bytes of heap
-_LARGE = const(b"")  # in the queue: the place of a large payload
+_PIECE_OVERHEAD = const(48)  # Each piece takes this much more heap.
+_LARGE = const(b"")  # This marks the place of a large payload in the queue.
 
 
 class Outbox:
     """What the stream would not take waits in a queue, and leaves ahead of the buffer."""
 
-    is_expendable = True  # it is given up, rather than left to wait, when the heap runs short
-    borrowed = 0  # bytes of the node's memory
-    permitted = 0  # bytes of Direct messages that may be waiting
-    _drained = 0  # bytes that the stream has taken since it began to borrow
+    is_expendable = True  # When the heap runs short, the connection is closed rather than kept.
+    borrowed = 0  # The queue has borrowed so many bytes of node.memory.
+    permitted = 0  # So many bytes of Direct messages may be waiting.
+    _drained = 0  # The stream has taken so many bytes since the borrowing began.
     _drained_before = -1
-    _owed = 0  # bytes of the large payload that are still to read
+    _owed = 0  # So many bytes of the large payload are still to be read.
     _pieces: "Iterator[memoryview]"
 
     def __init__(self, stream: "Stream", node: "Node") -> None:
         self.stream = stream
         self._node = node
         self._queue: list[bytes] = []
-        self.waiting = 0  # bytes in the queue
-        self.first_chunk = 0  # of a large payload that is going out
+        self.waiting = 0  # The queue holds so many bytes.
+        self.first_chunk = 0  # This is set while a large payload is going out.
         self.buffer: Buffer = bytearray(node.limits.send_bytes)
         self.size, self.used = len(self.buffer), 0
-        self.awaits_commit = (
-            False  # the output holds an acknowledgement, so a commit must come first
-        )
+        self.awaits_commit = False  # An acknowledgement must not leave before the commit.
         self.broken = False
 
     def is_backed_up(self) -> bool:

@@ -10,11 +10,11 @@ from midge.compat import TYPE_CHECKING, const
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
-RELEASING = const(0x10000)  # a mark with this bit is the id of a QoS 2 message that was sent
+RELEASING = const(0x10000)  # A mark with this bit is the id of a QoS 2 message that was sent.
 _RUN_SHIFT = const(17)
-_RUN_MAX = const(0x1FFF)  # so that a mark is a small integer on a board
-_GAP_MAX = const(256)  # ids that a run may span which went to other packets
-_USUAL_IN_FLIGHT = const(20)  # the default of the Paho and Mosquitto clients
+_RUN_MAX = const(0x1FFF)  # A mark then needs no heap on a board.
+_GAP_MAX = const(256)  # A run may span so many ids that went to other packets.
+_USUAL_IN_FLIGHT = const(20)  # This is the default of the Paho and Mosquitto clients.
 
 
 def find_mark(marks: "Sequence[int]", packet_id: int) -> int:
@@ -47,5 +47,5 @@ def without_id(marks: "Sequence[int]", mark: int, packet_id: int) -> "list[int]"
     if length < 0:
         return [other for other in marks if other != mark]
     rest = length << _RUN_SHIFT | packet_id % 0xFFFF + 1
-    rest -= (packet_id == 0xFFFF) << _RUN_SHIFT  # there is no id 0
+    rest -= (packet_id == 0xFFFF) << _RUN_SHIFT  # There is no id 0.
     return [rest if other == mark else other for other in marks]

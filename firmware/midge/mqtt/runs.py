@@ -13,10 +13,10 @@ if TYPE_CHECKING:
     from typing import Any as object
 
 # A plain PUBLISH's shape is the bytes between its topic and its payload.
-PROPERTIES = const(1)  # MQTT 5's empty list
-NUMBERED = const(2)  # a packet id; this is also the flag for QoS 1
-RUN_MAX = const(32)  # packets
-MATCHED_MAX = const(15)  # different filters that they match
+PROPERTIES = const(1)  # This is MQTT 5's empty list of properties.
+NUMBERED = const(2)  # A packet id takes two bytes, and 2 is also the flag for QoS 1.
+RUN_MAX = const(32)  # A run has at most so many packets.
+MATCHED_MAX = const(15)  # Its packets match at most so many filters.
 _PUBLISH = const(0x30)
 _DOLLAR = const(0x24)
 

@@ -29,14 +29,14 @@ if TYPE_CHECKING:
 
 _KIND = declare(b"W", "wills", has_destinations=False)
 _RETAIN = const(4)
-_ABRIDGED = const(8)  # so that it can never equal a short will
-_USUAL_BYTES = const(192)  # of a packed will, which its connection's own memory covers
+_ABRIDGED = const(8)  # This flag keeps an abridged will from equalling a short one.
+_USUAL_BYTES = const(192)  # A connection's own memory covers a packed will of this size.
 _NEVER = const(0x3FFFFFFF)
 _RETRY_SECONDS = const(60)
-_LINGER_SECONDS = const(60)  # for the record of a will that is published time and again
+_LINGER_SECONDS = const(60)  # The record of a will that is often published stays so long.
 _ROUNDING_SECONDS = const(2)
 _KNOWN_MAX = const(64)
-_OWN_BYTES = const(256)  # of heap for a usual will, which its connection no longer covers
+_OWN_BYTES = const(256)  # A usual will takes this much heap once its connection has gone.
 
 
 def new_record(router: "Router", kind: bytes) -> "Backlog":
@@ -79,14 +79,14 @@ def _abridge(text: bytes) -> bytes:
 
 class Will:
     # Times are in seconds of uptime.
-    due_at = _NEVER  # set once its connection has ended
-    heard_at = 0  # when that connection last spoke, at the earliest
-    opened_at = 0  # until its birth, and then _NEVER
-    replaced_at = -_NEVER  # when another connection opened that seems to be the same device's
+    due_at = _NEVER  # This is set once the connection has ended.
+    heard_at = 0  # The connection last spoke at this time or later.
+    opened_at = 0  # The birth message sets this to _NEVER.
+    replaced_at = -_NEVER  # The same device seems to have connected again at this time.
     store_at = 0
     is_abridged = False
-    is_excused = False  # the broker closed its connection, so the client may well be up
-    is_known = False
+    is_excused = False  # The broker closed the connection, so the client may well be up.
+    is_known = False  # The same will has been here before, since the node started.
 
     def __init__(self, text: bytes, client_id: bytes) -> None:
         self.text = text
@@ -98,16 +98,16 @@ class Will:
 
 
 class Wills:
-    # Whether a user may still publish a will that is found on flash: given its name and the topic.
+    # Given a user's name and a topic, this tells whether the rules still allow a will.
     allows: "Callable[[bytes, bytes], bool] | None" = None
     is_closing = False
 
     def __init__(self, node: "Node", sessions: "dict[bytes, Session]") -> None:
         self._node = node
         self._sessions = sessions
-        self._records: dict[bytes, int] = {}  # sequence numbers, by packed will
-        self._erase_at: dict[bytes, int] = {}  # for the records that no will needs
-        self._known: dict[int, bool] = {}  # by checksum: has a birth followed its last publication?
+        self._records: dict[bytes, int] = {}  # It has sequence numbers by packed will.
+        self._erase_at: dict[bytes, int] = {}  # No will needs these records.
+        self._known: dict[int, bool] = {}  # By checksum, it tells whether a birth followed a will.
         self._wills: list[Will] = []
         self._backlog = (node.backlogs(_KIND) + [None])[0]
         if self._backlog is not None:
@@ -120,7 +120,7 @@ class Wills:
                 seq = backlog.cursor.seq
                 whole = self._read(seq)
                 text = _abridge(whole)
-                if not text or text in self._records:  # damaged, or there twice
+                if not text or text in self._records:  # The record is damaged, or there twice.
                     backlog.release(seq)
                     continue
                 _, delay, _, client_id = _unpack(text)
@@ -129,7 +129,7 @@ class Wills:
                 will.due_at = 0 if session is None else session.left_at + delay + 1
                 self._records[text] = seq
                 self._wills.append(will)
-        self._node.agenda.later(self.check_times)  # by then there are rules, links and callbacks
+        self._node.agenda.later(self.check_times)  # By then there are rules, links and callbacks.
 
     def make(self, message: Message, delay: int, user: bytes, client_id: bytes) -> Will:
         """Return a will for add(). Raises StoreError if it is long, and cannot be stored."""
@@ -138,7 +138,7 @@ class Wills:
         if will.text is not whole:
             will.is_abridged = True
             if will.text not in self._records:
-                self._erase_at[will.text] = 0  # in case the client is not let in
+                self._erase_at[will.text] = 0  # The client may yet be refused.
                 self._node.agenda.later(self.erase_records)
                 self._write(will.text, whole)
         return will
@@ -147,7 +147,7 @@ class Wills:
         """Take the will of a client that has connected."""
         for other in self._wills[:]:
             if other.is_excused and other.text == will.text:
-                self.cancel(other)  # it is back under another id
+                self.cancel(other)  # The device is back under another id.
             elif other.due_at <= self._node.clock.uptime:
                 self._publish(other)
         will.opened_at = self._node.clock.uptime
@@ -176,7 +176,7 @@ class Wills:
             return False
         if is_awaited:
             message.is_last_try = not message.qos
-            # At a lower QoS it could overtake the will, or miss a session that has the will.
+            # At a lower QoS the birth could overtake the will, or miss a session that has the will.
             message.qos = max(1, message.qos, _unpack(will.text)[0].qos)
             self._remember(will, True)
         if will.opened_at != _NEVER:
@@ -190,7 +190,7 @@ class Wills:
             if older.text == will.text:
                 older.replaced_at = will.opened_at
             elif older.is_on(topic) and _unpack(older.text)[0].retain:
-                # Its payload may hold a date or an id. This is less sure, so it needs a silence.
+                # The wills may differ only by a date or id. That is less sure, so it needs silence.
                 older.replaced_at = max(older.replaced_at, will.opened_at - 1)
 
     def leave(self, will: Will, silent_seconds: int, excused_seconds: int) -> None:
@@ -235,7 +235,7 @@ class Wills:
         router = self._node.router
         for text, erase_at in list(self._erase_at.items()):
             if erase_at <= router.clock.uptime or self.is_closing:
-                router.retainer.flush()  # a retained will at QoS 0 must get to flash first
+                router.retainer.flush()  # A retained will at QoS 0 must get to flash first.
                 if self._backlog is not None and text in self._records:
                     self._backlog.release(self._records[text])
                     del self._records[text]
@@ -245,9 +245,9 @@ class Wills:
         return [w for w in self._wills if w.client_id == client_id and w.due_at < _NEVER]
 
     def _remember(self, will: Will, has_birth: bool) -> None:
-        key = crc32(will.text) >> 2  # a small integer on a board
+        key = crc32(will.text) >> 2  # Thirty bits need no heap on a board.
         if key not in self._known and len(self._known) >= _KNOWN_MAX:
-            self._known.clear()  # which costs only writes
+            self._known.clear()  # Forgetting costs only some writes.
         self._known[key] = has_birth
 
     def _store(self, will: Will) -> bool:
@@ -269,7 +269,7 @@ class Wills:
         store, message = self._node.store, Message(b"$will", whole, 1)
         backlog = self._backlog = self._backlog or new_record(self._node.router, _KIND)
         if backlog.count >= store.record_bytes() // 8:
-            raise StoreFull  # as the backlog's state lists them all, in one record
+            raise StoreFull  # The backlog's state has to list every will in one record.
         size = backlog.size
         # A table keeps the room of a deleted key, so nothing needs heap once the will is stored.
         backlog.flight[0] = self._records[text] = 0
@@ -300,7 +300,7 @@ class Wills:
                 if other.is_on(message.topic) and not self._awaits_birth(other):
                     self._remember(other, False)
             if reason >= 0x80 and message.retain and not self._clear_state(message):
-                return  # the flash is failing; try again in a second
+                return  # The flash is failing, so the next second tries again.
         self._drop(will, _LINGER_SECONDS)
 
     def _clear_state(self, message: Message) -> bool:
@@ -321,7 +321,7 @@ class Wills:
         if will not in self._wills:  # A lack of heap has made its caller start again.
             return
         if text in self._records and sum(other.text == text for other in self._wills) == 1:
-            node.agenda.later(self.erase_records)  # not now, as a takeover may want the record
+            node.agenda.later(self.erase_records)  # It waits, as a takeover may want the record.
             self._erase_at[text] = node.clock.uptime + linger_seconds * will.is_known
         self._wills.remove(will)
         node.memory.repay(_OWN_BYTES * will.is_excused)

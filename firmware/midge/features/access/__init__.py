@@ -9,36 +9,24 @@ from midge.mqtt.session import shared_filter
 from midge.topics.filters import EITHER, compile_filter
 
 if TYPE_CHECKING:
-    from typing import Any
-
     from midge.core.node import Node
     from midge.features.access.rules import Rule, Screen
     from midge.features.access.vpn import Vpn
     from midge.mqtt.server import Server
-
-_ANONYMOUS = "anonymous"  # an entry with this name holds the rules for clients that give none
-_QUOTAS = ("size", "retained", "subscriptions", "sessions")
-_KEYS = ("name", "password", "admin", "vpn", "publish", "subscribe", "client_ids")
+    from midge.settings import Settings, Table
 
 
-def install(node: "Node", server: "Server", settings: "dict[str, Any]") -> None:
+def install(node: "Node", server: "Server", settings: "Settings") -> None:
     server.gate = gate = Gate(server)
     node.hooks.services.append(gate)
-    maker = _Maker(node, _make_vpns(node, settings.get("vpns") or ()))
-    anonymous: dict[str, Any] = {}
-    for entry in settings.get("users") or ():
-        name = entry.get("name", "")
-        if any(key not in _KEYS for key in entry):
-            raise MidgeError("user %r may only have %s" % (name, ", ".join(_KEYS)))
-        if not name or name[0] == "$" or name.encode() in gate.users:
-            raise MidgeError("each user needs a name of its own, that does not start with $")
-        if name == _ANONYMOUS:
-            if any(key not in ("name", "publish", "subscribe") for key in entry):
-                raise MidgeError("user %r may only have publish and subscribe" % name)
+    maker = _Maker(node, _make_vpns(node, settings.get("vpns", [])))
+    anonymous: Table = {}
+    for entry in settings.get("users", ()):
+        if entry["name"] == "anonymous":  # This entry has the rules for clients without a name.
             anonymous = entry
             continue
-        user = gate.users[name.encode()] = maker.user(name, entry.get("vpn", ""), entry)
-        user.password = _read_password(entry)
+        user = maker.user(entry["name"], entry.get("vpn", ""), entry)
+        gate.users[user.name], user.password = user, _read_password(entry)
         for client_id in entry.get("client_ids", ()):
             gate.reserved[user.inward(client_id.encode())] = user
     gate.needs_login = bool(settings.get("users"))
@@ -52,28 +40,20 @@ def install(node: "Node", server: "Server", settings: "dict[str, Any]") -> None:
     server.table.wills.allows = gate.allows_will
 
 
-def _read_password(entry: "dict[str, Any]") -> "Password":
+def _read_password(entry: "Table") -> Password:
     try:
-        return Password(entry.get("password", ""))
+        return Password(entry["password"])
     except ValueError:
         text = "the password of user %r must be a hash; make one with `midge passwd`"
         raise MidgeError(text % entry["name"]) from None
 
 
-def _make_vpns(node: "Node", entries: "Any") -> "dict[str, Vpn]":
-    vpns: dict[str, Any] = {}
-    if entries:
-        from midge.features.access.vpn import Quotas, Vpn  # Most boards have no VPN.
+def _make_vpns(node: "Node", entries: "list[Table]") -> "dict[str, Vpn]":
+    if not entries:
+        return {}
+    from midge.features.access.vpn import make_vpns  # Most boards have no VPN.
 
-        for entry in entries:
-            name = entry.get("name", "")
-            if not name or name in vpns or any(sign in name for sign in "/+#*$"):
-                raise MidgeError("each VPN needs a name of its own, without / + # * or $")
-            if any(key != "name" and key not in _QUOTAS for key in entry):
-                raise MidgeError("VPN %r may only have name, %s" % (name, ", ".join(_QUOTAS)))
-            vpns[name] = Vpn(node.router, name, entry, len(entries) + 1)
-        node.hooks.quotas.append(Quotas(vpns).allows)
-    return vpns
+    return make_vpns(node.router, entries)
 
 
 class _Maker:
@@ -86,11 +66,9 @@ class _Maker:
         self.vpns = vpns
         self._rules: dict[tuple[bytes, ...], Rule] = {}
 
-    def user(self, name: str, vpn: str, entry: "dict[str, Any]") -> User:
+    def user(self, name: str, vpn: str, entry: "Table") -> User:
         user = User(name.encode(), entry.get("admin") is True)
         if vpn:
-            if vpn not in self.vpns or user.is_admin:
-                raise MidgeError("user %r needs a VPN that is in vpns, and not to be admin" % name)
             user.vpn = self.vpns[vpn]
         if "publish" in entry or "subscribe" in entry:
             # Session.grant() keeps a client to its own inbox.
@@ -100,12 +78,7 @@ class _Maker:
         return user
 
     def _rule(self, user: User, texts: "list[str]", more: "list[str]") -> "Rule":
-        try:
-            if not isinstance(texts, list):
-                raise ValueError("write a list of filters")
-            filters = tuple(user.inward(compile_filter(t.encode(), EITHER)) for t in texts + more)
-        except ValueError as error:
-            raise MidgeError("a rule of user %r is wrong: %s" % (user.name.decode(), error))
+        filters = tuple(user.inward(compile_filter(t.encode(), EITHER)) for t in list(texts) + more)
         if self._screen is None:
             from midge.features.access import rules  # Most boards have only an administrator.
 

@@ -10,7 +10,6 @@ from binascii import crc32
 
 from midge.compat import TYPE_CHECKING, const, ticks_diff
 from midge.core.router import FORBIDDEN
-from midge.errors import MidgeError
 from midge.features.access.user import User
 from midge.mqtt.identity import CABLE
 from midge.mqtt.inbox import is_claim
@@ -54,11 +53,8 @@ class Gate:
 
     def expect(self, listener: "Table") -> None:
         """Take note of a listener, before it opens."""
-        vpn = listener.get("vpn", "")
-        if vpn not in self.anonymous:
-            raise MidgeError("a listener names VPN %r, which is not in vpns" % vpn)
         if listener.get("anonymous") or not self.needs_login:
-            self._owners.append(self.anonymous[vpn])
+            self._owners.append(self.anonymous[listener.get("vpn", "")])
 
     def admit(self, client: "Client", request: "Connect") -> "Identity | None":
         """Return who a client is, or None to welcome it in a later turn. Raises ProtocolError."""

@@ -14,7 +14,7 @@ _KEY_BYTES = const(32)
 
 
 class Password:
-    _known = b""  # a quick digest of the right password, once a client has given it
+    _known = b""  # Once a client has given the right password, this is a quick digest of it.
 
     def __init__(self, text: str) -> None:
         """Raises ValueError unless text is a hash."""
@@ -27,7 +27,7 @@ class Password:
         """Yield None after each round, and then whether the password is right."""
         hmac = Hmac(claimed)
         block = first = hmac.sign(self._salt + b"\0\0\0\1")
-        if self._known:  # so only the first login after a restart is slow
+        if self._known:  # Only the first login after a restart is slow.
             yield same(self._known, first)
             return
         key = int.from_bytes(block, "big")

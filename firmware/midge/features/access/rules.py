@@ -10,9 +10,12 @@ from midge.topics.covers import covers
 from midge.topics.filters import is_exception, matches
 
 if TYPE_CHECKING:
+    from typing import Any
+
     from midge.core.router import Router
 
 _SMALL_INT = const(0x3FFFFFFF)
+_NO_USER: "Any" = ANONYMOUS  # Only a session has a user, and every user's rules are Rules.
 
 
 def overlaps(one: bytes, other: bytes) -> bool:
@@ -79,14 +82,14 @@ class Screen:
             rule = self._rules.get(self._trie.hits[place] >> 8)
             if rule is not None:
                 rule.passed = self._match
-        rule = getattr(origin, "user", ANONYMOUS).writes
+        rule = getattr(origin, "user", _NO_USER).writes
         return self._keep_readers(count) if rule is None or rule.passed == self._match else -1
 
     def _keep_readers(self, count: int) -> int:
         hits, kept = self._trie.hits, 0
         for place in range(count):
             if hits[place] >> 8 not in self._rules:
-                rule = getattr(self._destinations.get(hits[place] >> 8), "user", ANONYMOUS).reads
+                rule = getattr(self._destinations.get(hits[place] >> 8), "user", _NO_USER).reads
                 if rule is None or rule.passed == self._match:
                     hits[kept] = hits[place]
                     kept += 1

@@ -1,4 +1,4 @@
-"""Message VPNs: separate worlds, made of hidden topic levels and a quota.
+"""Message VPNs: separate sets of topics, made of hidden topic levels and a quota.
 
 topics/vpn.py spells the levels. A backlog belongs to a VPN if its name does.
 """
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from midge.core.destination import Destination
     from midge.core.router import Router
     from midge.message import Message
+    from midge.settings import Table
     from midge.store.backlog import Backlog
 
 _RECOUNT_SECONDS = const(60)
@@ -33,12 +34,12 @@ class Vpn:
     _short_at = -2  # At this uptime the size quota last refused a message.
 
     def __init__(
-        self, router: "Router", name: str, settings: "dict[str, int]", worlds: int
+        self, router: "Router", name: str, settings: "dict[str, int]", shares: int
     ) -> None:
         self._router = router
         self.name = name
         self._settings = settings
-        self._worlds = worlds
+        self._shares = shares  # The clients that are in no VPN get one too.
         self._queued_bytes = router.store.size  # This upper bound is recounted when it matters.
         self._count_retained()
 
@@ -48,9 +49,9 @@ class Vpn:
             return self._settings[key]
         limits = self._router.limits
         if key == "size":
-            return self._router.store.size // 100 * limits.backlog_percent // self._worlds
+            return self._router.store.size // 100 * limits.backlog_percent // self._shares
         most: int = getattr(limits, key) + limits.clients * (key == "sessions")
-        return most // self._worlds
+        return most // self._shares
 
     def owns(self, name: bytes) -> bool:
         return name_in(name) == self.name
@@ -126,10 +127,13 @@ class Vpn:
                 self._retained_bytes += weight
 
 
-class Quotas:
-    def __init__(self, vpns: "dict[str, Vpn]") -> None:
-        self._vpns = vpns
+def make_vpns(router: "Router", entries: "list[Table]") -> "dict[str, Vpn]":
+    """Return the VPNs by name, and have the router ask their quotas."""
+    vpns = {each["name"]: Vpn(router, each["name"], each, len(entries) + 1) for each in entries}
 
-    def allows(self, message: "Message", backlog: "Backlog | None") -> bool:
-        vpn = self._vpns.get(name_in(message.topic))
+    def allows(message: "Message", backlog: "Backlog | None") -> bool:
+        vpn = vpns.get(name_in(message.topic))
         return not vpn or vpn.allows(message, backlog)
+
+    router.hooks.quotas.append(allows)
+    return vpns

@@ -186,8 +186,8 @@ class _FeedPrefix(ClientPrefix):
                 try:
                     self._consumers_of(session).bind(compiled[2:], options, tag, True)
                 except (MidgeError, Forbidden) as error:
-                    text = "%r is no longer bound: %s" % (session.client_id, error)
-                    self._monitor.event("refused/binding", text, True)
+                    notice = "%r is no longer bound: %s" % (session.client_id, error)
+                    self._monitor.event("refused/binding", notice, True)
 
 
 class Clients(_FeedPrefix):
