@@ -69,6 +69,7 @@ fuzz: setup
 lint: .venv/installed .venv/stubs/esp32 .venv/stubs/rp2
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 	STUBS=.venv/stubs/esp32 $(BIN)/mypy --config-file .ci/mypy-firmware.ini
 	STUBS=.venv/stubs/rp2 $(BIN)/mypy --config-file .ci/mypy-firmware.ini
