@@ -3,10 +3,9 @@
 from midge.assemble import Assembly
 from midge.clock import Clock
 from midge.compat import TYPE_CHECKING, Any, Callable, Sequence
-from midge.core.callbacks import Timer
+from midge.core.callbacks import Publication, Timer
 from midge.core.router import SKIPPED
 from midge.errors import SHORTAGES, MidgeError, StoreError
-from midge.local import Publication
 
 if TYPE_CHECKING:
     from midge.core.prefixes import Cancellable

@@ -3,11 +3,10 @@
 import json
 
 from midge.compat import Any, Callable, Sequence
-from midge.core.callbacks import Subscription, Timer
+from midge.core.callbacks import Publication, Subscription, Timer
 from midge.core.destination import ECHO
 from midge.core.router import FULL, NO_SUCH_QUEUE, Router
 from midge.errors import MidgeError, StoreFull
-from midge.local import Publication
 from midge.message import Message
 from midge.topics.filters import EITHER, check_topic, compile_filter
 

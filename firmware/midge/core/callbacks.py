@@ -2,13 +2,23 @@
 
 from midge.compat import Any, Callable, const, ticks_diff
 from midge.core.agenda import CROWDED, Worker
-from midge.core.destination import NOW
+from midge.core.destination import AS_PUBLISHED, NOW
 from midge.core.router import Router
 from midge.core.subscriber import Subscriber
-from midge.local import Publication
 from midge.message import Message
 
 _UNDECIDED = const(-1)  # This stands for the QoS while the message may still be refused.
+
+
+class Publication:
+    """What a callback is given: a message with its whole payload. It may be kept."""
+
+    def __init__(self, message: Message, payload: bytes, options: int) -> None:
+        self.topic = message.topic.decode()
+        self.payload = payload
+        self.qos = options & 3
+        self.retained = message.retain and options & AS_PUBLISHED > 0
+        self.properties = message.properties
 
 
 def payload_of(router: Router, message: Message) -> bytes | None:

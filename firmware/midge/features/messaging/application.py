@@ -4,13 +4,12 @@ from struct import pack
 
 from midge.compat import TYPE_CHECKING, Callable, const
 from midge.core.application import Application
-from midge.core.callbacks import payload_of
+from midge.core.callbacks import Publication, payload_of
 from midge.core.destination import AS_PUBLISHED
 from midge.core.node import Node
 from midge.core.router import NOBODY
 from midge.errors import LimitError, MidgeError
 from midge.features.messaging.consumer import DONE, REJECTED, RETRY, UNTRIED, Consumer
-from midge.local import Publication
 from midge.message import Message
 from midge.mqtt.wire import read_passed, sized
 from midge.topics.vpn import inward, name_in

@@ -3,6 +3,7 @@
 from binascii import crc32
 
 from midge.compat import TYPE_CHECKING, Callable, Sequence
+from midge.core.callbacks import Publication
 from midge.core.destination import Destination
 from midge.core.node import Node
 from midge.errors import LimitError, MidgeError, StoreError
@@ -12,7 +13,6 @@ from midge.features.messaging.bindings import Bindings
 from midge.features.messaging.clients import Clients
 from midge.features.messaging.consumer import address_of
 from midge.features.messaging.queues import Queues, compile_filters
-from midge.local import Publication
 from midge.message import Message
 from midge.mqtt.server import Server
 
