@@ -1,20 +1,78 @@
 """Shared subscriptions (4.8.2): $share/GROUP/FILTER.
 
-A session remembers each membership as a key: an exception filter that matches no topic. That makes
-the membership exactly as durable as the session.
+The members of a group take turns, and a message then belongs to that member's session. A session
+remembers each membership as a key: an exception filter that matches no topic. That makes the
+membership exactly as durable as the session.
 """
 
 from midge.compat import TYPE_CHECKING
-from midge.core.destination import ECHO
+from midge.core.destination import ECHO, Destination
 from midge.mqtt.prefixes import ClientPrefix
+from midge.mqtt.session import SHARED, Session, shared_filter
 from midge.mqtt.wire import PROTOCOL_ERROR, ProtocolError
 from midge.topics.filters import is_exception
 
 if TYPE_CHECKING:
-    from midge.mqtt.groups import Group
-    from midge.mqtt.session import Session
+    from midge.message import Message
 
 _KEY_START = b"\xfe$share/"
+
+
+class Group:
+    def __init__(self) -> None:
+        self.members: list[Member] = []  # The longest wait comes first.
+        self._message: Message | None = None
+
+    def choose(self, message: "Message") -> "Member":
+        """Return whose turn it is: a member with room, or else a connected one, or else any."""
+        members = self.members
+        if message is not self._message:  # Every member asks, and the first starts the turn.
+            self._message = message
+            chosen = max(members, key=lambda member: member.readiness(message.qos))
+            members.append(chosen)  # This may need heap, so it comes first.
+            members.remove(chosen)
+        return members[-1]
+
+
+class Member(Destination):
+    """Has an id of its own in the trie, but uses its session's backlog."""
+
+    def __init__(self, session: "Session", groups: "dict[bytes, Group]", key: bytes) -> None:
+        self.router = router = session.router
+        self.session, self.backlog = session, session.backlog
+        self.compiled = shared_filter(key)
+        self._groups, self._key, self.options = groups, key, 0
+        session.shares = session.shares or {}
+        self.id = router.new_id()
+        session.shares[key] = self  # From here on, remove() undoes whatever has been done.
+
+    def join(self, options: int, tag: int) -> None:
+        """Join the group, or change the options. After a MemoryError it may be repeated."""
+        router, self.options = self.router, options
+        router.destinations[self.id] = self
+        members = self._groups.setdefault(self._key, Group()).members
+        router.trie.add(self.compiled, self.id, options | SHARED, tag)
+        if self not in members:
+            members.insert(0, self)
+        router.announce_interest(self, self.compiled)
+
+    def readiness(self, qos: int) -> int:
+        return self.session.online + self.session.has_room(min(qos, self.options & 3))
+
+    def pick(self, message: "Message", options: int, origin: object) -> "Destination | None":
+        group = self._groups.get(self._key)
+        return self.session if group and group.members and group.choose(message) is self else None
+
+    def remove(self) -> None:
+        self.router.announce_interest(self, self.compiled)  # This needs heap, so it is first.
+        del self.session.shares[self._key]
+        group = self._groups.get(self._key)
+        if group is not None:
+            if self in group.members:
+                group.members.remove(self)
+            if not group.members:
+                del self._groups[self._key]
+        self.router.abandon(self.id)
 
 
 class Shares(ClientPrefix):
@@ -49,8 +107,6 @@ class Shares(ClientPrefix):
             self._join(session, key, options, tag)
 
     def _join(self, session: "Session", key: bytes, options: int, tag: int) -> None:
-        from midge.mqtt.groups import Member  # Most boards never have a shared subscription.
-
         member = session.shares.get(key)
         if not isinstance(member, Member):
             member = Member(session, self._groups, key)
