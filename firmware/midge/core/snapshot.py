@@ -1,16 +1,14 @@
 """$get: the retained messages that match a filter, for an MQTT client or a callback."""
 
-from midge.compat import TYPE_CHECKING, const
+from midge.compat import TYPE_CHECKING, Any, Iterator, const
 from midge.core.destination import AS_PUBLISHED, DROP
+from midge.core.router import Router
 from midge.core.subscriber import Subscriber
 from midge.errors import MidgeError
+from midge.message import Message
 
 if TYPE_CHECKING:
-    from collections.abc import Iterator
-    from typing import Any, Protocol
-
-    from midge.core.router import Router
-    from midge.message import Message
+    from typing import Protocol
 
     class Receiver(Protocol):
         owner: bytes
@@ -31,7 +29,7 @@ class Tap(Subscriber):
     sent = 0
     _added_options = 0
 
-    def __init__(self, router: "Router", consumer: "Receiver", compiled: bytes) -> None:
+    def __init__(self, router: Router, consumer: "Receiver", compiled: bytes) -> None:
         super().__init__(router)
         self.backlog.name, self.is_privileged = consumer.owner, consumer.is_privileged
         try:
@@ -44,7 +42,7 @@ class Tap(Subscriber):
     def has_room(self, qos: int) -> bool:
         return self.online and self.consumer.has_room()
 
-    def send(self, message: "Message", options: int, held: bool = False) -> bool:
+    def send(self, message: Message, options: int, held: bool = False) -> bool:
         retain = message.retain  # The flag is put back, as other destinations share the message.
         message.retain = retain and (options | self._added_options) & AS_PUBLISHED > 0
         self.sent += 1
@@ -54,10 +52,10 @@ class Tap(Subscriber):
             message.retain = retain
         return True
 
-    def on_acknowledged(self, consumer: "Any", number: int, outcome: int) -> None:
+    def on_acknowledged(self, consumer: Any, number: int, outcome: int) -> None:
         self.wake()
 
-    def detach(self, consumer: "Any") -> None:
+    def detach(self, consumer: Any) -> None:
         self.online = False
         self.remove()
 
@@ -69,10 +67,10 @@ class Snapshot(Tap):
 
     def __init__(
         self,
-        router: "Router",
+        router: Router,
         consumer: "Receiver",
         compiled: bytes,
-        fetch: "Iterator[None] | None",
+        fetch: Iterator[None] | None,
     ) -> None:
         """The fetch yields until the neighbours have sent their values. A lone node needs none."""
         super().__init__(router, consumer, compiled)
@@ -99,7 +97,7 @@ class Snapshot(Tap):
         router.hooks.stop_service(self)
         return 0
 
-    def plan(self, message: "Message", qos: int) -> int:
+    def plan(self, message: Message, qos: int) -> int:
         # Only a value that leaves no copy on this node would be missed by the scan.
         return super().plan(message, qos) if message.is_passing else DROP
 

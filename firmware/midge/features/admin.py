@@ -7,21 +7,21 @@ forge either.
 from midge.cbor import dumps, loads
 from midge.compat import TYPE_CHECKING
 from midge.core.commands import Request
+from midge.core.node import Node
 from midge.errors import MidgeError
 from midge.message import Message
 from midge.mqtt.inbox import is_claim
 from midge.mqtt.prefixes import ClientPrefix
+from midge.mqtt.server import Server
+from midge.mqtt.session import Session
 from midge.mqtt.wire import RESPONSE_TOPIC, read_passed
 from midge.topics.vpn import inward
 
 if TYPE_CHECKING:
     from midge.core.commands import Row
-    from midge.core.node import Node
-    from midge.mqtt.server import Server
-    from midge.mqtt.session import Session
 
 
-def install(node: "Node", server: "Server", settings: object) -> None:
+def install(node: Node, server: Server, settings: object) -> None:
     admin = Admin(node, server)
     node.hooks.prefixes.add(admin, b"$admin")
     node.hooks.commands["session/list"] = admin.list_sessions
@@ -31,10 +31,10 @@ def install(node: "Node", server: "Server", settings: object) -> None:
 class Admin(ClientPrefix):
     may_publish = may_subscribe = False
 
-    def __init__(self, node: "Node", server: "Server") -> None:
+    def __init__(self, node: Node, server: Server) -> None:
         self._node, self._server = node, server
 
-    def answer(self, session: "Session", message: Message) -> bool:
+    def answer(self, session: Session, message: Message) -> bool:
         _, slash, name = message.topic.decode().partition("/")
         if not (slash and session.user.is_admin):
             return False
@@ -55,7 +55,7 @@ class Admin(ClientPrefix):
             request.reply({"error": "%s has too little free RAM for that" % self._node.name})
         return True
 
-    def _request_from(self, session: "Session", message: Message) -> Request:
+    def _request_from(self, session: Session, message: Message) -> Request:
         node, connection, properties = self._node, session.connection, message.properties
         topic = read_passed(properties).get(RESPONSE_TOPIC, message.topic)
         assert connection
@@ -77,7 +77,7 @@ class Admin(ClientPrefix):
         return "%s has no command %r" % (node, name)
 
     def list_sessions(self, request: Request) -> "Row":
-        def to_row(session: "Session") -> "Row":
+        def to_row(session: Session) -> "Row":
             row, uptime = request.describe(session.backlog, is_claim), self._node.clock.uptime
             row["absent_seconds"] = None if session.online else uptime - session.left_at
             return row

@@ -1,31 +1,28 @@
 """Gives MQTT clients $get and $end on every node. Messaging takes $get over, for callbacks too."""
 
-from midge.compat import TYPE_CHECKING, const
+from midge.compat import const
+from midge.core.node import Node
 from midge.core.snapshot import Snapshot
+from midge.message import Message
 from midge.mqtt.prefixes import ClientPrefix
-from midge.mqtt.session import END
-
-if TYPE_CHECKING:
-    from midge.core.node import Node
-    from midge.message import Message
-    from midge.mqtt.session import Session
+from midge.mqtt.session import END, Session
 
 _IDLE_MS = const(1000)
 
 
-def install(node: "Node", server: object, settings: object) -> None:
+def install(node: Node, server: object, settings: object) -> None:
     node.hooks.prefixes.add(_End(), END)
     node.hooks.prefixes.add(_Get(node), b"$get")
 
 
 class _End(ClientPrefix):
-    def subscribe(self, session: "Session", text: bytes, options: int, tag: int) -> int:
+    def subscribe(self, session: Session, text: bytes, options: int, tag: int) -> int:
         if text != END:
             raise ValueError
         session.wants_ends = True
         return 0
 
-    def unsubscribe(self, session: "Session", text: bytes) -> bool:
+    def unsubscribe(self, session: Session, text: bytes) -> bool:
         was_wanted = text == END and session.wants_ends
         session.wants_ends &= not was_wanted
         return was_wanted
@@ -34,10 +31,10 @@ class _End(ClientPrefix):
 class _Get(ClientPrefix):
     needs = "messaging"  # Only the application's subscriptions do.
 
-    def __init__(self, node: "Node") -> None:
+    def __init__(self, node: Node) -> None:
         self._node = node
 
-    def subscribe(self, session: "Session", text: bytes, options: int, tag: int) -> int:
+    def subscribe(self, session: Session, text: bytes, options: int, tag: int) -> int:
         router, fetching = session.router, None
         qos, compiled = min(options & 3, 1), session.grant(text.partition(b"/")[2], True)
         if router.neighbours:
@@ -60,7 +57,7 @@ class _Receiver:
     snapshot: Snapshot
     _is_blocked = False
 
-    def __init__(self, session: "Session", qos: int, tag: int) -> None:
+    def __init__(self, session: Session, qos: int, tag: int) -> None:
         self.owner, self.is_privileged = session.client_id, session.is_privileged
         self._session, self._connection, self._qos, self._tag = (
             session,
@@ -76,7 +73,7 @@ class _Receiver:
         )
         return not self._is_blocked
 
-    def send(self, message: "Message") -> None:
+    def send(self, message: Message) -> None:
         try:
             self._session.send_external(message, self._qos, self._tag)
         except MemoryError:  # The client would take an answer with a gap for the whole.

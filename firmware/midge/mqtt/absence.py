@@ -4,16 +4,12 @@ Only the node's own running time counts: it needs no clock, and nobody could con
 off. One backlog without messages has a mark for each absent session, with its id and its time.
 """
 
-from midge.compat import TYPE_CHECKING, const
+from midge.compat import Callable, const
 from midge.core.kinds import declare
+from midge.core.node import Node
 from midge.errors import StoreError
+from midge.mqtt.session import Session
 from midge.mqtt.wills import new_record
-
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from midge.core.node import Node
-    from midge.mqtt.session import Session
 
 WEEK_SECONDS = const(7 * 24 * 3600)
 _KIND = declare(b"A", "absences", has_destinations=False)
@@ -28,7 +24,7 @@ _FOREVER = 0xFFFFFFFF
 class Absences:
     _step = 0  # The marks were last considered in this step of uptime.
 
-    def __init__(self, node: "Node", sessions: "dict[bytes, Session]") -> None:
+    def __init__(self, node: Node, sessions: dict[bytes, Session]) -> None:
         self._node = node
         self._sessions = sessions
         self._record = (node.backlogs(_KIND) + [None])[0]
@@ -51,7 +47,7 @@ class Absences:
                     pass  # The absences go on counting in RAM until the next write.
         self._step = step
 
-    def forget(self, session: "Session", is_removed: bool) -> None:
+    def forget(self, session: Session, is_removed: bool) -> None:
         """Take note that an absence has ended."""
         marks = self._marks()
         for mark in marks:
@@ -61,7 +57,7 @@ class Absences:
                 assert self._record
                 self._record.set_marks([other for other in marks if other != mark])
 
-    def choose(self, frees_room: "Callable[[Session], object]") -> "Session | None":
+    def choose(self, frees_room: Callable[[Session], object]) -> Session | None:
         """Return the session that should give way first, of those that would be any help."""
         uptime, chosen, longest = self._node.clock.uptime, None, -2
         # A start with more heap would have room for them all, and must still find them.
@@ -76,10 +72,10 @@ class Absences:
                     chosen, longest = session, away
         return chosen
 
-    def _marks(self) -> "list[int]":
+    def _marks(self) -> list[int]:
         return [] if self._record is None else list(self._record.marks)
 
-    def _current_marks(self) -> "list[int]":
+    def _current_marks(self) -> list[int]:
         """Return a mark for each absence, or for as many of the longest as fit in a record."""
         node, marks = self._node, []
         for session in self._sessions.values():

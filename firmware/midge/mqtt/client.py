@@ -4,30 +4,29 @@ from struct import pack
 
 from midge.clock import random_id
 from midge.compat import TYPE_CHECKING, const, ticks_diff
+from midge.core.node import Node
 from midge.core.router import ACCEPTED, FORBIDDEN, FULL, SKIPPED
 from midge.errors import MidgeError, StoreError
+from midge.message import Message
 from midge.mqtt.connection import Connection
 from midge.mqtt.handshake import Connect, connack, read_version
-from midge.mqtt.identity import ANONYMOUS
+from midge.mqtt.identity import ANONYMOUS, Identity
 from midge.mqtt.prefixes import ClientPrefix
 from midge.mqtt.receipts import find_mark, with_id, without_id
+from midge.mqtt.session import Session
 from midge.mqtt.subscribing import Subscribing
+from midge.mqtt.table import SessionTable
+from midge.mqtt.wills import Will
 from midge.mqtt.wire import MALFORMED, PROTOCOL_ERROR, ProtocolError, Reader, sized
+from midge.store.backlog import Backlog
 from midge.topics.filters import check_topic
 
 if TYPE_CHECKING:
     from typing import Protocol
 
-    from midge.core.node import Node
-    from midge.message import Message
     from midge.mqtt.connection import Shortcut
-    from midge.mqtt.identity import Identity
     from midge.mqtt.outbox import Stream
-    from midge.mqtt.session import Session
-    from midge.mqtt.table import SessionTable
-    from midge.mqtt.wills import Will
     from midge.settings import Table
-    from midge.store.backlog import Backlog
     from midge.store.store import Receipt
 
     class Host(Protocol):
@@ -72,8 +71,8 @@ _DISCONNECT_REASONS = b"\0\x04\x80\x81\x82\x83\x90\x93\x94\x95\x96\x97\x98\x99"
 class Client(Connection):
     version = 4  # CONNECT will say otherwise.
     user = ANONYMOUS
-    session: "Session | None" = None
-    will: "Will | None" = None
+    session: Session | None = None
+    will: Will | None = None
     is_bridge = False
     has_admin_slot = False
     borrowed = 0  # The connection borrows so much of node.memory until it is let in.
@@ -90,7 +89,7 @@ class Client(Connection):
         self.opened_at = self.heard_at
         self._patience_ms = 0
 
-    def on_packet(self, first: int, reader: "Reader") -> None:
+    def on_packet(self, first: int, reader: Reader) -> None:
         session = self.session
         if self.version == 3 and first in (_PUBREL | 8, _SUBSCRIBE | 8, _UNSUBSCRIBE | 8):
             first ^= 8  # MQTT 3.1 marks these as duplicates too.
@@ -164,7 +163,7 @@ class Client(Connection):
             if user := self.server.admit(self, request):
                 self.welcome(request, user)
 
-    def welcome(self, request: Connect, user: "Identity") -> None:
+    def welcome(self, request: Connect, user: Identity) -> None:
         """Open the session, now that it is known who asks. Raises ProtocolError."""
         server, limits = self.server, self.node.limits
         self.user = user
@@ -207,7 +206,7 @@ class Client(Connection):
             self.fast_path, self._early_messages = None, _EARLY_MESSAGES
         server.table.announce(session)
 
-    def _make_will(self, request: Connect, client_id: bytes) -> "Will | None":
+    def _make_will(self, request: Connect, client_id: bytes) -> Will | None:
         message = request.will
         if message is None:
             return None
@@ -224,7 +223,7 @@ class Client(Connection):
         except StoreError:
             raise ProtocolError(FULL, "will_storage", client_id, message.topic) from None
 
-    def _address(self, message: "Message") -> bool:
+    def _address(self, message: Message) -> bool:
         """Give a message the topic that the router knows. Return False if no client may."""
         topic, limits = message.topic, self.node.limits
         if topic[0] == 0x24 and not topic.startswith(_BRIDGE_STATE):  # $
@@ -236,15 +235,15 @@ class Client(Connection):
             return check_topic(topic, limits.topic_bytes, limits.topic_levels)
         return True
 
-    def may_store_chunks(self, message: "Message") -> bool:
+    def may_store_chunks(self, message: Message) -> bool:
         topic = self.user.inward(message.topic)
         return self._may_write(message) and self.node.router.admission.may_have_room(message, topic)
 
-    def _may_write(self, message: "Message") -> bool:
+    def _may_write(self, message: Message) -> bool:
         writes = self.user.writes
         return not writes or writes.matches(self.user.inward(message.topic))
 
-    def on_publish(self, message: "Message", packet_id: int, duplicate: bool) -> None:
+    def on_publish(self, message: Message, packet_id: int, duplicate: bool) -> None:
         session, qos, receipt = self.session, message.qos, None
         assert session
         backlog, topic = session.backlog, message.topic
@@ -277,7 +276,7 @@ class Client(Connection):
         if qos:
             self.acknowledge(_PUBACK if qos == 1 else _PUBREC, packet_id, reason)
 
-    def _make_receipt(self, backlog: "Backlog", packet_id: int) -> "Receipt | None":
+    def _make_receipt(self, backlog: Backlog, packet_id: int) -> "Receipt | None":
         window = self.node.store.window
         marks = with_id(backlog.marks, packet_id, window)
         if len(backlog.marks) >= window:
@@ -286,14 +285,14 @@ class Client(Connection):
             raise ProtocolError(_RECEIVE_MAXIMUM_EXCEEDED, "window")
         return None if marks is None else (backlog, marks)
 
-    def _prepare_birth(self, will: "Will", message: "Message") -> bool:
+    def _prepare_birth(self, will: Will, message: Message) -> bool:
         if self._early_messages:
             self._early_messages -= 1
             if not self._early_messages:
                 self.fast_path = self.server.fast_path
         return not will.is_on(message.topic) or self.server.table.wills.prepare_birth(will, message)
 
-    def _read_acknowledgement(self, session: "Session", first: int, reader: "Reader") -> None:
+    def _read_acknowledgement(self, session: Session, first: int, reader: Reader) -> None:
         packet_id = reader.packet_id()
         reason = ACCEPTED
         if reader.at < reader.end or reader.more:
@@ -310,7 +309,7 @@ class Client(Connection):
         else:
             session.acknowledged(packet_id, reason)
 
-    def _read_disconnect(self, session: "Session", reader: "Reader") -> None:
+    def _read_disconnect(self, session: Session, reader: Reader) -> None:
         reason, properties = self.read_reason(reader, _DISCONNECT_REASONS, b"\x11\x1c\x1f\x26")
         expiry = properties.get(_SESSION_EXPIRY, session.expiry)
         if self._was_denied:
@@ -361,7 +360,7 @@ class Client(Connection):
             session.consumers.resume()
         return more
 
-    def _catch_up(self, session: "Session") -> bool:
+    def _catch_up(self, session: Session) -> bool:
         outbox = self.outbox
         more = session.work()
         blocked = outbox.is_backed_up()

@@ -9,8 +9,9 @@ traffic; closed() then runs from the agenda, where it is safe to route.
 
 from struct import pack
 
-from midge.compat import TYPE_CHECKING, const
+from midge.compat import TYPE_CHECKING, Any, Buffer, Callable, Sequence, const
 from midge.core.agenda import CROWDED, Worker
+from midge.core.node import Node
 from midge.core.router import SKIPPED
 from midge.errors import SHORTAGES, StoreError, mend_imports
 from midge.kernels import check_text, copy
@@ -34,11 +35,8 @@ from midge.mqtt.wire import (
 from midge.topics.filters import check_topic
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
-    from typing import Any, Protocol, Self, TypeVar
+    from typing import Protocol, Self, TypeVar
 
-    from midge.compat import Buffer
-    from midge.core.node import Node
     from midge.mqtt.outbox import Stream
 
     _C = TypeVar("_C", contravariant=True)
@@ -68,14 +66,14 @@ class Connection(Worker):
     publish_properties = b"\x01\x02\x03\x08\x09\x0b\x23\x26"
     packet_slack = 0  # A peer's stamp may add so many bytes to a packet of the largest size.
     fast_path: "Shortcut[Self] | None"
-    early_input: "bytes | None" = None  # While a login is checked, input gathers here unread.
+    early_input: bytes | None = None  # While a login is checked, input gathers here unread.
     _alias_bytes = 0  # The aliases have taken so much of node.memory.
     _remaining = 0  # So many bytes of a long packet are still unread.
-    _incoming: "tuple[Message, int, bool] | None" = None
-    _aliases: "dict[int, bytes] | None" = None
-    _sent_aliases: "dict[bytes, int] | None" = None
+    _incoming: tuple[Message, int, bool] | None = None
+    _aliases: dict[int, bytes] | None = None
+    _sent_aliases: dict[bytes, int] | None = None
 
-    def __init__(self, node: "Node", stream: "Stream") -> None:
+    def __init__(self, node: Node, stream: "Stream") -> None:
         self.awake, self.next_worker = False, None  # Set now, they cost close() no heap.
         self.node = node
         self.outbox = Outbox(stream, node)
@@ -97,7 +95,7 @@ class Connection(Worker):
         """Tell whether a large payload is worth storing, or will be refused anyway."""
         return True
 
-    def feed(self, data: "Buffer") -> None:
+    def feed(self, data: Buffer) -> None:
         inbox, at = self.node.inbox, 0
         while at < len(data) and self.is_open:
             start = len(self.partial)
@@ -249,7 +247,7 @@ class Connection(Worker):
             message.payload = reader.buffer[reader.at : reader.end]
             self.on_publish(message, packet_id, duplicate)
 
-    def apply_properties(self, message: Message, properties: "dict[int, Any]") -> None:
+    def apply_properties(self, message: Message, properties: dict[int, Any]) -> None:
         message.properties = properties.get(PASSED, b"")
         message.expiry = properties.get(EXPIRY, -1)
         message.stamp = properties.get(STAMP, b"")
@@ -309,7 +307,7 @@ class Connection(Worker):
         flags: int,
         packet_id: int,
         properties: bytes = b"",
-        tags: "Sequence[int]" = (),
+        tags: Sequence[int] = (),
     ) -> bool:
         """Send a message, with more properties and subscription ids. False means too large."""
         for tag in tags:
@@ -366,8 +364,8 @@ class Connection(Worker):
         self.send(answer, True)
 
     def read_reason(
-        self, reader: "Reader", reasons: bytes, allowed: bytes
-    ) -> "tuple[int, dict[int, int]]":
+        self, reader: Reader, reasons: bytes, allowed: bytes
+    ) -> tuple[int, dict[int, int]]:
         is_five = self.version == 5
         reason = reader.byte() if is_five and reader.at < reader.end else 0
         properties = reader.properties(allowed) if is_five and reader.at < reader.end else {}
@@ -379,7 +377,7 @@ class Connection(Worker):
     def send_release(self, packet_id: int) -> None:
         self.acknowledge(_PUBREL, packet_id, 0)
 
-    def send_from(self, buffer: "Buffer", count: int) -> None:
+    def send_from(self, buffer: Buffer, count: int) -> None:
         """Queue the packets in buffer[:count], without allocating unless the peer is slow."""
         self.outbox.put(buffer, count)
         self.node.agenda.wake(self)

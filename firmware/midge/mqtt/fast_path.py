@@ -9,19 +9,15 @@ limits.burst_bytes is 0.
 No function on the way of a relayed run has more than 11 words of frame: see docs/contributing.md.
 """
 
-from midge.compat import TYPE_CHECKING, const
+from midge.compat import Any, const
 from midge.core.agenda import CROWDED
 from midge.core.destination import ECHO, TAGGED
+from midge.core.node import Node
 from midge.message import Message
+from midge.mqtt.client import Client
 from midge.mqtt.runs import MATCHED_MAX, NUMBERED, PROPERTIES, RUN_MAX, extend_run, reshape
 from midge.mqtt.session import Session
 from midge.topics.tree import zeros
-
-if TYPE_CHECKING:
-    from typing import Any
-
-    from midge.core.node import Node
-    from midge.mqtt.client import Client
 
 _PUBACK = const(0x40)
 _HEADER_BYTES = const(4)  # This is the most, with the byte that MQTT 5 adds.
@@ -29,7 +25,7 @@ _SIZE_MAX = const(16382)  # A length then takes at most two bytes, in any shape.
 
 
 class FastPath:
-    def __init__(self, node: "Node") -> None:
+    def __init__(self, node: Node) -> None:
         limits = node.limits
         self._router = node.router
         self._size_max = min(limits.packet_bytes - _HEADER_BYTES, _SIZE_MAX)
@@ -45,7 +41,7 @@ class FastPath:
         self.stage = bytearray(min(limits.burst_bytes, limits.buffer_bytes) + 2 * RUN_MAX)
         self.acknowledgements = bytearray(b"\x40\x02\0\0" * RUN_MAX)
 
-    def take(self, client: "Client", at: int, end: int) -> int:
+    def take(self, client: Client, at: int, end: int) -> int:
         """Handle what is plain at the start of inbox[at:end], and return where that stops.
 
         It also stops once the agenda is crowded, and the caller must then run the actions.
@@ -61,7 +57,7 @@ class FastPath:
                 break
         return self.stop
 
-    def _acknowledge(self, client: "Client") -> bool:
+    def _acknowledge(self, client: Client) -> bool:
         inbox, at = self.inbox, self.start
         assert client.session
         while at + 4 <= self.end and inbox[at] == _PUBACK and inbox[at + 1] == 2:
@@ -73,7 +69,7 @@ class FastPath:
         client.writable()
         return at > self.start
 
-    def _relay(self, client: "Client") -> bool:
+    def _relay(self, client: Client) -> bool:
         self.shape = self.inbox[self.start] & NUMBERED | (client.version == 5) * PROPERTIES
         self.count, self.size_max = 0, self._size_max
         if not extend_run(self, 1):
@@ -101,7 +97,7 @@ class FastPath:
             size * self.hit_count <= self._router.memory.spare()
         )
 
-    def _route(self, client: "Client") -> bool:
+    def _route(self, client: Client) -> bool:
         """Hand the checked run to the router after all. Return False if actions must run first."""
         inbox, at, shape, router = self.inbox, self.start, self.shape, self._router
         while at < self.stop and client.is_open and len(router.agenda.actions) < CROWDED:
@@ -116,7 +112,7 @@ class FastPath:
         self.stop = at
         return len(router.agenda.actions) < CROWDED
 
-    def _choose(self, origin: "Session | None") -> bool:
+    def _choose(self, origin: Session | None) -> bool:
         """Cut trie.hits down to the run's receivers, and tell whether they all take it now."""
         count = self.hit_count
         if self._router.hooks.screens:
@@ -128,7 +124,7 @@ class FastPath:
         # A refusal, and MQTT 5's "no matching subscribers", need a reason code.
         return count >= 0 and (self.hit_count > 0 or self.shape != NUMBERED | PROPERTIES)
 
-    def _enlist(self, hit: int, origin: "Session | None") -> bool:
+    def _enlist(self, hit: int, origin: Session | None) -> bool:
         session = self._router.destinations.get(hit >> 8)
         if session is origin and not hit & ECHO:
             return True

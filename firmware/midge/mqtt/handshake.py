@@ -2,17 +2,12 @@
 
 from struct import pack
 
-from midge.compat import TYPE_CHECKING, const
+from midge.compat import Any, const
 from midge.message import Message
-from midge.mqtt.wire import MALFORMED, PROTOCOL_ERROR, ProtocolError, packet, varint
+from midge.mqtt.connection import Connection
+from midge.mqtt.wire import MALFORMED, PROTOCOL_ERROR, ProtocolError, Reader, packet, varint
 from midge.topics.filters import check_topic
 from midge.topics.vpn import is_inside
-
-if TYPE_CHECKING:
-    from typing import Any
-
-    from midge.mqtt.connection import Connection
-    from midge.mqtt.wire import Reader
 
 _SESSION_EXPIRY = const(0x11)
 _AUTHENTICATION_METHOD = const(0x15)
@@ -33,7 +28,7 @@ _TOPIC_INVALID = const(0x90)
 _OLD_CODES = (_BAD_VERSION, _BAD_CLIENT_ID, 0x97, 0x86, 0x87)
 
 
-def read_version(connection: "Connection", reader: "Reader") -> bool:
+def read_version(connection: Connection, reader: Reader) -> bool:
     """Read the start of a CONNECT. Return whether it comes from another broker's bridge."""
     name, level = reader.binary(), reader.byte()
     if name not in (b"MQTT", b"MQIsdp"):
@@ -47,12 +42,12 @@ def read_version(connection: "Connection", reader: "Reader") -> bool:
 class Connect:
     """A CONNECT packet, checked. Reading it tells the connection its version and limits."""
 
-    will: "Message | None" = None
+    will: Message | None = None
     will_delay = 0
-    user: "bytes | None" = None
+    user: bytes | None = None
     password = b""
 
-    def __init__(self, connection: "Connection", reader: "Reader") -> None:
+    def __init__(self, connection: Connection, reader: Reader) -> None:
         self.is_bridge = read_version(connection, reader)
         version = connection.version
         flags, self.keepalive = reader.byte(), reader.short()
@@ -90,9 +85,7 @@ class Connect:
         if nameless or len(self.client_id) > _CLIENT_ID_BYTES_MAX or is_inside(self.client_id):
             raise ProtocolError(_BAD_CLIENT_ID, "client_id")
 
-    def _read_will(
-        self, connection: "Connection", reader: "Reader", qos: int, retain: bool
-    ) -> None:
+    def _read_will(self, connection: Connection, reader: Reader, qos: int, retain: bool) -> None:
         is_five = connection.version == 5
         properties = reader.properties(b"\x01\x02\x03\x08\x09\x18\x26") if is_five else {}
         self.will = Message(reader.text(), reader.binary(), qos, retain)

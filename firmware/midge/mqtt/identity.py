@@ -1,13 +1,11 @@
 """Who a client is. features/access adds users with passwords, rules and VPNs."""
 
-from midge.compat import TYPE_CHECKING
+from midge.compat import TYPE_CHECKING, Mapping
+from midge.core.destination import Destination
 from midge.topics.vpn import inward, outward
 
 if TYPE_CHECKING:
-    from collections.abc import Mapping
     from typing import Protocol
-
-    from midge.core.destination import Destination
 
     class TopicRule(Protocol):
         def matches(self, topic: bytes) -> bool: ...
@@ -38,7 +36,7 @@ class Identity:
     def outward(self, text: bytes) -> bytes:
         return text if self.vpn is None else outward(text)
 
-    def check(self, session: "Destination", compiled: bytes, whole: bool) -> None:
+    def check(self, session: Destination, compiled: bytes, whole: bool) -> None:
         """Raise unless the session may have this filter. Session.grant() explains whole."""
 
 

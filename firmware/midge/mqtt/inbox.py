@@ -7,28 +7,23 @@ So where the trie branches after INBOX, two users want the same inbox.
 
 from binascii import crc32
 
-from midge.compat import TYPE_CHECKING
-from midge.core.destination import name_of
+from midge.core.destination import Destination, name_of
 from midge.core.prefixes import CLOSED, Prefix
-from midge.core.router import NOBODY
+from midge.core.router import NOBODY, Router
+from midge.message import Message
 from midge.mqtt.wire import Forbidden
 from midge.topics.vpn import root_of
-
-if TYPE_CHECKING:
-    from midge.core.destination import Destination
-    from midge.core.router import Router
-    from midge.message import Message
 
 
 class Inboxes(Prefix):
     may_retain = False  # A retained reply would outlast the inbox's owner.
 
-    def __init__(self, router: "Router") -> None:
+    def __init__(self, router: Router) -> None:
         self._router = router
         router.hooks.prefixes.add(self, b"$inbox")
         router.hooks.prefixes.add(CLOSED, b"$owner")
 
-    def intercept(self, message: "Message", origin: object) -> "int | None":
+    def intercept(self, message: Message, origin: object) -> int | None:
         """Two users can claim an inbox while a link is down, and then neither gets its messages."""
         router, inbox = self._router, inbox_of(message.topic)
         if not router.neighbours or router.trie.tree.find(_stem(inbox)) <= 0:
@@ -49,7 +44,7 @@ def is_claim(compiled: bytes) -> bool:
     return compiled.startswith(b"$owner/")
 
 
-def claim(session: "Destination", inbox: bytes, user: bytes) -> None:
+def claim(session: Destination, inbox: bytes, user: bytes) -> None:
     """Raise Forbidden if another user has this inbox on another node."""
     trie, stem = session.router.trie, _stem(inbox)
     compiled = stem + ("%08x" % (crc32(user) >> 2)).encode()

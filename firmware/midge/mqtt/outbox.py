@@ -1,16 +1,13 @@
 """One connection's output: gathered for a single write, and never ahead of the store."""
 
-from midge.compat import TYPE_CHECKING, const
+from midge.compat import TYPE_CHECKING, Buffer, Iterator, const
+from midge.core.node import Node
 from midge.errors import SHORTAGES, StoreError
 from midge.kernels import copy
+from midge.message import Message
 
 if TYPE_CHECKING:
-    from collections.abc import Iterator
     from typing import Protocol
-
-    from midge.compat import Buffer
-    from midge.core.node import Node
-    from midge.message import Message
 
     class Stream(Protocol):
         def write(self, buffer: Buffer, count: int) -> int | None:
@@ -35,9 +32,9 @@ class Outbox:
     _drained = 0  # The stream has taken so many bytes since the borrowing began.
     _drained_before = -1
     _owed = 0  # So many bytes of the large payload are still to be read.
-    _pieces: "Iterator[memoryview]"
+    _pieces: Iterator[memoryview]
 
-    def __init__(self, stream: "Stream", node: "Node") -> None:
+    def __init__(self, stream: "Stream", node: Node) -> None:
         self.stream = stream
         self._node = node
         self._queue: list[bytes] = []
@@ -66,7 +63,7 @@ class Outbox:
         self.permitted = self.waiting + size
         return True
 
-    def put(self, data: "Buffer", count: int) -> None:
+    def put(self, data: Buffer, count: int) -> None:
         """Take data[:count]. What is too long for the buffer goes straight to the stream."""
         if self.used + count > self.size:
             self.flush()
@@ -81,7 +78,7 @@ class Outbox:
             self.flush()
             self.buffer, self.used = own, 0
 
-    def put_large(self, message: "Message") -> None:
+    def put_large(self, message: Message) -> None:
         """Send a payload from the store, which keeps it until it has gone."""
         store = self._node.store
         self._queue_buffer()
@@ -158,14 +155,14 @@ class Outbox:
             if not still_needed:
                 self._drained = self.permitted = 0
 
-    def _write(self, data: "Buffer", count: int) -> int:
+    def _write(self, data: Buffer, count: int) -> int:
         """Write what is next to leave. What the stream does not take is then first in the queue."""
         sent = self.stream.write(data, count) or 0
         if sent < count:
             self._keep(data, sent, count, 0)
         return sent
 
-    def _keep(self, data: "Buffer", start: int, end: int, place: int) -> None:
+    def _keep(self, data: Buffer, start: int, end: int, place: int) -> None:
         view, step = memoryview(data)[:end], max(self.size, _PIECE_BYTES)
         self._queue[place:place] = [bytes(view[at : at + step]) for at in range(start, end, step)]
         self.waiting += end - start

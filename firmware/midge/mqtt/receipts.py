@@ -5,10 +5,7 @@ hundreds at once, whatever Receive Maximum says, but they number them in order. 
 window a mark stands for a run: its first id, and how many follow.
 """
 
-from midge.compat import TYPE_CHECKING, const
-
-if TYPE_CHECKING:
-    from collections.abc import Sequence
+from midge.compat import Sequence, const
 
 RELEASING = const(0x10000)  # A mark with this bit is the id of a QoS 2 message that was sent.
 _RUN_SHIFT = const(17)
@@ -17,7 +14,7 @@ _GAP_MAX = const(256)  # A run may span so many ids that went to other packets.
 _USUAL_IN_FLIGHT = const(20)  # This is the default of the Paho and Mosquitto clients.
 
 
-def find_mark(marks: "Sequence[int]", packet_id: int) -> int:
+def find_mark(marks: Sequence[int], packet_id: int) -> int:
     """Return the mark that covers an id, or 0."""
     for mark in marks:
         if not mark & RELEASING and packet_id - mark & 0xFFFF <= mark >> _RUN_SHIFT:
@@ -25,7 +22,7 @@ def find_mark(marks: "Sequence[int]", packet_id: int) -> int:
     return 0
 
 
-def with_id(marks: "Sequence[int]", packet_id: int, window: int) -> "list[int] | None":
+def with_id(marks: Sequence[int], packet_id: int, window: int) -> list[int] | None:
     """Return the marks with one more id, or None if it fits nowhere."""
     received = [mark for mark in marks if not mark & RELEASING]
     is_full = len(received) >= max(_USUAL_IN_FLIGHT, 2 * window)
@@ -38,7 +35,7 @@ def with_id(marks: "Sequence[int]", packet_id: int, window: int) -> "list[int] |
     return None if is_full else list(marks) + [packet_id]
 
 
-def without_id(marks: "Sequence[int]", mark: int, packet_id: int) -> "list[int]":
+def without_id(marks: Sequence[int], mark: int, packet_id: int) -> list[int]:
     """Return the marks less an id, and less those before it in its run.
 
     PUBRECs arrive in order, so a client that releases one id will not resend an earlier one.

@@ -1,9 +1,11 @@
 """A node's MQTT connections: who is heard, who gets a slot, and who takes over."""
 
 from midge.compat import TYPE_CHECKING, const, ticks_diff
+from midge.core.node import Node
 from midge.core.router import FULL
 from midge.mqtt.client import Client
-from midge.mqtt.identity import ANONYMOUS, CABLE
+from midge.mqtt.handshake import Connect
+from midge.mqtt.identity import ANONYMOUS, CABLE, Identity
 from midge.mqtt.table import SessionTable
 from midge.mqtt.wire import ProtocolError
 
@@ -11,10 +13,8 @@ if TYPE_CHECKING:
     from collections.abc import Container
     from typing import Protocol
 
-    from midge.core.node import Node
     from midge.mqtt.connection import Shortcut
-    from midge.mqtt.handshake import Connect
-    from midge.mqtt.identity import Identity, VpnQuota
+    from midge.mqtt.identity import VpnQuota
     from midge.mqtt.outbox import Stream
     from midge.settings import Table
 
@@ -40,7 +40,7 @@ class Server:
     vpns: "Container[str]" = ()
     _crowded = False
 
-    def __init__(self, node: "Node") -> None:
+    def __init__(self, node: Node) -> None:
         self.node = node
         self.clients: dict[Client, None] = {}
         self.table = SessionTable(node)
@@ -76,18 +76,18 @@ class Server:
     def _age_ms(self, client: Client) -> int:
         return ticks_diff(self.node.clock.now, client.opened_at)
 
-    def _oldest_pending(self) -> "Client | None":
+    def _oldest_pending(self) -> Client | None:
         """Of the connections without a session, any whose password is being checked is last."""
         pending = [client for client in self.clients if client.is_open and not client.session]
         return max(pending, key=lambda c: (c.early_input is None, self._age_ms(c)), default=None)
 
-    def admit(self, client: Client, request: "Connect") -> "Identity | None":
+    def admit(self, client: Client, request: Connect) -> Identity | None:
         """Return who a client is. If that takes a while, the gate welcomes it later."""
         if self.gate:
             return self.gate.admit(client, request)
         return CABLE if client.listener.get("admin") else ANONYMOUS
 
-    def give_slot(self, client: Client, request: "Connect", client_id: bytes) -> bool:
+    def give_slot(self, client: Client, request: Connect, client_id: bytes) -> bool:
         """Make room for a client, or raise ProtocolError. Return whether it is privileged."""
         user, session = client.user, self.sessions.get(client_id)
         if session and session.connection:

@@ -10,26 +10,23 @@ remembers a persistent session's retained messages, to resend on a reconnect.
 from struct import pack, unpack_from
 
 from midge.clock import random_id
-from midge.compat import TYPE_CHECKING, const
-from midge.core.destination import AS_PUBLISHED, KEEP, TAGGED
+from midge.compat import TYPE_CHECKING, Mapping, Sequence, const
+from midge.core.destination import AS_PUBLISHED, KEEP, TAGGED, Destination
 from midge.core.kinds import SESSION
+from midge.core.router import Router
 from midge.core.scan import Scan
 from midge.core.subscriber import Subscriber
 from midge.message import Message
+from midge.mqtt.connection import Connection
 from midge.mqtt.identity import ANONYMOUS
 from midge.mqtt.inbox import claim
 from midge.mqtt.receipts import RELEASING
 from midge.mqtt.wire import Forbidden, publish_flags
+from midge.store.backlog import Backlog
 from midge.topics.filters import MQTT, SMF, compile_filter
 
 if TYPE_CHECKING:
-    from collections.abc import Mapping, Sequence
     from typing import Protocol
-
-    from midge.core.destination import Destination
-    from midge.core.router import Router
-    from midge.mqtt.connection import Connection
-    from midge.store.backlog import Backlog
 
     class SessionConsumers(Protocol):
         """What sends a client the messages of other backlogs, such as queues."""
@@ -54,21 +51,19 @@ def shared_filter(key: bytes) -> bytes:
 class Session(Subscriber):
     user = ANONYMOUS
     # These two tables are the class's until they get an entry, as an empty one would take heap.
-    shares: "dict[bytes, Destination]" = {}
+    shares: dict[bytes, Destination] = {}
     # For each retained message in flight, by packet id: its topic, options and sequence number.
-    _retained: "dict[int, tuple[bytes, int, int]]" = {}
-    _resending: "Scan | None" = None
+    _retained: dict[int, tuple[bytes, int, int]] = {}
+    _resending: Scan | None = None
     online = wants_ends = False
-    connection: "Connection | None" = None
+    connection: Connection | None = None
     expiry = 0  # The session outlives its connection by so many seconds.
     left_at = 0  # This is an uptime.
     borrowed = 0  # A long client id takes so many bytes of node.memory.
     send_quota = 0  # The client takes so many more QoS 1 and 2 messages before it acknowledges.
     receive_max = 0  # This stays 0 until the client has connected since the node started.
 
-    def __init__(
-        self, router: "Router", client_id: bytes, backlog: "Backlog | None" = None
-    ) -> None:
+    def __init__(self, router: Router, client_id: bytes, backlog: Backlog | None = None) -> None:
         super().__init__(router, backlog)
         self.client_id = self.backlog.name = client_id  # This includes any VPN's hidden levels.
         self.connection, self.online = None, False  # Set now, they cost attach() no heap.
@@ -150,7 +145,7 @@ class Session(Subscriber):
             member.remove()
         super().remove()
 
-    def attach(self, connection: "Connection", receive_max: int) -> None:
+    def attach(self, connection: Connection, receive_max: int) -> None:
         self.connection, self.online = connection, True
         self.send_quota = self.receive_max = receive_max
         for mark in self.backlog.marks:  # 4.4
@@ -184,7 +179,7 @@ class Session(Subscriber):
             scan.add(topic, packet_id << 8 | options & 0xFF)
             scan.seq = newest = max(newest, seq)
 
-    def plan(self, message: "Message", qos: int) -> int:
+    def plan(self, message: Message, qos: int) -> int:
         # Each shared subscription may bring a copy of its own, and each copy needs room.
         return KEEP if qos and self.send_quota <= len(self.shares) else super().plan(message, qos)
 
@@ -199,7 +194,7 @@ class Session(Subscriber):
             return False
         return not connection.outbox.is_backed_up()
 
-    def send(self, message: "Message", options: int, held: bool = False) -> bool:
+    def send(self, message: Message, options: int, held: bool = False) -> bool:
         packet_id = options >> 8 if options & 3 else 0  # _resend_retained() put the id there.
         duplicate = packet_id > 0
         if held:
@@ -221,14 +216,14 @@ class Session(Subscriber):
 
     deliver = send  # type: ignore[assignment]  # A Pico's stack cannot spare the call between.
 
-    def send_retained(self, message: "Message", options: int) -> None:
+    def send_retained(self, message: Message, options: int) -> None:
         quota = self.send_quota
         self.send(message, options)
         if self.send_quota < quota and self.backlog.kind:
             self._retained = self._retained or {}
             self._retained[options >> 8 or self.last_id] = message.topic, options, message.seq
 
-    def send_external(self, message: "Message", qos: int, tag: int) -> int:
+    def send_external(self, message: Message, qos: int, tag: int) -> int:
         """Send another backlog's message. Return its packet id, or -1 if it is too large."""
         return self._transmit(message, qos | AS_PUBLISHED, (tag,) if tag else (), 0, False)
 
@@ -239,9 +234,9 @@ class Session(Subscriber):
 
     def _transmit(
         self,
-        message: "Message",
+        message: Message,
         options: int,
-        tags: "Sequence[int]",
+        tags: Sequence[int],
         packet_id: int,
         duplicate: bool,
     ) -> int:

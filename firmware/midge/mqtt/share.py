@@ -5,15 +5,12 @@ remembers each membership as a key: an exception filter that matches no topic. T
 membership exactly as durable as the session.
 """
 
-from midge.compat import TYPE_CHECKING
 from midge.core.destination import ECHO, Destination
+from midge.message import Message
 from midge.mqtt.prefixes import ClientPrefix
 from midge.mqtt.session import SHARED, Session, shared_filter
 from midge.mqtt.wire import PROTOCOL_ERROR, ProtocolError
 from midge.topics.filters import is_exception
-
-if TYPE_CHECKING:
-    from midge.message import Message
 
 _KEY_START = b"\xfe$share/"
 
@@ -23,7 +20,7 @@ class Group:
         self.members: list[Member] = []  # The longest wait comes first.
         self._message: Message | None = None
 
-    def choose(self, message: "Message") -> "Member":
+    def choose(self, message: Message) -> "Member":
         """Return whose turn it is: a member with room, or else a connected one, or else any."""
         members = self.members
         if message is not self._message:  # Every member asks, and the first starts the turn.
@@ -37,7 +34,7 @@ class Group:
 class Member(Destination):
     """Has an id of its own in the trie, but uses its session's backlog."""
 
-    def __init__(self, session: "Session", groups: "dict[bytes, Group]", key: bytes) -> None:
+    def __init__(self, session: Session, groups: dict[bytes, Group], key: bytes) -> None:
         self.router = router = session.router
         self.session, self.backlog = session, session.backlog
         self.compiled = shared_filter(key)
@@ -59,7 +56,7 @@ class Member(Destination):
     def readiness(self, qos: int) -> int:
         return self.session.online + self.session.has_room(min(qos, self.options & 3))
 
-    def pick(self, message: "Message", options: int, origin: object) -> "Destination | None":
+    def pick(self, message: Message, options: int, origin: object) -> Destination | None:
         group = self._groups.get(self._key)
         return self.session if group and group.members and group.choose(message) is self else None
 
@@ -81,7 +78,7 @@ class Shares(ClientPrefix):
     def __init__(self) -> None:
         self._groups: dict[bytes, Group] = {}
 
-    def subscribe(self, session: "Session", text: bytes, options: int, tag: int) -> int:
+    def subscribe(self, session: Session, text: bytes, options: int, tag: int) -> int:
         if not options & ECHO:  # 3.8.3.1
             raise ProtocolError(PROTOCOL_ERROR)
         head, rest = _split(text)
@@ -92,7 +89,7 @@ class Shares(ClientPrefix):
         self._join(session, head + compiled, options, tag)
         return options & 3
 
-    def unsubscribe(self, session: "Session", text: bytes) -> bool:
+    def unsubscribe(self, session: Session, text: bytes) -> bool:
         head, rest = _split(text)
         key = head + session.compile(rest)
         was_there = session.unsubscribe(key)
@@ -100,20 +97,20 @@ class Shares(ClientPrefix):
             session.shares[key].remove()
         return was_there
 
-    def rejoin(self, session: "Session") -> None:
+    def rejoin(self, session: Session) -> None:
         """Restore the memberships that a restart, or a lack of heap or flash, has undone."""
         filters = session.router.trie.filters(session.id)
         for key, options, tag in [each for each in filters if each[0].startswith(_KEY_START)]:
             self._join(session, key, options, tag)
 
-    def _join(self, session: "Session", key: bytes, options: int, tag: int) -> None:
+    def _join(self, session: Session, key: bytes, options: int, tag: int) -> None:
         member = session.shares.get(key)
         if not isinstance(member, Member):
             member = Member(session, self._groups, key)
         member.join(options, tag)
 
 
-def _split(text: bytes) -> "tuple[bytes, bytes]":
+def _split(text: bytes) -> tuple[bytes, bytes]:
     """Return the start of a key, and the filter. Raises ValueError."""
     _, name, rest = text.split(b"/", 2)
     if not name or b"+" in name or b"#" in name:

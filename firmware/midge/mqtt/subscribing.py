@@ -2,24 +2,22 @@
 
 from struct import pack
 
-from midge.compat import TYPE_CHECKING, const
+from midge.compat import const
 from midge.core.destination import AS_PUBLISHED, ECHO, TAGGED
 from midge.core.router import FORBIDDEN, FULL
 from midge.errors import MidgeError
+from midge.mqtt.connection import Connection
 from midge.mqtt.prefixes import ClientPrefix
+from midge.mqtt.session import Session
 from midge.mqtt.wire import (
     MALFORMED,
     PROTOCOL_ERROR,
     SUBSCRIPTION_ID,
     Forbidden,
     ProtocolError,
+    Reader,
     packet,
 )
-
-if TYPE_CHECKING:
-    from midge.mqtt.connection import Connection
-    from midge.mqtt.session import Session
-    from midge.mqtt.wire import Reader
 
 _NO_LOCAL = const(0x04)
 _NO_SUBSCRIPTION = const(0x11)
@@ -32,11 +30,11 @@ class Subscribing:
 
     def __init__(
         self,
-        connection: "Connection",
-        session: "Session",
+        connection: Connection,
+        session: Session,
         adding: bool,
         is_bridge: bool,
-        reader: "Reader",
+        reader: Reader,
     ) -> None:
         self._connection, self._session = connection, session
         self._adding, self._is_bridge = adding, is_bridge
@@ -51,7 +49,7 @@ class Subscribing:
             raise ProtocolError(PROTOCOL_ERROR)
         self._reasons = bytearray()
 
-    def read_filters(self, reader: "Reader") -> None:
+    def read_filters(self, reader: Reader) -> None:
         connection, buffer = self._connection, reader.buffer
         while reader.at < reader.end or reader.more:
             at = reader.at

@@ -1,12 +1,15 @@
 """A node's MQTT sessions: how they begin, when they end, and which gives way when room is short."""
 
-from midge.compat import TYPE_CHECKING, const
+from midge.compat import TYPE_CHECKING, Callable, const
+from midge.core.destination import Destination
 from midge.core.kinds import SESSION
+from midge.core.node import Node
 from midge.core.prefixes import READ_ONLY
 from midge.core.router import FULL
 from midge.errors import StoreError, StoreFull
 from midge.mqtt.absence import WEEK_SECONDS, Absences
-from midge.mqtt.identity import ANONYMOUS
+from midge.mqtt.handshake import Connect
+from midge.mqtt.identity import ANONYMOUS, Identity
 from midge.mqtt.inbox import Inboxes
 from midge.mqtt.session import GAP, Session
 from midge.mqtt.share import Shares
@@ -14,18 +17,13 @@ from midge.mqtt.wills import Wills
 from midge.mqtt.wire import ProtocolError
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from midge.core.destination import Destination
-    from midge.core.node import Node
-    from midge.mqtt.handshake import Connect
-    from midge.mqtt.identity import Identity, VpnQuota
+    from midge.mqtt.identity import VpnQuota
 
 _USUAL_ID_BYTES = const(32)  # A session's own memory covers a client id of this length.
 
 
 class SessionTable:
-    def __init__(self, node: "Node") -> None:
+    def __init__(self, node: Node) -> None:
         self.node = node
         # Each is told that a session has gained or lost its connection, and the reason for a loss.
         self.on_presence: list[Callable[[Session, int], object]] = []
@@ -45,9 +43,7 @@ class SessionTable:
             self._charge(session)  # A stored session stays even if memory is short.
             self._shares.rejoin(session)
 
-    def open(
-        self, request: "Connect", user: "Identity", client_id: bytes
-    ) -> "tuple[Session, bool]":
+    def open(self, request: Connect, user: Identity, client_id: bytes) -> tuple[Session, bool]:
         """Return the session for a CONNECT, and whether it was there before."""
         session = self.sessions.get(client_id)
         try:
@@ -64,7 +60,7 @@ class SessionTable:
             raise ProtocolError(FULL, "store_full", client_id) from None
         return session, True
 
-    def _create(self, user: "Identity", client_id: bytes, expiry: int) -> Session:
+    def _create(self, user: Identity, client_id: bytes, expiry: int) -> Session:
         """Make a session. If there is no room to keep it, it lasts only as long as its client."""
         # A session that did not fit this heap is still on flash, and must not be replaced.
         is_unloaded = self.node.store.catalog.is_unloaded(SESSION, client_id)
@@ -109,7 +105,7 @@ class SessionTable:
                 return False
         return True
 
-    def _free_filters(self, asker: "Destination") -> bool:
+    def _free_filters(self, asker: Destination) -> bool:
         vpn, trie = getattr(asker, "user", ANONYMOUS).vpn, self.node.router.trie
         is_anywhere = not (vpn and vpn.has_all_subscriptions())
         return self._give_way(lambda s: trie.count_of(s.id) and (is_anywhere or s.user.vpn is vpn))
@@ -120,7 +116,7 @@ class SessionTable:
             self.node.store.is_short or bool(vpn and vpn.is_short())
         )
 
-    def _give_way(self, frees_room: "Callable[[Session], object]") -> bool:
+    def _give_way(self, frees_room: Callable[[Session], object]) -> bool:
         """Remove one absent session that may go, and return whether there was one."""
         node, session = self.node, self._absences.choose(frees_room)
         if session is None:

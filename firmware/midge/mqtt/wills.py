@@ -13,19 +13,15 @@ A birth message is the first that a client publishes to the topic of its will.
 from binascii import crc32
 from struct import pack, unpack_from
 
-from midge.compat import TYPE_CHECKING, const
+from midge.compat import Callable, const
 from midge.core.kinds import declare
+from midge.core.node import Node
+from midge.core.router import Router
 from midge.errors import StoreError, StoreFull
 from midge.message import Message
+from midge.mqtt.session import Session
 from midge.mqtt.wire import Reader, sized
-
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from midge.core.node import Node
-    from midge.core.router import Router
-    from midge.mqtt.session import Session
-    from midge.store.backlog import Backlog
+from midge.store.backlog import Backlog
 
 _KIND = declare(b"W", "wills", has_destinations=False)
 _RETAIN = const(4)
@@ -39,7 +35,7 @@ _KNOWN_MAX = const(64)
 _OWN_BYTES = const(256)  # A usual will takes this much heap once its connection has gone.
 
 
-def new_record(router: "Router", kind: bytes) -> "Backlog":
+def new_record(router: Router, kind: bytes) -> Backlog:
     """Return a durable backlog that has no destination. Raises StoreError."""
     record = router.store.catalog.create(router.new_id())
     try:
@@ -57,7 +53,7 @@ def _pack(message: Message, delay: int, user: bytes, client_id: bytes, flags: in
     return head + message.payload
 
 
-def _unpack(text: bytes) -> "tuple[Message, int, bytes, bytes]":
+def _unpack(text: bytes) -> tuple[Message, int, bytes, bytes]:
     """Return the arguments of _pack()."""
     reader = Reader(memoryview(text))
     reader.end = len(text)
@@ -99,10 +95,10 @@ class Will:
 
 class Wills:
     # Given a user's name and a topic, this tells whether the rules still allow a will.
-    allows: "Callable[[bytes, bytes], bool] | None" = None
+    allows: Callable[[bytes, bytes], bool] | None = None
     is_closing = False
 
-    def __init__(self, node: "Node", sessions: "dict[bytes, Session]") -> None:
+    def __init__(self, node: Node, sessions: dict[bytes, Session]) -> None:
         self._node = node
         self._sessions = sessions
         self._records: dict[bytes, int] = {}  # It has sequence numbers by packed will.
@@ -113,7 +109,7 @@ class Wills:
         if self._backlog is not None:
             self._recover(self._backlog)
 
-    def _recover(self, backlog: "Backlog") -> None:
+    def _recover(self, backlog: Backlog) -> None:
         while backlog.unread():
             self._node.store.progress()
             if backlog.next(self._node.limits.turn_records, 0, False):
@@ -241,7 +237,7 @@ class Wills:
                     del self._records[text]
                 del self._erase_at[text]
 
-    def _waiting_for(self, client_id: bytes) -> "list[Will]":
+    def _waiting_for(self, client_id: bytes) -> list[Will]:
         return [w for w in self._wills if w.client_id == client_id and w.due_at < _NEVER]
 
     def _remember(self, will: Will, has_birth: bool) -> None:

@@ -2,11 +2,8 @@
 
 from struct import pack
 
-from midge.compat import TYPE_CHECKING, const
+from midge.compat import Any, const
 from midge.kernels import check_text
-
-if TYPE_CHECKING:
-    from typing import Any
 
 MALFORMED = const(0x81)
 PROTOCOL_ERROR = const(0x82)
@@ -106,7 +103,7 @@ class Reader:
             raise ProtocolError(PROTOCOL_ERROR)
         return packet_id
 
-    def properties(self, allowed: bytes) -> "dict[int, Any]":
+    def properties(self, allowed: bytes) -> dict[int, Any]:
         found: dict[int, Any] = {}
         end = self.varint() + self.at
         passed = b""
@@ -125,7 +122,7 @@ class Reader:
             found[PASSED] = passed
         return found
 
-    def _value(self, kind: bytes) -> "int | bytes":
+    def _value(self, kind: bytes) -> int | bytes:
         if kind == b"F":
             flag = self.byte()
             if flag > 1:
@@ -146,7 +143,7 @@ class Reader:
             raise ProtocolError(MALFORMED)
 
 
-def read_passed(properties: bytes) -> "dict[int, Any]":
+def read_passed(properties: bytes) -> dict[int, Any]:
     """Parse a message's properties, which were checked when it arrived."""
     reader = Reader(memoryview(varint(len(properties)) + properties))
     reader.end = len(reader.buffer)

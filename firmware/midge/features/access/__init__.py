@@ -1,22 +1,22 @@
 """Users, their rules, and Message VPNs. This module reads them from the settings."""
 
 from midge.compat import TYPE_CHECKING
+from midge.core.node import Node
 from midge.errors import MidgeError
 from midge.features.access.gate import Gate
 from midge.features.access.password import Password
 from midge.features.access.user import User
+from midge.mqtt.server import Server
 from midge.mqtt.session import shared_filter
 from midge.topics.filters import EITHER, compile_filter
 
 if TYPE_CHECKING:
-    from midge.core.node import Node
     from midge.features.access.rules import Rule, Screen
     from midge.features.access.vpn import Vpn
-    from midge.mqtt.server import Server
     from midge.settings import Settings, Table
 
 
-def install(node: "Node", server: "Server", settings: "Settings") -> None:
+def install(node: Node, server: Server, settings: "Settings") -> None:
     server.gate = gate = Gate(server)
     node.hooks.services.append(gate)
     maker = _Maker(node, _make_vpns(node, settings.get("vpns", [])))
@@ -48,7 +48,7 @@ def _read_password(entry: "Table") -> Password:
         raise MidgeError(text % entry["name"]) from None
 
 
-def _make_vpns(node: "Node", entries: "list[Table]") -> "dict[str, Vpn]":
+def _make_vpns(node: Node, entries: "list[Table]") -> "dict[str, Vpn]":
     if not entries:
         return {}
     from midge.features.access.vpn import make_vpns  # Most boards have no VPN.
@@ -61,7 +61,7 @@ class _Maker:
 
     _screen: "Screen | None" = None
 
-    def __init__(self, node: "Node", vpns: "dict[str, Vpn]") -> None:
+    def __init__(self, node: Node, vpns: "dict[str, Vpn]") -> None:
         self._node = node
         self.vpns = vpns
         self._rules: dict[tuple[bytes, ...], Rule] = {}
@@ -77,7 +77,7 @@ class _Maker:
             user.writes = self._rule(user, entry.get("publish", []), [])
         return user
 
-    def _rule(self, user: User, texts: "list[str]", more: "list[str]") -> "Rule":
+    def _rule(self, user: User, texts: list[str], more: list[str]) -> "Rule":
         filters = tuple(user.inward(compile_filter(t.encode(), EITHER)) for t in list(texts) + more)
         if self._screen is None:
             from midge.features.access import rules  # Most boards have only an administrator.
@@ -88,7 +88,7 @@ class _Maker:
         return self._rules[filters]
 
 
-def _restore_owners(server: "Server", gate: Gate) -> None:
+def _restore_owners(server: Server, gate: Gate) -> None:
     for client_id, session in server.sessions.items():
         name = session.backlog.settings[4:]
         session.user = owner = gate.owner_of(name, client_id) or User(name)

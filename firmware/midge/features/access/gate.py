@@ -8,23 +8,19 @@ stranger's guesses do not keep those devices out. Nobody else waits.
 
 from binascii import crc32
 
-from midge.compat import TYPE_CHECKING, const, ticks_diff
+from midge.compat import TYPE_CHECKING, Iterator, const, ticks_diff
 from midge.core.router import FORBIDDEN
 from midge.features.access.user import User
-from midge.mqtt.identity import CABLE
+from midge.mqtt.client import Client
+from midge.mqtt.handshake import Connect
+from midge.mqtt.identity import CABLE, Identity
 from midge.mqtt.inbox import is_claim
-from midge.mqtt.session import shared_filter
+from midge.mqtt.server import Server
+from midge.mqtt.session import Session, shared_filter
 from midge.mqtt.wire import ProtocolError
 from midge.topics.vpn import name_in
 
 if TYPE_CHECKING:
-    from collections.abc import Iterator
-
-    from midge.mqtt.client import Client
-    from midge.mqtt.handshake import Connect
-    from midge.mqtt.identity import Identity
-    from midge.mqtt.server import Server
-    from midge.mqtt.session import Session
     from midge.settings import Table
 
     Login = tuple[Client, Connect, User, bool]  # The flag tells whether the client id is known.
@@ -39,7 +35,7 @@ class Gate:
     needs_login = False  # An anonymous listener is exempt.
     names_matter = False  # With any user who is no admin, an unknown name is likely a mistake.
 
-    def __init__(self, server: "Server") -> None:
+    def __init__(self, server: Server) -> None:
         self._server = server
         self.users: dict[bytes, User] = {}
         self.anonymous: dict[str, User] = {}  # Each VPN has one, for clients without a name.
@@ -56,7 +52,7 @@ class Gate:
         if listener.get("anonymous") or not self.needs_login:
             self._owners.append(self.anonymous[listener.get("vpn", "")])
 
-    def admit(self, client: "Client", request: "Connect") -> "Identity | None":
+    def admit(self, client: Client, request: Connect) -> Identity | None:
         """Return who a client is, or None to welcome it in a later turn. Raises ProtocolError."""
         listener = client.listener
         is_open = listener.get("anonymous") or not self.needs_login
@@ -71,7 +67,7 @@ class Gate:
             return self._check_id(request, self.anonymous[listener.get("vpn", "")])
         raise ProtocolError(FORBIDDEN, "login", request.client_id)
 
-    def owner_of(self, user_name: bytes, name: bytes) -> "Identity | None":
+    def owner_of(self, user_name: bytes, name: bytes) -> Identity | None:
         """Return the user that stored a session or a will, if its VPN still holds that name."""
         if user_name == CABLE.name:
             return CABLE
@@ -147,7 +143,7 @@ class Gate:
                 client.refuse(*error.args)
             client.feed(early)
 
-    def _check_id(self, request: "Connect", user: "Identity") -> "Identity":
+    def _check_id(self, request: Connect, user: Identity) -> Identity:
         """Return the user, unless the client id that it asks for is another's."""
         name = request.client_id and user.inward(request.client_id)
         session = self._server.sessions.get(name)
@@ -158,7 +154,7 @@ class Gate:
             raise ProtocolError(FORBIDDEN, "client_id", name)
         return user
 
-    def _may_take(self, session: "Session", user: "Identity", clean: bool) -> bool:
+    def _may_take(self, session: Session, user: Identity, clean: bool) -> bool:
         """A session whose owner can no longer log in may pass on, if that gives nothing away."""
         if session.user is user:
             return True

@@ -3,11 +3,8 @@
 A hash is written as pbkdf2-sha256:ROUNDS:SALT:KEY, with the last two in hex.
 """
 
-from midge.compat import TYPE_CHECKING, const
+from midge.compat import Iterator, const
 from midge.link.crypto import Hmac, same
-
-if TYPE_CHECKING:
-    from collections.abc import Iterator
 
 SCHEME = "pbkdf2-sha256"
 _KEY_BYTES = const(32)
@@ -23,7 +20,7 @@ class Password:
         if scheme != SCHEME or self._rounds < 1 or len(self._key) != _KEY_BYTES:
             raise ValueError
 
-    def verify(self, claimed: bytes) -> "Iterator[bool | None]":
+    def verify(self, claimed: bytes) -> Iterator[bool | None]:
         """Yield None after each round, and then whether the password is right."""
         hmac = Hmac(claimed)
         block = first = hmac.sign(self._salt + b"\0\0\0\1")

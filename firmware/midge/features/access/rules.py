@@ -4,18 +4,14 @@ So the match that finds a message's subscribers also finds the rules that it
 passes, and screening costs one more look at each hit.
 """
 
-from midge.compat import TYPE_CHECKING, const
+from midge.compat import Any, const
+from midge.core.router import Router
 from midge.mqtt.identity import ANONYMOUS
 from midge.topics.covers import covers
 from midge.topics.filters import is_exception, matches
 
-if TYPE_CHECKING:
-    from typing import Any
-
-    from midge.core.router import Router
-
 _SMALL_INT = const(0x3FFFFFFF)
-_NO_USER: "Any" = ANONYMOUS  # Only a session has a user, and every user's rules are Rules.
+_NO_USER: Any = ANONYMOUS  # Only a session has a user, and every user's rules are Rules.
 
 
 def overlaps(one: bytes, other: bytes) -> bool:
@@ -40,7 +36,7 @@ class Rule:
 
     passed = -1  # This is the number of the last match that found the rule.
 
-    def __init__(self, filters: "tuple[bytes, ...]") -> None:
+    def __init__(self, filters: tuple[bytes, ...]) -> None:
         self._allowed = [compiled for compiled in filters if not is_exception(compiled)]
         self._denied = [compiled[1:] for compiled in filters if is_exception(compiled)]
 
@@ -59,14 +55,14 @@ class Rule:
 
 
 class Screen:
-    def __init__(self, router: "Router") -> None:
+    def __init__(self, router: Router) -> None:
         self._trie = router.trie
         self._destinations = router.destinations
         self._rules: dict[int, Rule] = {}  # The keys are subscriber ids.
         self._match = 0
         router.hooks.screens.append(self.apply)
 
-    def add(self, router: "Router", filters: "tuple[bytes, ...]") -> Rule:
+    def add(self, router: Router, filters: tuple[bytes, ...]) -> Rule:
         """Put a rule into the trie, on top of the limit on subscriptions."""
         subscriber = router.new_id()
         self._rules[subscriber] = Rule(filters)

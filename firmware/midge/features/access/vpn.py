@@ -3,28 +3,26 @@
 topics/vpn.py spells the levels. A backlog belongs to a VPN if its name does.
 """
 
-from midge.compat import TYPE_CHECKING, const
+from midge.compat import TYPE_CHECKING, Mapping, const
+from midge.core.destination import Destination
+from midge.core.router import Router
+from midge.message import Message
+from midge.store.backlog import Backlog
 from midge.store.records import MESSAGE_BYTES, read_message, topic_of
 from midge.topics.vpn import name_in
 
 if TYPE_CHECKING:
-    from collections.abc import Mapping
-
-    from midge.core.destination import Destination
-    from midge.core.router import Router
-    from midge.message import Message
     from midge.settings import Table
-    from midge.store.backlog import Backlog
 
 _RECOUNT_SECONDS = const(60)
 _OWN_STAMP_BYTES = const(18)  # A longer stamp has a route, so its message came over a link.
 
 
-def _weight(message: "Message") -> int:
+def _weight(message: Message) -> int:
     return MESSAGE_BYTES + len(message.topic) + len(message.properties) + message.size
 
 
-def _retained_weight(message: "Message | None") -> int:
+def _retained_weight(message: Message | None) -> int:
     """A copy of another node's value is a cache that gives way, so it counts for nothing."""
     is_own = message is not None and len(message.stamp) <= _OWN_STAMP_BYTES
     return _weight(message) if message and message.size and is_own else 0
@@ -33,9 +31,7 @@ def _retained_weight(message: "Message | None") -> int:
 class Vpn:
     _short_at = -2  # At this uptime the size quota last refused a message.
 
-    def __init__(
-        self, router: "Router", name: str, settings: "dict[str, int]", shares: int
-    ) -> None:
+    def __init__(self, router: Router, name: str, settings: dict[str, int], shares: int) -> None:
         self._router = router
         self.name = name
         self._settings = settings
@@ -56,7 +52,7 @@ class Vpn:
     def owns(self, name: bytes) -> bool:
         return name_in(name) == self.name
 
-    def has_all_sessions(self, sessions: "Mapping[bytes, Destination]", persistent: bool) -> bool:
+    def has_all_sessions(self, sessions: Mapping[bytes, Destination], persistent: bool) -> bool:
         """The quota bounds the persistent sessions, and apart from them the connected ones."""
         most = self.quota("sessions")
         return len(sessions) >= most and most <= sum(
@@ -74,7 +70,7 @@ class Vpn:
         members = [each for each in router.destinations.values() if self.owns(each.backlog.name)]
         return sum(router.trie.count_of(member.id) for member in members) >= most
 
-    def allows(self, message: "Message", backlog: "Backlog | None") -> bool:
+    def allows(self, message: Message, backlog: Backlog | None) -> bool:
         """Tell whether a message may join a backlog, or be retained if that is None."""
         self._count_last_retained()
         if backlog:
@@ -98,7 +94,7 @@ class Vpn:
             self._short_at = self._router.clock.uptime
         return self._queued_bytes <= room
 
-    def _may_retain(self, message: "Message") -> bool:
+    def _may_retain(self, message: Message) -> bool:
         before = _retained_weight(self._router.retainer.get(message.topic))
         self._uncounted = message.topic, before
         growth = _retained_weight(message) - before
@@ -127,11 +123,11 @@ class Vpn:
                 self._retained_bytes += weight
 
 
-def make_vpns(router: "Router", entries: "list[Table]") -> "dict[str, Vpn]":
+def make_vpns(router: Router, entries: "list[Table]") -> dict[str, Vpn]:
     """Return the VPNs by name, and have the router ask their quotas."""
     vpns = {each["name"]: Vpn(router, each["name"], each, len(entries) + 1) for each in entries}
 
-    def allows(message: "Message", backlog: "Backlog | None") -> bool:
+    def allows(message: Message, backlog: Backlog | None) -> bool:
         vpn = vpns.get(name_in(message.topic))
         return not vpn or vpn.allows(message, backlog)
 

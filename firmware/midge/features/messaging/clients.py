@@ -1,6 +1,6 @@
 """MQTT clients as consumers: what the prefixes mean in SUBSCRIBE, and what PUBACK means."""
 
-from midge.compat import TYPE_CHECKING, const
+from midge.compat import TYPE_CHECKING, Callable, const
 from midge.core.router import ACCEPTED, NO_SUCH_QUEUE
 from midge.errors import LimitError, MidgeError, StoreError
 from midge.features.messaging.consumer import (
@@ -13,17 +13,16 @@ from midge.features.messaging.consumer import (
 )
 from midge.message import Message, user_property
 from midge.mqtt.prefixes import ClientPrefix
+from midge.mqtt.server import Server
 from midge.mqtt.session import Session
 from midge.mqtt.wire import Forbidden
 from midge.topics.vpn import outward
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
     from typing import TypeAlias
 
     from midge.core.prefixes import Callback, Cancellable
     from midge.features.messaging.bindings import Bindings
-    from midge.mqtt.server import Server
 
     Subscribe: TypeAlias = Callable[[str, Callback], Cancellable]
 
@@ -137,7 +136,7 @@ class Consumers:
 
 
 class _FeedPrefix(ClientPrefix):
-    def __init__(self, bindings: "Bindings", server: "Server", subscribe: "Subscribe") -> None:
+    def __init__(self, bindings: "Bindings", server: Server, subscribe: "Subscribe") -> None:
         self._bindings = bindings
         self._monitor = server.node.monitor
         self.subscribe_callback = subscribe
@@ -193,14 +192,14 @@ class _FeedPrefix(ClientPrefix):
 class Clients(_FeedPrefix):
     may_subscribe = False  # A filter that matched a queue's address would copy its messages.
 
-    def __init__(self, bindings: "Bindings", server: "Server", subscribe: "Subscribe") -> None:
+    def __init__(self, bindings: "Bindings", server: Server, subscribe: "Subscribe") -> None:
         super().__init__(bindings, server, subscribe)
         others = _FeedPrefix(bindings, server, subscribe)
         server.node.hooks.prefixes.add(others, b"$endpoint", b"$new", b"$latest", *_ONE_OFF)
         server.node.hooks.prefixes.add(self, b"$queue")
         server.on_presence.append(self._on_presence)
 
-    def intercept(self, message: Message, origin: object) -> "int | None":
+    def intercept(self, message: Message, origin: object) -> int | None:
         """Take $queue/NAME/reject and /retry, and refuse what is sent to no queue."""
         _, found, rest = outward(message.topic).partition(PREFIX)
         if not found:
