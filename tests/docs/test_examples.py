@@ -297,3 +297,12 @@ def test_the_pages_that_the_source_names_exist():
     named = {name for path in sources for name in re.findall(r"docs/\S+\.md", path.read_text())}
     assert named
     assert [name for name in named if not (ROOT / name).exists()] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_source_files_that_a_page_names_exist(page):
+    roots = [ROOT / top for top in ("", "firmware", "firmware/midge", "host", "host/midge_host")]
+    named = re.findall(r"`(\w+/[\w/]+\.py)`", FENCE.sub("", page.read_text()))
+    saved = {block.file for block in BLOCKS}
+    missing = {name for name in named if not any((root / name).exists() for root in roots)}
+    assert missing <= saved
