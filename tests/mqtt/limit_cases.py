@@ -356,3 +356,23 @@ class Deaf:
 
     def close(self):
         self.connection = None
+
+
+def case_get_without_messaging_waits_for_its_reader_and_leaves_nothing_behind():
+    rig = Rig()
+    writer, reader, quitter = rig.connect(), rig.connect(), rig.connect()
+    topics = [b"state/%02d" % number for number in range(40)]
+    for topic in topics:
+        writer.publish(topic, b"x" * 200, 1, True)
+    router, hooks = rig.node.router, rig.node.hooks
+    before = len(router.destinations), len(hooks.services)
+    assert reader.subscribe(b"$end") == 0 and reader.subscribe(b"$latest/#") == 0x8F
+    for peer in (reader, quitter):
+        peer.room = 300
+        assert peer.subscribe(b"$get/state/#", 0) == 0
+    quitter.hang_up()
+    reader.room = 1 << 29
+    messages = reader.take()
+    assert sorted(message.topic for message in messages[:-1]) == topics
+    assert (messages[-1].topic, messages[-1].payload) == (b"$end", b"40")
+    assert (len(router.destinations), len(hooks.services)) == (before[0] - 1, before[1])

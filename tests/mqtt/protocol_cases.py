@@ -342,7 +342,7 @@ def case_a_group_prefers_who_is_there_and_outlives_a_power_cut():
     assert rig.connect(b"away", durable=True).payloads() == [b"saved"]
 
 
-def case_a_seat_that_reuses_a_recovered_id_shares_it_with_nobody():
+def case_a_member_that_reuses_a_recovered_id_shares_it_with_nobody():
     rig = Rig()
     for name in (b"1", b"2", b"3"):
         rig.connect(name, durable=name != b"2")
