@@ -3,7 +3,7 @@
 from midge.assemble import Assembly
 from midge.clock import Clock
 from midge.compat import TYPE_CHECKING, Any, Callable, Sequence
-from midge.core.callbacks import Publication, Timer
+from midge.core.application import Publication, Timer
 from midge.core.router import SKIPPED
 from midge.errors import SHORTAGES, MidgeError, StoreError
 

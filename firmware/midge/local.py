@@ -1,3 +1,3 @@
 """The name under which an application imports what its callbacks are given."""
 
-from midge.core.callbacks import Publication as Publication
+from midge.core.application import Publication as Publication

@@ -14,7 +14,7 @@ SAFEGUARDS = [
     ("queue.py", "address, (backlog, marks))", "address)", "is there 2 times"),
     ("queue.py", "self.router.store.commit()", "pass", "seems new|too often"),
     (
-        "replay_log.py",
+        "replay.py",
         "self._is_guaranteed = message.qos > 0",
         "pass",
         "missing from the replay log",

@@ -20,8 +20,6 @@ _VPN_SECONDS = const(2)  # It waits only this long for a VPN, as other VPNs are 
 
 
 class Admission:
-    has_vpns = False
-
     def __init__(self, registry: Registry, retainer: Retainer, losses: Losses) -> None:
         self._registry = registry
         self._retainer = retainer
@@ -133,8 +131,7 @@ class Admission:
             for other in registry.neighbours
         ):
             return True
-        is_in_vpn = self.has_vpns or vpn.is_inside(message.topic)
-        is_in_vpn = is_in_vpn and destination not in registry.neighbours
+        is_in_vpn = vpn.is_inside(message.topic) and destination not in registry.neighbours
         if backlog.when_full == REFUSE and not is_in_vpn:
             return True
         if not destination.online:

@@ -3,7 +3,7 @@
 from midge.clock import Clock
 from midge.compat import TYPE_CHECKING, const
 from midge.core.agenda import Agenda, Worker
-from midge.errors import LimitError, MidgeError, StoreFull
+from midge.errors import LimitError, StoreFull
 from midge.limits import Limits
 from midge.message import Message
 from midge.monitor import Monitor
@@ -98,11 +98,6 @@ class Destination(Worker):
     def gap_topic(self) -> bytes:
         """Return the topic on which its consumer is told what it has missed, if there is one."""
         return b""
-
-    def set_when_full(self, word: str) -> None:
-        if word not in ("skip", "refuse", "drop_oldest"):
-            raise MidgeError('when_full is %r; use "skip", "refuse" or "drop_oldest"' % word)
-        self.backlog.when_full = word
 
     def wake(self) -> None:
         """Have work() called after the commit, as there is something new to send."""

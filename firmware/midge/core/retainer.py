@@ -4,14 +4,11 @@ An unchanged value never is. One published at QoS 0 waits in RAM for a few
 seconds, where a newer one replaces it.
 """
 
-from midge.clock import Clock
 from midge.compat import const
+from midge.core.registry import Registry
 from midge.errors import StoreError
-from midge.limits import Limits
 from midge.message import Message
-from midge.monitor import Monitor
 from midge.store.records import read_message
-from midge.store.store import Store
 
 _MESSAGE_RAM_BYTES = const(128)  # beyond its topic and payload
 
@@ -21,11 +18,9 @@ def ram_bytes(message: Message) -> int:
 
 
 class Retainer:
-    def __init__(self, store: Store, clock: Clock, limits: Limits, monitor: Monitor) -> None:
-        self._store = store
-        self._clock = clock
-        self._limits = limits
-        self._monitor = monitor
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
+        self._store = registry.store
         self.waiting: dict[bytes, Message] = {}
         self._waiting_bytes = 0
 
@@ -35,7 +30,7 @@ class Retainer:
 
     def has_room(self, message: Message) -> bool:
         """Make room for a value if need be. Copies of other nodes' values give way to our own."""
-        store, most = self._store, self._limits.retained
+        store, most = self._store, self._registry.limits.retained
         if not message.size:
             return True
         has_flash = store.has_room_for(message, store.headroom // (1 if message.stamp else 2))
@@ -72,7 +67,7 @@ class Retainer:
         if wait:
             self.waiting[message.topic] = message.own()
             self._waiting_bytes += ram_bytes(message)
-            if self._waiting_bytes > self._limits.buffer_bytes:
+            if self._waiting_bytes > self._registry.limits.buffer_bytes:
                 self.flush()
 
     def drop(self, topic: bytes) -> None:
@@ -86,10 +81,10 @@ class Retainer:
             try:
                 self._store.add(self.waiting[topic], {}, True)
             except StoreError:
-                self._monitor.count("dropped/retained_store_full")
+                self._registry.monitor.count("dropped/retained_store_full")
             del self.waiting[topic]
         self._waiting_bytes = 0
 
     def _stored(self, topic: bytes) -> Message | None:
         record = self._store.retained.find(topic)[1]
-        return read_message(record, self._clock) if record else None
+        return read_message(record, self._registry.clock) if record else None

@@ -47,7 +47,7 @@ class Router(Registry):
         self.memory = Memory()
         self.copied = 0  # Outboxes may have to hold this many bytes of the message being routed.
         self.scanning = 0  # The subscriber with this id was the last to start a retained scan.
-        self.retainer = Retainer(store, clock, limits, monitor)
+        self.retainer = Retainer(self)
         self.losses = Losses(self, name)
         self.admission = Admission(self, self.retainer, self.losses)
         self._is_retaining = False  # The message being routed becomes its topic's value.

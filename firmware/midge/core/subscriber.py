@@ -161,19 +161,20 @@ class Subscriber(Destination):
         # A generator does not outlive an exception, so after one the scan starts again.
         results, scan.results = scan.results or scan.run(), None
         for message, options in results:
+            is_wanted = message and message.seq <= scan.seq and self.is_subscribed_to(message.topic)
             if message and message.expired():
                 self.router.retainer.drop(message.topic)
-            elif message and self._is_wanted(message, scan) and self._is_deliverable(message):
+            elif message and is_wanted and self._is_deliverable(message):
                 qos = min(message.qos, options & 3)
                 self.send_retained(message, options & ~3 | AS_PUBLISHED | qos)
             scan.results = results
             return
         self.scans = self.scans[1:]
 
-    def _is_wanted(self, message: Message, scan: Scan) -> bool:
-        """Tell whether a retained message passes exceptions and rules, and predates the scan."""
-        hits, count = self.router.trie.hits, self.router.match(message.topic)
-        return message.seq <= scan.seq and any(hits[n] >> 8 == self.id for n in range(count))
+    def is_subscribed_to(self, topic: bytes) -> bool:
+        """Tell whether a topic matches its filters, and passes their exceptions and the rules."""
+        hits, count = self.router.trie.hits, self.router.match(topic)
+        return any(hits[n] >> 8 == self.id for n in range(count))
 
     def _is_deliverable(self, message: Message) -> bool:
         router = self.router

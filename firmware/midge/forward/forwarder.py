@@ -71,7 +71,7 @@ class Forwarder(Subscriber):
         self.deleted_at = self.backlog.newest  # Any recovered message may be a deletion.
         settings = settings or {}
         self.backlog.quota = settings.get("quota", self.backlog.quota)
-        self.set_when_full(settings.get("when_full", SKIP))
+        self.backlog.when_full = settings.get("when_full", SKIP)
         texts = settings.get("export", ["#"] * self.leads_up)
         self.export = [compile_filter(text.encode(), EITHER) for text in texts]
         if settings.get("state"):

@@ -2,16 +2,13 @@
 
 import asyncio
 
-from midge.compat import ON_MICROPYTHON, TYPE_CHECKING, Any, Callable, Iterator, const
-from midge.io.loop import Loop
+from midge.compat import ON_MICROPYTHON, TYPE_CHECKING, Any, Callable, Iterator
+from midge.io.loop import READ, WRITE, Loop
 
 if TYPE_CHECKING:
     from typing import TypeAlias
 
     Action: TypeAlias = Callable[[], object]
-
-_READ = const(1)
-_WRITE = const(4)
 
 
 class Alarm:
@@ -48,10 +45,10 @@ class Alarm:
 
     def _follow(self, stream: object, events: int) -> None:
         # Both directions start again, as MicroPython forgets a stream when one waiter is cancelled.
-        for direction in (_READ, _WRITE):
+        for direction in (READ, WRITE):
             if (stream, direction) in self._cancellers:
                 self._cancellers.pop((stream, direction))()
-        for direction in (_READ, _WRITE):
+        for direction in (READ, WRITE):
             if events & direction:
                 self._cancellers[stream, direction] = _listen(stream, direction, self.ring)
 
@@ -61,7 +58,7 @@ if ON_MICROPYTHON:
     def _ring_when_ready(stream: object, direction: int, ring: "Action") -> Iterator[None]:
         queue = getattr(asyncio, "core")._io_queue  # noqa: B009 - It is private, and in no stub.
         while True:
-            yield queue.queue_read(stream) if direction == _READ else queue.queue_write(stream)
+            yield queue.queue_read(stream) if direction == READ else queue.queue_write(stream)
             ring()
 
     def _listen(stream: Any, direction: int, ring: "Action") -> "Action":
@@ -72,7 +69,7 @@ else:
 
     def _listen(stream: Any, direction: int, ring: "Action") -> "Action":
         loop = asyncio.get_running_loop()
-        if direction == _READ:
+        if direction == READ:
             loop.add_reader(stream, ring)
             return lambda: loop.remove_reader(stream)
         loop.add_writer(stream, ring)

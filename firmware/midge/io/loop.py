@@ -1,12 +1,15 @@
 """Waits for sockets and serial ports, and calls the handlers of those that are ready."""
 
 from midge.clock import Clock
-from midge.compat import ON_MICROPYTHON, Any, Callable
+from midge.compat import ON_MICROPYTHON, Any, Callable, const
 
 if ON_MICROPYTHON:
     from select import poll
 else:
     from midge.io.cpython import Poll as poll  # type: ignore[assignment]
+
+READ = const(1)
+WRITE = const(4)
 
 
 class Loop:
@@ -18,8 +21,8 @@ class Loop:
         self._ready: list[Any] = []  # Streams alternate with events, and every stream has room.
         self._ready_end = 0
 
-    def watch(self, stream: object, on_ready: Callable[[int], object], events: int = 1) -> None:
-        """Call on_ready(events) whenever stream can be read (1), written (4) or has failed."""
+    def watch(self, stream: object, on_ready: Callable[[int], object], events: int = READ) -> None:
+        """Call on_ready(events) whenever stream is ready for READ or WRITE, or has failed."""
         if len(self._ready) <= 2 * len(self.watched):
             self._ready += None, 0
         self.watched[stream] = on_ready, events

@@ -5,7 +5,7 @@ import sys
 
 from midge.compat import TYPE_CHECKING, Any, const
 from midge.core.node import Node
-from midge.io.loop import Loop
+from midge.io.loop import READ, WRITE, Loop
 from midge.link.serial import SerialLink
 
 if TYPE_CHECKING:
@@ -25,8 +25,6 @@ if TYPE_CHECKING:
         device: str | int  # A terminal's path or descriptor.
 
 
-_READ = const(1)
-_WRITE = const(4)
 _TURN_BYTES = const(256)
 _WRITE_WAIT_MS = const(20)  # A frame is dropped if a USB host takes longer over the one before.
 
@@ -49,9 +47,9 @@ class SerialCarrier:
         self._loop, self._clock = loop, node.clock
         self._source, self._sink = source, sink
         self._readable: Any = select.poll()
-        self._readable.register(source, _READ)
+        self._readable.register(source, READ)
         self._writable: Any = select.poll()
-        self._writable.register(sink, _WRITE)
+        self._writable.register(sink, WRITE)
         self._byte = bytearray(1)
         self._inbox = memoryview(bytearray(_TURN_BYTES))
         self._wait_ms = 0

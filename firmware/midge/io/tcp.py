@@ -6,7 +6,7 @@ import sys
 
 from midge.compat import ON_MICROPYTHON, TYPE_CHECKING, Any, Buffer, Callable, const, ticks_diff
 from midge.errors import MidgeError
-from midge.io.loop import Loop
+from midge.io.loop import READ, WRITE, Loop
 from midge.mqtt.server import Server
 
 if TYPE_CHECKING:
@@ -19,8 +19,6 @@ if ON_MICROPYTHON:
 else:
     from midge.io.cpython import Socket
 
-_READ = const(1)
-_WRITE = const(4)
 _IPPROTO_TCP = const(6)
 _TCP_NODELAY = getattr(socket, "TCP_NODELAY", 1)  # The unix port has no name for it.
 _EXTRA_CONNECTIONS = const(3)  # A board accepts this many at once beyond its limit of clients.
@@ -60,7 +58,7 @@ class TcpStream:
     def write(self, buffer: Buffer, count: int) -> int | None:
         sent: int | None = self._output.write(buffer, count)
         if sent != count:
-            self._loop.watch(self._socket, self._on_ready, _READ | _WRITE)
+            self._loop.watch(self._socket, self._on_ready, READ | WRITE)
         return sent
 
     def close(self) -> None:
@@ -71,16 +69,16 @@ class TcpStream:
             self._output.close()
 
     def _on_ready(self, events: int) -> None:
-        if events & _WRITE:
+        if events & WRITE:
             self._loop.watch(self._socket, self._on_ready)
             self._client.writable()
-        if events != _WRITE:
+        if events != WRITE:
             count = self._read(self._client.partial)
             if count:
                 self._client.receive(count)
                 if self._must_acknowledge and not self._client.outbox.used:
                     self._output.acknowledge()
-            elif count == 0 or not events & _READ:
+            elif count == 0 or not events & READ:
                 self._client.close()
 
     def _read(self, partial: bytes) -> int | None:

@@ -6,14 +6,12 @@ carries more than is wanted, and never less. The next connection starts afresh.
 A bare # reaches no upstream broker, so it stands beside a child's filters, not in their place.
 """
 
-from midge.compat import TYPE_CHECKING, Iterator, const
+from midge.compat import Iterator, const
+from midge.forward.forwarder import Forwarder
 from midge.forward.interest import is_anchored
+from midge.mesh.reconciler import Reconciler
 from midge.topics.covers import covers
 from midge.topics.vpn import is_inside, root_of
-
-if TYPE_CHECKING:
-    from midge.forward.forwarder import Forwarder
-    from midge.mesh.reconciler import Reconciler
 
 _REST = b"\xfd"
 _EXTRA_MAX = const(4)  # Only this many filters use the reserve, which an administrator needs too.
@@ -35,7 +33,7 @@ def _wider(compiled: bytes) -> Iterator[bytes]:
 class Overflow:
     _extra = 0
 
-    def __init__(self, forwarder: "Forwarder", reconciler: "Reconciler") -> None:
+    def __init__(self, forwarder: Forwarder, reconciler: Reconciler) -> None:
         self._forwarder, self._reconciler, self._router = forwarder, reconciler, forwarder.router
         self.stand_ins: dict[bytes, int] = {}  # These keep their level whatever the neighbour says.
         self._waiting: dict[bytes, int] = {}  # These wait for room in the store.

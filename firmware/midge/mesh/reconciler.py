@@ -215,10 +215,6 @@ class Reconciler:
         is_yours = came_from(message, self.forwarder.hop) or is_handed_back(message)
         return digest, _YOURS if is_yours else _MINE
 
-    def _is_wanted(self, topic: bytes) -> bool:
-        hits, count = self._router.trie.hits, self._router.match(topic)
-        return any(hits[n] >> 8 == self.forwarder.id for n in range(count))
-
     def _gather(self) -> bool:
         """Take one step towards the next offer. Return False if there is nothing to offer."""
         topic, in_doubt = b"", False
@@ -237,7 +233,7 @@ class Reconciler:
         elif not (self._batch or self._asks_all):
             return False
         batch = self._batch
-        if topic and (in_doubt or self._is_wanted(topic)) and self._may_send(topic):
+        if topic and (in_doubt or self.forwarder.is_subscribed_to(topic)) and self._may_send(topic):
             digest, whose = self._describe(topic)
             is_copy = whose == _YOURS and self.forwarder.leads_up
             if in_doubt or (digest and (not is_copy or self._may_hand_back(topic))):

@@ -1,18 +1,16 @@
 """The forwarder of a parent or a child, which can also compare retained values with it."""
 
-from midge.compat import TYPE_CHECKING, Sequence
+from midge.compat import Sequence
 from midge.forward.forwarder import LASTING, Forwarder
 from midge.forward.stamp import came_from
+from midge.mesh.reconciler import Reconciler
 from midge.message import Message
-
-if TYPE_CHECKING:
-    from midge.mesh.reconciler import Reconciler
 
 
 class PeerSpool(Forwarder):
     """The backlog's settings are the neighbour's limits, and are empty until the two have met."""
 
-    reconciler: "Reconciler | None" = None  # It lasts as long as the connection.
+    reconciler: Reconciler | None = None  # It lasts as long as the connection.
     direct_mark: Sequence[int] = ()  # The backlog's marks cover only Guaranteed messages.
 
     def disconnect(self) -> None:

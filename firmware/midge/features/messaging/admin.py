@@ -3,7 +3,9 @@
 from midge import cbor
 from midge.clock import EPOCH
 from midge.compat import TYPE_CHECKING
+from midge.core.commands import Request
 from midge.errors import MidgeError
+from midge.features.messaging.bindings import Bindings
 from midge.features.messaging.consumer import address_of
 from midge.features.messaging.queue import Queue
 from midge.features.messaging.queues import compile_filters
@@ -11,19 +13,18 @@ from midge.store.records import read_message
 from midge.topics.vpn import inward
 
 if TYPE_CHECKING:
-    from midge.core.commands import Request, Row
-    from midge.features.messaging.bindings import Bindings
+    from midge.core.commands import Row
 
 _INTERNAL_OPTIONS = ("owner", "endpoint", "for_dead")
 
 
-def _address(request: "Request") -> bytes:
+def _address(request: Request) -> bytes:
     name = request.get("name", str)
     return inward(request.get("vpn", str, ""), address_of(name.encode()))
 
 
 class Commands:
-    def __init__(self, bindings: "Bindings") -> None:
+    def __init__(self, bindings: Bindings) -> None:
         self._bindings, self._queues = bindings, bindings.queues
         commands = bindings.node.hooks.commands
         commands["queue/list"] = self.list_queues
@@ -33,7 +34,7 @@ class Commands:
         commands["queue/delete"] = self.delete
         commands["replay/log"] = self.record
 
-    def list_queues(self, request: "Request") -> "Row":
+    def list_queues(self, request: Request) -> "Row":
         def describe(queue: Queue) -> "Row":
             row = request.describe(queue.backlog)
             row["consumers"] = len(queue.consumers)
@@ -43,14 +44,14 @@ class Commands:
 
         return request.page(self._queues.by_address, describe)
 
-    def declare(self, request: "Request") -> None:
+    def declare(self, request: Request) -> None:
         name, vpn = request.get("name", str), request.get("vpn", str, "")
         if _address(request) in self._queues.by_address and not request.get("replace", bool, False):
             raise MidgeError("there is a queue called %r already" % name)
         filters, options = request.get("filters", list, []), request.get("options", dict, {})
         self._queues.declare_named(name, filters, vpn, options)
 
-    def browse(self, request: "Request") -> "Row":
+    def browse(self, request: Request) -> "Row":
         """Show messages without taking them, each with as much of its payload as fits."""
         backlog, node = self._queues.find(_address(request)).backlog, self._bindings.node
         before = min([backlog.position] + [number - 1 for number in backlog.flight])
@@ -81,13 +82,13 @@ class Commands:
                 break
         return {"rows": rows, "next": cursor.seq}
 
-    def purge(self, request: "Request") -> int:
+    def purge(self, request: Request) -> int:
         backlog = self._queues.find(_address(request)).backlog
         count = backlog.count
         backlog.clear()
         return count
 
-    def delete(self, request: "Request") -> int:
+    def delete(self, request: Request) -> int:
         queue = self._queues.find(_address(request))
         count = queue.backlog.count
         if count and not request.get("force", bool, False):
@@ -95,7 +96,7 @@ class Commands:
         self._queues.delete(queue)
         return count
 
-    def record(self, request: "Request") -> "Row":
+    def record(self, request: Request) -> "Row":
         log = self._bindings.replay_log()
         if "filters" in request.arguments:
             log.record(compile_filters(request.get("filters", list)), request.get("quota", int, 0))

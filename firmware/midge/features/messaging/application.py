@@ -3,12 +3,12 @@
 from struct import pack
 
 from midge.compat import TYPE_CHECKING, Callable, const
-from midge.core.application import Application
-from midge.core.callbacks import Publication, payload_of
+from midge.core.application import Application, Publication, payload_of
 from midge.core.destination import AS_PUBLISHED
 from midge.core.node import Node
 from midge.core.router import NOBODY
 from midge.errors import LimitError, MidgeError
+from midge.features.messaging.bindings import Bindings
 from midge.features.messaging.consumer import DONE, REJECTED, RETRY, UNTRIED, Consumer
 from midge.message import Message
 from midge.mqtt.wire import read_passed, sized
@@ -16,8 +16,6 @@ from midge.topics.vpn import inward, name_in
 
 if TYPE_CHECKING:
     from typing import TypeAlias
-
-    from midge.features.messaging.bindings import Bindings
 
     OnReply: TypeAlias = Callable[[Publication | None], object]
 
@@ -61,7 +59,7 @@ class CallbackConsumer(Consumer):
 
     def __init__(
         self,
-        bindings: "Bindings",
+        bindings: Bindings,
         callback: Callable[[Delivery], object],
         auto_ack: bool,
         on_end: Callable[[int], object] | None,

@@ -6,8 +6,7 @@ from midge.core.snapshot import Snapshot
 from midge.errors import LimitError, MidgeError
 from midge.features.messaging.consumer import Consumer
 from midge.features.messaging.queues import Queues
-from midge.features.messaging.replay import Replay
-from midge.features.messaging.replay_log import REPLAY, ReplayLog
+from midge.features.messaging.replay import REPLAY, Replay, ReplayLog
 from midge.features.messaging.state import Latest
 from midge.mesh.fetch import fetch
 

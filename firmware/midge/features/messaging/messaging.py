@@ -3,7 +3,7 @@
 from binascii import crc32
 
 from midge.compat import TYPE_CHECKING, Callable, Sequence
-from midge.core.callbacks import Publication
+from midge.core.application import Publication
 from midge.core.destination import Destination
 from midge.core.node import Node
 from midge.errors import LimitError, MidgeError, StoreError

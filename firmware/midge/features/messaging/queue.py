@@ -46,7 +46,7 @@ class Queue(Destination):
         self.options, backlog = options, self.backlog
         backlog.quota = options.get("quota", self._usual_quota)
         backlog.count_max = int(options.get("last_value", 0))
-        self.set_when_full(DROP_OLDEST if backlog.count_max else options.get("when_full", REFUSE))
+        backlog.when_full = DROP_OLDEST if backlog.count_max else options.get("when_full", REFUSE)
         self.router.trim(backlog)
         self._check_at = 0
 

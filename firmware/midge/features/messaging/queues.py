@@ -1,7 +1,7 @@
 """The queues of a node: declaring them, binding consumers to them, and deleting them."""
 
 from midge import cbor
-from midge.compat import TYPE_CHECKING, Any, Callable, Sequence, const
+from midge.compat import Any, Callable, Sequence, const
 from midge.core.destination import Destination
 from midge.core.kinds import QUEUE
 from midge.core.node import Node
@@ -10,10 +10,6 @@ from midge.features.messaging.consumer import Consumer, address_of
 from midge.features.messaging.queue import Queue
 from midge.topics.filters import EITHER, compile_filter, is_exception
 from midge.topics.vpn import inward
-
-if TYPE_CHECKING:
-    from collections.abc import Container
-
 
 _LINGER_SECONDS = const(60)  # A temporary queue outlives its last consumer by this long.
 
@@ -58,7 +54,7 @@ def set_filters(destination: Destination, filters: Sequence[bytes], options: int
 
 
 class Queues:
-    def __init__(self, node: Node, vpns: "Container[str]") -> None:
+    def __init__(self, node: Node, vpns: Sequence[str]) -> None:
         self.router, self._vpns = node.router, vpns
         self.by_address: dict[bytes, Queue] = {}
         # This is told an address and whether its queue exists. Raising prevents a new queue.

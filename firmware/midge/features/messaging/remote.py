@@ -11,18 +11,16 @@ from binascii import crc32
 
 from midge import cbor
 from midge.clock import random_id
-from midge.compat import TYPE_CHECKING, const
+from midge.compat import const
 from midge.core.destination import DROP, KEEP, NOW, Destination
 from midge.core.node import Node
 from midge.core.router import ACCEPTED, Router
 from midge.core.snapshot import Tap
 from midge.errors import MidgeError, StoreError
+from midge.features.messaging.bindings import Bindings
 from midge.features.messaging.consumer import DONE, PREFIX, RETRY, UNTRIED, Consumer
 from midge.message import Message, user_property
 from midge.store.copying import with_own_chunks
-
-if TYPE_CHECKING:
-    from midge.features.messaging.bindings import Bindings
 
 # A verb is an outcome, or one of these.
 _HEARTBEAT = const(4)
@@ -141,7 +139,7 @@ class QueueServer(Destination):
 
     router: Router
 
-    def __init__(self, bindings: "Bindings") -> None:
+    def __init__(self, bindings: Bindings) -> None:
         super().__init__(bindings.node.router)
         self._bindings = bindings
         self._consumers: dict[bytes, RemoteConsumer] = {}  # The key is the consumer's topic.

@@ -1,27 +1,71 @@
-"""The feed that reads the replay log without consuming it.
+"""The replay log, which records chosen topics, and the feed that reads it without consuming it.
 
-It keeps reading as the log grows, so no message falls between the old ones and the live ones.
+The log is a drop_oldest backlog that takes every message as Direct. So it gives way to
+Guaranteed messages, and never causes one to be refused. A feed keeps reading as the log grows,
+so no message falls between the old ones and the live ones.
 """
 
 from midge.clock import EPOCH
-from midge.compat import TYPE_CHECKING, Iterator, const
+from midge.compat import Iterator, Sequence, const
 from midge.core.agenda import Worker
+from midge.core.destination import KEEP, Destination
+from midge.core.kinds import declare
+from midge.core.node import Node
 from midge.errors import MidgeError
-from midge.message import user_property
+from midge.features.messaging.consumer import Consumer
+from midge.features.messaging.queues import set_filters
+from midge.message import Message, user_property
+from midge.store.backlog import DROP_OLDEST
 from midge.store.log import Cursor
 from midge.store.records import read_message, topic_of
 from midge.topics.filters import matches
 
-if TYPE_CHECKING:
-    from midge.features.messaging.consumer import Consumer
-    from midge.features.messaging.replay_log import ReplayLog
-
+REPLAY = declare(b"R", "replay")
 _NO_TOPIC = b"\xff"  # This sorts after every topic.
 _TOPIC_WORDS = const(16)  # A topic takes this much RAM, where a message's number takes one.
 
 
+class ReplayLog(Destination):
+    def __init__(self, node: Node) -> None:
+        found = node.backlogs(REPLAY)
+        super().__init__(node.router, found[0] if found else None)
+        self.readers: list[Replay] = []
+        self._is_guaranteed = False
+        self.backlog.when_full, self.backlog.expendable = DROP_OLDEST, True
+        self._set_quota()
+
+    def record(self, filters: Sequence[bytes], quota: int) -> None:
+        """Choose the topics. No filters empty the log, and a quota of 0 is the default."""
+        if quota < 0:
+            raise ValueError("the quota is %d bytes" % quota)
+        self.router.store.define(self.backlog, REPLAY, b"$replay", b"%d" % quota)
+        set_filters(self, filters, 0)
+        if not filters:
+            self.backlog.clear()
+        self._set_quota()
+
+    def _set_quota(self) -> None:
+        self.backlog.quota = int(self.backlog.settings or b"0") or self.router.store.size // 4
+        self.router.trim(self.backlog)
+
+    def plan(self, message: Message, qos: int) -> int:
+        self._is_guaranteed = message.qos > 0
+        return KEEP
+
+    def wake(self) -> None:
+        # No publisher or reader may learn of a message that a power cut could still undo.
+        if self._is_guaranteed or self.readers:
+            self.router.store.request_commit()
+        super().wake()
+
+    def work(self) -> bool:
+        for reader in self.readers:
+            reader.wake()
+        return False
+
+
 class Replay(Worker):
-    def __init__(self, log: "ReplayLog", consumer: "Consumer", text: bytes) -> None:
+    def __init__(self, log: ReplayLog, consumer: Consumer, text: bytes) -> None:
         """Bind START/FILTER, where START is all, after:ID, since:UNIX_TIME or last:COUNT."""
         start, _, wanted = text.partition(b"/")
         how, _, digits = start.partition(b":")
@@ -29,7 +73,7 @@ class Replay(Worker):
             raise ValueError("a replay starts at all, after:ID, since:UNIX_TIME or last:COUNT")
         router, backlog, number = log.router, log.backlog, int(digits or b"0")
         self._compiled = consumer.compile(wanted)
-        if not any(True for _ in router.trie.filters(log.id)):
+        if not router.trie.count_of(log.id):
             raise MidgeError("the replay log records no topics")
         if how == b"after" and not backlog.position <= number <= router.store.last_seq():
             raise MidgeError("the replay log does not reach message %d" % number)
@@ -53,10 +97,10 @@ class Replay(Worker):
     def wake(self) -> None:
         self._log.router.agenda.wake(self)
 
-    def on_acknowledged(self, consumer: "Consumer", number: int, outcome: int) -> None:
+    def on_acknowledged(self, consumer: Consumer, number: int, outcome: int) -> None:
         self.wake()
 
-    def detach(self, consumer: "Consumer") -> None:
+    def detach(self, consumer: Consumer) -> None:
         if self in self._log.readers:
             self._log.readers.remove(self)
 

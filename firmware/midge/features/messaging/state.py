@@ -1,15 +1,12 @@
 """The feed of state, where only a topic's newest value matters: $latest."""
 
-from midge.compat import TYPE_CHECKING
 from midge.core.destination import KEEP, NOW
 from midge.core.retainer import ram_bytes
 from midge.core.router import Router
 from midge.core.snapshot import Tap
+from midge.features.messaging.consumer import Consumer
 from midge.message import Message
 from midge.store.backlog import DROP_OLDEST
-
-if TYPE_CHECKING:
-    from midge.features.messaging.consumer import Consumer
 
 
 class Latest(Tap):
@@ -18,7 +15,7 @@ class Latest(Tap):
     Values wait in RAM. A value that does not fit there waits in the backlog instead.
     """
 
-    def __init__(self, router: Router, consumer: "Consumer", compiled: bytes) -> None:
+    def __init__(self, router: Router, consumer: Consumer, compiled: bytes) -> None:
         super().__init__(router, consumer, compiled)
         consumer.feed = self
         self.backlog.when_full, self.backlog.expendable = DROP_OLDEST, True
@@ -38,7 +35,7 @@ class Latest(Tap):
         ):
             if older:
                 self._order.remove(message.topic)
-                self._take(message.topic)
+                self._forget(message.topic)
             return KEEP
         return NOW
 
@@ -67,11 +64,9 @@ class Latest(Tap):
                     self.router.monitor.count("dropped/expired")
                 else:
                     self.send(message, 1)
-                self._take(message.topic)
+                self._forget(message.topic)
             self._order.pop(0)
         return more or (not self.scans and super().work())
 
-    def _take(self, topic: bytes) -> Message:
-        message = self._values.pop(topic)
-        self._spare_bytes += ram_bytes(message)
-        return message
+    def _forget(self, topic: bytes) -> None:
+        self._spare_bytes += ram_bytes(self._values.pop(topic))
