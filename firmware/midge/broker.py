@@ -21,6 +21,7 @@ class Broker(Assembly):
     ) -> None:
         """Open the store and the listeners. The other arguments are for simulations."""
         super().__init__(settings or {}, medium, clock)
+        self.node.application.close_broker = self.close
 
     @property
     def is_open(self) -> bool:
@@ -52,10 +53,7 @@ class Broker(Assembly):
         message = application.compose(topic, payload, qos, retain)
         if expiry is not None:
             message.expiry = min(max(0, int(expiry)), 0x3FFFFFFF)
-        reason = application.route(message)
-        if not application.is_open:  # A callback has closed the broker.
-            self.close()
-        return reason != SKIPPED
+        return application.route(message) != SKIPPED
 
     def subscribe(
         self,

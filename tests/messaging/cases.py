@@ -39,6 +39,14 @@ def numbers(messages):
     return [int(message.payload) for message in messages]
 
 
+def case_a_callback_that_serves_a_request_can_close_the_broker():
+    board, closed = Board(), []
+    board.broker.node.hooks.on_close.append(lambda: closed.append(True))
+    board.broker.subscribe("stop", lambda _: board.broker.close())
+    board.messaging.request("stop", b"", print)
+    assert closed
+
+
 def case_a_queue_takes_matches_and_what_is_sent_to_it_by_name():
     board = Board(queues=[{"name": "q", "filters": ["a/>", "b/*", "!a/secret/#"]}])
     for topic in ("a/1", "a/secret/x", "b/2", "c", "$queue/q"):

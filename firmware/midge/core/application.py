@@ -44,6 +44,8 @@ def encode_payload(payload: object) -> bytes:
 
 
 class Application:
+    close_broker: Callable[[], None]  # The broker sets this.
+
     def __init__(self, router: Router) -> None:
         self.router = router
         self.on_error: Callable[[Exception], object] = self._report
@@ -90,6 +92,8 @@ class Application:
             self.is_in_turn = was_in_turn
             raise
         self.is_in_turn = was_in_turn
+        if not self.is_open:  # A callback has asked for that, and the turn had to end first.
+            self.close_broker()
         if reason == FULL:
             raise StoreFull(refusal)
         if reason == NO_SUCH_QUEUE:
