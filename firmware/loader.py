@@ -37,13 +37,11 @@ def join(
     shared, is_imported = _tables[table], own["__name__"] != _needed
     for number in needs[:-1]:  # This is a loop, as a board has no stack for nested imports.
         if not _is_defined[number]:
-            _needed = name = _modules[number]
-            known = list(sys.modules)
+            _needed = _modules[number]
             try:
-                __import__(name)
+                import_briefly(_needed)
             finally:
                 _needed = ""
-            _forget(name, known)
     if not _is_defined[needs[-1]]:
         _share_globals(define, own, shared)
         define(_tables, _trim)
@@ -55,12 +53,17 @@ def join(
             own[names[0]] = int(number_text) if number_text else shared[names[-1]]
 
 
-def _forget(name: str, known: "list[str]") -> None:
-    """Free a module's object, and those of its packages. A later import makes them again."""
-    while name not in known and not any(other.startswith(name + ".") for other in sys.modules):
+def import_briefly(name: str, *details: "Any") -> object:
+    """Stands for __import__. The module's code stays, but its object and its packages' do not."""
+    known = list(sys.modules)
+    module = __import__(name, *details)
+    while name in _modules and name not in known:
+        if any(other.startswith(name + ".") for other in sys.modules):
+            break
         del sys.modules[name]
         name, last = name.rsplit(".", 1)
         delattr(sys.modules[name], last)
+    return module
 
 
 def _share_globals(function: object, own: "Table", shared: "Table") -> None:

@@ -37,6 +37,8 @@ def flash(tmp_path, monkeypatch):
     monkeypatch.setattr("midge_host.flashing.installing.usb_ports", list)
     monkeypatch.setattr("time.sleep", lambda _: None)
     monkeypatch.setattr("midge_host.flashing.installing._RETURN_SECONDS", 0)
+    # Nothing can be frozen into the images here, so files must fit a board that has no Wi-Fi.
+    monkeypatch.setattr("midge_host.flashing.fit._LOADED_HEAP_BYTES", 184 << 10)
     (tmp_path / "drive").mkdir()
     (tmp_path / "drive/INFO_UF2.TXT").write_text("UF2 Bootloader v3.0\nBoard-ID: RPI-RP2\n")
 
@@ -212,7 +214,7 @@ def test_a_drive_comes_with_no_promise_about_its_files(flash):
 
 @pytest.mark.parametrize(
     ("settings", "advice"),
-    [("", "files, run `midge flash --stock"), (WIFI, "files, take [wifi] and [[listeners]] out")],
+    [("", "run `midge flash --stock"), (WIFI, "from an earlier version")],
 )
 def test_an_esp32_that_stays_silent_gets_the_plain_image_back(
     flash, keep, monkeypatch, settings, advice
@@ -234,7 +236,7 @@ def test_a_board_that_fails_in_its_frozen_code_is_told_the_way_back(flash, monke
     hung = Mock(**{"identity.side_effect": CommandError("timeout")})
     monkeypatch.setattr("midge_host.flashing.installing._reconnect", lambda *_: hung)
     report = flash("pico-w", "drive", "--yes", "--freeze", image=UF2, settings="messaging = true")
-    assert "hold BOOTSEL" in report and "take messaging, queues and replay out" in report
+    assert "hold BOOTSEL" in report and "from an earlier version" in report
 
 
 def test_the_drive_is_found_though_its_device_has_no_path(flash, tmp_path, monkeypatch):

@@ -3,7 +3,7 @@
 import pytest
 
 from tools.kit.processes import Midge, free_port
-from tools.pico.emulator import Pico, flash_image
+from tools.pico.emulator import Pico, flash_image, frozen_program
 
 pytestmark = [pytest.mark.pico, pytest.mark.timeout(900)]
 
@@ -33,7 +33,7 @@ boot()
 
 
 def test_a_callback_for_a_message_from_the_cable_has_stack_to_compact_the_store(keep, connect):
-    pico, port = keep(Pico(flash_image({"main.py": MAIN}, midge=True))), free_port()
+    pico, port = keep(Pico(flash_image({"main.py": MAIN}, program=frozen_program()))), free_port()
     keep(Midge("proxy", "--device", pico.url, "--port", port)).wait_for("ready", 240)
     client = connect(port)
     client.subscribe("result")

@@ -98,23 +98,16 @@ def test_a_heap_that_was_measured_beside_the_radio_loses_only_the_packets_share(
         fit.check_heap(board, wifi, 210 << 10, "")
 
 
-def test_files_cost_the_fast_path_only_in_a_tight_heap_and_if_the_settings_are_silent():
-    assert fit.as_files({}, 205_000) == {"limits": {"burst_bytes": 0}}
-    assert fit.as_files({}, 233_000) == {}
-    wish = {"limits": {"burst_bytes": 512}}
-    assert fit.as_files(wish, 205_000) == wish
-
-
-def test_a_pico_w_keeps_its_frozen_image_if_files_could_not_serve_its_settings():
-    board, program = load_board("pico-w"), Program(*[uf2(bytes(2000))] * 2)
-    fit.check_program(board, {}, program, running("pico-w"))
-    with pytest.raises(CommandError, match="do without messaging"):
-        fit.check_program(board, {"queues": [{"name": "jobs"}]}, program, running("pico-w"))
+@pytest.mark.parametrize("name", ["pico", "pico-w"])
+def test_a_board_that_is_too_small_for_files_is_refused_before_its_image_is_replaced(name):
+    program = Program(*[uf2(bytes(2000))] * 2, why_files="--stock was given")
+    with pytest.raises(CommandError, match=r"as files Midge needs .*freeze Midge.*--stock"):
+        fit.check_program(load_board(name), {}, program, running(name))
 
 
 @pytest.mark.parametrize("files", [range(0x310000, 0x400000), range(0x200000, 0x300000)])
 def test_an_esp32_whose_files_would_move_is_refused(files):
-    board, program = load_board("esp32"), Program(*[esp_firmware("esp32")] * 2)
+    board, program = load_board("esp32"), Program(*[esp_firmware("esp32")] * 2, "frozen")
     fit.check_program(board, {}, program, running("esp32", filesystem=range(2 << 20, 4 << 20)))
     with pytest.raises(CommandError, match="would be lost"):
         fit.check_program(board, {}, program, running("esp32", filesystem=files))
@@ -128,7 +121,7 @@ def test_a_picos_new_image_must_be_seen_to_spare_its_files(declares, size, refus
     files = range(0x1000, 0x200000)
     places = rp2.FLASH_ADDRESS, rp2.FLASH_ADDRESS + files.start, len(files)
     declaration = b"MicroPython\0" + b"\x07\x00MP" + pack_words(*places)
-    program = Program(*[uf2((declaration * declares).ljust(size, b"\0"))] * 2)
+    program = Program(*[uf2((declaration * declares).ljust(size, b"\0"))] * 2, "frozen")
     with pytest.raises(CommandError, match=refusal) if refusal else nullcontext():
         fit.check_program(load_board("pico"), {}, program, running("pico", filesystem=files))
 

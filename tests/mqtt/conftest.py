@@ -3,7 +3,7 @@ from contextlib import closing
 
 import pytest
 
-from tools.kit.processes import free_port, start_micropython
+from tools.kit.processes import board_build, free_port, start_micropython
 from tools.kit.sockets import Socket
 
 SERVE = """
@@ -22,14 +22,14 @@ def dial(keep):
 
 @pytest.fixture
 def serve(keep, tmp_path):
-    """serve(**settings) starts a broker on the unix port, and returns its port."""
+    """serve(**settings) starts a board's build on the unix port, and returns its port."""
 
     def start(**settings):
         port = free_port()
         store = {"path": str(tmp_path / f"store-{port}"), "size": 1 << 20}
         settings = {"store": store, "listeners": [{"port": port}], **settings}
         (file := tmp_path / "settings.json").write_text(json.dumps(settings))
-        keep(start_micropython(SERVE, file)).wait_for("ready")
+        keep(start_micropython(SERVE, file, path=[board_build()])).wait_for("ready")
         return port
 
     return start

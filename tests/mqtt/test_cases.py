@@ -1,4 +1,4 @@
-"""Runs the cases on the unix port and on CPython."""
+"""Runs the cases on CPython, and on the unix port from source and as a board gets Midge."""
 
 import pytest
 
@@ -11,7 +11,7 @@ from tests.mqtt import (
     room_cases,
     will_cases,
 )
-from tools.kit.processes import run_micropython
+from tools.kit.processes import board_build, run_micropython
 from tools.kit.rig import cases_in
 
 MODULES = [
@@ -31,8 +31,9 @@ def test_on_cpython(case):
     case()
 
 
+@pytest.mark.parametrize("build", ["source", "shipped"])
 @pytest.mark.parametrize("module", MODULES, ids=lambda module: module.__name__)
-def test_on_micropython(module):
+def test_on_micropython(module, build):
     script = f"""
         import {module.__name__} as module
         from tools.kit.rig import cases_in
@@ -40,7 +41,8 @@ def test_on_micropython(module):
             case()
             print(case.__name__)
     """
-    names = run_micropython(script, heap="16M").split()
+    path = [board_build()] if build == "shipped" else []
+    names = run_micropython(script, heap="16M", path=path).split()
     assert names == [case.__name__ for case in cases_in(vars(module))]
 
 

@@ -2,6 +2,7 @@
 
 import subprocess
 from collections.abc import Iterator
+from pathlib import Path
 
 from midge.assemble import FEATURES
 from midge_host.build import firmware
@@ -31,7 +32,7 @@ def code_bytes(frozen: bool) -> int:
         name for name, keys, *_ in FEATURES if not keys or {"users", "health"} & {*keys.split()}
     ]
     modules = ["midge.launch", "midge.broker", "midge.io.tcp", "midge.mesh.uplink", *features]
-    command = [frozen32() if frozen else micropython32(), "-c", _WEIGH, *modules]
+    command: list[str | Path] = [frozen32() if frozen else micropython32(), "-c", _WEIGH, *modules]
     # From inside the folder, as the path of each file is kept too, and a board's are short.
     return int(
         subprocess.check_output(command, cwd=firmware.build("x86"), env={"MICROPYPATH": "."})

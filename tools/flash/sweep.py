@@ -12,6 +12,7 @@ import click
 
 from midge_host.sim import runtimes
 from tools.flash.cuts import all_workloads
+from tools.kit.processes import board_build
 from tools.kit.rig import STORAGES, UNDER_LITTLEFS
 
 _ROOT = Path(__file__).parents[2]
@@ -29,13 +30,15 @@ class Job:
 
     def run(self) -> str:
         """Return what went wrong, or nothing."""
-        if self.storage in UNDER_LITTLEFS:
+        path = [_ROOT]
+        if self.storage in UNDER_LITTLEFS:  # These run the build that goes onto a board.
+            path.insert(0, board_build())
             command = [str(runtimes.micropython()), "-X", "heapsize=256M"]
         else:
             command = [sys.executable]
         command += ["-m", "tools.flash.cuts", self.workload, self.storage]
         command += map(str, (self.seed, self.cuts, self.first))
-        environment = runtimes.micropython_environment(_ROOT)
+        environment = runtimes.micropython_environment(*path)
         done = subprocess.run(command, env=environment, capture_output=True, text=True, cwd=_ROOT)
         return f"{done.stderr}{done.stdout}exit code {done.returncode}" if done.returncode else ""
 

@@ -45,20 +45,16 @@ class State:
 
 def flash_image(
     files: Mapping[str, bytes | Path] | None = None,
-    midge: bool = False,
     board: str = "pico",
     program: bytes | None = None,
 ) -> bytes:
     """Return a flash chip's contents: MicroPython, and a filesystem that holds `files`.
 
-    `files` maps a path on the board to its bytes, or to a file or folder here. `midge` adds
-    the package as `midge flash --stock` does, far faster than copying it over the console.
+    `files` maps a path on the board to its bytes, or to a file or folder here.
     `program` is a UF2 file or a binary to use in place of the board's plain MicroPython.
     """
     image = bytearray(with_program(BLANK, program or install.firmware(board).read_bytes()))
     contents = dict(files or {})
-    if midge:
-        contents["lib/midge"] = firmware.build("armv6m") / "midge"
     if contents:
         filesystem = _pack(contents, load_board(board).flash.filesystem_bytes)
         image[-len(filesystem) :] = filesystem

@@ -16,7 +16,7 @@ from typing import cast
 LOADER = "midge.loader"
 _ALWAYS_LOADED = "midge.broker"
 # With the builtins, these fill a dict of 223. The next size is slow with an rp2's 8-bit hashes.
-_NAMES_IN_A_TABLE = 213
+_NAMES_IN_A_TABLE = 212
 _KNOWN = {"TYPE_CHECKING": False, "ON_MICROPYTHON": True}
 _TYPES = "Any", "Buffer", "Callable", "Iterable", "Iterator", "Mapping", "Sequence"
 _COMPILE_TIME = {*_KNOWN, *_TYPES, "const", "micropython"}  # The compiler needs no import of these.
@@ -35,6 +35,7 @@ def link(sources: Mapping[str, bytes], loader: bytes) -> dict[str, str]:
     program = _Program({module.name: module for module in modules.values()})
     linked = {name: _on_their_lines(program.rewrite(module)) for name, module in modules.items()}
     table = ", ".join(f"{name!r}: {name}" for name in (*_BUSY_BUILTINS, "__name__"))
+    table += ", '__import__': import_briefly"
     names = ", ".join([LOADER, *(module.name for module in modules.values())])
     linked[LOADER] = (
         f"{_on_their_lines(pruned(loader))}\n"
@@ -140,7 +141,7 @@ def _global_uses(nodes: Iterable[ast.AST], outer: set[str], local: set[str]) -> 
                 own = set(_binders([statement]))
                 yield from (u for u in _global_uses([statement], outer, members) if u not in own)
                 members |= set(map(_name, own))
-        elif isinstance(node, _Definition | ast.Lambda):
+        elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
             arguments = node.args
             defaults = filter(None, [*arguments.defaults, *arguments.kw_defaults])
             yield from _global_uses([*getattr(node, "decorator_list", ()), *defaults], outer, local)
@@ -169,13 +170,14 @@ class _Module:
         reads = [node for node in self.uses if isinstance(getattr(node, "ctx", 0), ast.Load)]
         bindings = Counter(sorted(map(_name, self.uses.difference(reads))))
         self.symbols = {bound: (self.name, bound) for bound in bindings}
-        # An import that binds its name for good, and whether the module exports that name.
-        self.imports: dict[ast.alias, bool] = {}
+        self.imports: list[ast.alias] = []  # These bind their names for good.
         for statement in self.tree.body:
             if isinstance(statement, ast.Import | ast.ImportFrom):
                 for alias in (each for each in statement.names if bindings[_name(each)] == 1):
                     self.symbols[_name(alias)] = getattr(statement, "module", ""), alias.name
-                    self.imports[alias] = alias.asname == alias.name
+                    self.imports.append(alias)
+        self.hidden = {_name(alias) for alias in self.imports if alias.asname != alias.name}
+        self.unread = self.hidden - set(map(_name, reads))  # Only annotations name these.
         self.attributes = {
             node: node.value
             for node in nodes
@@ -183,7 +185,7 @@ class _Module:
         }
         changing = [name for node in nodes if isinstance(node, ast.Global) for name in node.names]
         # Its own globals must be the real ones if it looks at them, or if others see them change.
-        self.can_join = bool(self.tree.body) and not (
+        self.can_join = not (
             _INTROSPECTION.intersection(map(_name, self.uses))
             or any(name[0] != "_" for name in changing)
             or any(isinstance(use, ast.alias) and "." in use.name for use in self.uses)
@@ -213,6 +215,10 @@ class _Program:
             module.needs.update(*[self.joined[name].needs for name in module.needs])
             module.symbols = {name: self._resolve(to) for name, to in module.symbols.items()}
             self._find_constants(module)
+        for module in self.joined.values():
+            for name in module.unread & module.symbols.keys():
+                if module.symbols[name][0] in self.joined:
+                    del module.symbols[name]
         self._share_out()
 
     def _resolve(self, symbol: Symbol) -> Symbol:
@@ -271,16 +277,15 @@ class _Program:
             self.tables.append(names)
 
     def rewrite(self, module: _Module) -> ast.Module:
-        if not module.can_join:
+        if not (module.can_join and module.tree.body):
             return module.tree
         names = self.tables[module.table]
-        hidden = {_name(alias) for alias, is_exported in module.imports.items() if not is_exported}
         exports = [
             f"{name}={self.constants[symbol]}"
             if symbol in self.constants
             else name + f":{names[symbol]}" * (names[symbol] != name)
             for name, symbol in module.symbols.items()
-            if name[0] != "_" and "." not in name and name not in hidden
+            if name[0] != "_" and "." not in name and name not in module.hidden
         ]
         needs = bytes(
             number

@@ -9,12 +9,11 @@ from midge_host.flashing.program import Program
 from midge_host.flashing.repl import Identity
 from midge_host.settings import NodeSettings
 
-_LOADED_HEAP_BYTES = 184 << 10  # for Midge as files and a small site
-_MESSAGING_BYTES = 48 << 10  # its code, and a larger table of names
-_SPARE_HEAP_BYTES = 40 << 10  # beyond that, below which clients need the fast path's 7 KiB
+_LOADED_HEAP_BYTES = 288 << 10  # This holds Midge as files, and a small site.
+_MESSAGING_BYTES = 56 << 10  # Its code and its names take so much more.
 _PLAIN_PICO_W_HEAP_BYTES = 200 << 10  # The profile has what larger network pools leave.
-_ESP32_WIFI_BYTES = 40 << 10  # which the radio takes from what the heap would grow into
-_ESP32_NETWORK_BYTES = 60 << 10  # which midge.board.heap leaves for packets
+_ESP32_WIFI_BYTES = 40 << 10  # The radio takes these from what the heap would grow into.
+_ESP32_NETWORK_BYTES = 60 << 10  # midge.board.heap leaves these for packets.
 _LEAST_FILESYSTEM_BYTES = 512 << 10
 
 
@@ -29,13 +28,6 @@ def check_version(found: Identity) -> None:
 def heap_for_files(settings: NodeSettings) -> int:
     has_messaging = any(map(settings.get, ("messaging", "queues", "replay")))
     return _LOADED_HEAP_BYTES + _MESSAGING_BYTES * has_messaging
-
-
-def as_files(settings: NodeSettings, heap_bytes: int) -> NodeSettings:
-    """Return the settings for Midge as files. A heap that they nearly fill gets no fast path."""
-    if heap_bytes >= heap_for_files(settings) + _SPARE_HEAP_BYTES:
-        return settings
-    return settings | {"limits": {"burst_bytes": 0} | settings.get("limits", {})}
 
 
 def check_heap(board: Board, settings: NodeSettings, heap_bytes: int, why_files: str) -> None:
@@ -56,24 +48,22 @@ def check_program(
         raise CommandError(f"{board.a_title} needs MicroPython {least} or later")
     has_psram = (contents and contents.has_psram) or (found and found.has_psram)
     is_frozen = program.digest or (contents and contents.has_midge)
-    if not (is_frozen or has_psram) and (heap_bytes := _plain_heap(board, settings)):
-        _check_files(board, settings, heap_bytes, program.why_files)
+    if not (is_frozen or has_psram):
+        _check_files(board, settings, _plain_heap(board, settings), program.why_files)
     _check_filesystem(board, program.plain, found)
 
 
-def too_much_for_files(board: Board, settings: NodeSettings) -> str:
-    """Name what in the settings would have `--stock` refused, if anything."""
-    heap_bytes = _plain_heap(board, settings)
-    if not heap_bytes or heap_bytes >= heap_for_files(settings):
-        return ""
-    return "[wifi] and [[listeners]]" if board.port == "esp32" else "messaging, queues and replay"
+def has_room_for_files(board: Board, settings: NodeSettings) -> bool:
+    return _plain_heap(board, settings) >= heap_for_files(settings)
 
 
-def _plain_heap(board: Board, settings: NodeSettings) -> int | None:
-    """Return the heap under the plain image, on those boards where it can be too small."""
+def _plain_heap(board: Board, settings: NodeSettings) -> int:
+    """Return the heap under the plain image, going by the board's profile."""
     if board.name == "pico-w":
         return _PLAIN_PICO_W_HEAP_BYTES
-    return board.heap_bytes if board.port == "esp32" and "wifi" in settings else None
+    if board.port == "esp32" and "wifi" not in settings:
+        return board.heap_bytes + _ESP32_WIFI_BYTES + _ESP32_NETWORK_BYTES
+    return board.heap_bytes
 
 
 def _check_filesystem(board: Board, image: bytes, found: Identity | Chip | None) -> None:
@@ -105,7 +95,6 @@ def _check_files(board: Board, settings: NodeSettings, heap_bytes: int, why_file
     shares_with_wifi = board.port == "esp32" and "wifi" in settings
     remedies = {
         "do without messaging, queues and replay": heap_bytes >= _LOADED_HEAP_BYTES,
-        "remove [wifi] and [[listeners]] and use the cable": shares_with_wifi,
         "pass --psram if the module has PSRAM": releases.has_psram_build(board),
         "freeze Midge into the image": board.frozen,
         "freeze Midge into the image with --freeze, which is untried": not board.frozen,

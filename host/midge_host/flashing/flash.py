@@ -154,8 +154,8 @@ def _install_both(
     options: Options,
     program: Program,
 ) -> None:
-    stock = _how_to_install_files(board, settings, options)
-    with installing.install(loader, board, program, stock) as repl:
+    other_way = _other_way(board, settings, options)
+    with installing.install(loader, board, program, other_way) as repl:
         with _resuming_on_failure(repl):
             _profile(repl.identity(), board)
             options = copying.ask_about_main(repl, options)
@@ -164,14 +164,17 @@ def _install_both(
         except Silent as error:
             if not program.digest:
                 raise
-            raise CommandError(f"{error.message}. {installing.way_back(board, stock)}") from None
+            raise CommandError(
+                f"{error.message}. {installing.way_back(board, other_way)}"
+            ) from None
 
 
-def _how_to_install_files(board: Board, settings: NodeSettings, options: Options) -> str:
+def _other_way(board: Board, settings: NodeSettings, options: Options) -> str:
+    """Say how to install Midge if this frozen image fails."""
+    if not (options.psram or fit.has_room_for_files(board, settings)):
+        return "run `midge flash` from an earlier version of Midge"
     flags = " --firmware FILE" * bool(options.firmware) + " --psram" * options.psram
-    too_much = "" if options.psram else fit.too_much_for_files(board, settings)
-    first = f"take {too_much} out of the settings and " * bool(too_much)
-    return f"{first}run `midge flash --stock{flags}`"
+    return f"run `midge flash --stock{flags}`"
 
 
 def _install_midge(
@@ -185,12 +188,10 @@ def _install_midge(
             shares_heap = board.port == "esp32" and has_wifi
             heap_bytes = repl.heap_beside_radio() if shares_heap else found.heap_bytes
             fit.check_heap(board, settings, heap_bytes, why_files)
-            settings = fit.as_files(settings, heap_bytes)
         architecture = firmware.architecture_of(found.mpy)
         changes, runs_ours = copying.prepare(repl, settings, options, architecture, is_frozen)
     if board.frozen and why_files and not is_frozen:
         click.echo(f"Midge goes on as files, because {printable(why_files)}.")
-        click.echo(_cost_of_files(board, settings))
     if options.dry_run:
         copying.show(changes)
         return repl.resume()
@@ -206,13 +207,6 @@ def _install_midge(
         # After a soft reset the radio is still on its old networks, under its old name.
         click.echo("Resetting the board, so that its radio takes these settings.")
         repl.reset()
-
-
-def _cost_of_files(board: Board, settings: NodeSettings) -> str:
-    left = "fewer subscriptions and topics"
-    if board.port == "rp2" and settings.get("listeners"):  # docs/freezing.md has these figures.
-        left = "only two to four clients, up to three sessions and about 25 subscriptions"
-    return f"That takes about 100 KiB more of the heap, which leaves room for {left}."
 
 
 def _confirm(repl: Repl, settings: NodeSettings) -> None:

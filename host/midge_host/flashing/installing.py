@@ -50,10 +50,10 @@ def to_loader(repl: Repl, board: Board) -> Loader:
     return Loader(drive, console)
 
 
-def install(loader: Loader, board: Board, program: Program, stock: str) -> Repl:
+def install(loader: Loader, board: Board, program: Program, other_way: str) -> Repl:
     """Return the new program's REPL. If an edited image fails, the plain one is put back.
 
-    `stock` tells the user how to install Midge as files.
+    `other_way` tells the user how else to install Midge.
     """
     other_ports = set(usb_ports()) - {loader.device}
     other_drives = set(micropython.boot_drives()) - {Path(loader.device)}
@@ -68,7 +68,7 @@ def install(loader: Loader, board: Board, program: Program, stock: str) -> Repl:
         fault = "the board is silent"
         drives = set(micropython.boot_drives()) - other_drives
         if board.port == "rp2" and not drives:
-            raise CommandError(f"{error.message}. {way_back(board, stock)}") from None
+            raise CommandError(f"{error.message}. {way_back(board, other_way)}") from None
         loader = Loader(str(min(drives)) if board.port == "rp2" else loader.device, loader.console)
     else:
         if not program.digest:
@@ -77,7 +77,7 @@ def install(loader: Loader, board: Board, program: Program, stock: str) -> Repl:
             digest = repl.identity().digest  # This is the first to run any of the frozen code.
         except CommandError as error:
             repl.close()
-            raise CommandError(f"{error.message}. {way_back(board, stock)}") from None
+            raise CommandError(f"{error.message}. {way_back(board, other_way)}") from None
         if digest == program.digest:
             click.echo(f"The board runs build {program.digest[:12]}, as it should.")
             return repl
@@ -88,18 +88,20 @@ def install(loader: Loader, board: Board, program: Program, stock: str) -> Repl:
     try:
         _write(loader, board, images.as_written(board, program.plain))
     except CommandError as error:
-        raise CommandError(f"{failure}, and {error.message}. {way_back(board, stock)}") from None
+        raise CommandError(
+            f"{failure}, and {error.message}. {way_back(board, other_way)}"
+        ) from None
     raise CommandError(
         f"{failure}, so the plain MicroPython has been put back. Its files and store are as they "
-        f"were. To install Midge as files, {stock}"
+        f"were. To install Midge, {other_way}"
     )
 
 
-def way_back(board: Board, stock: str) -> str:
+def way_back(board: Board, other_way: str) -> str:
     button = "BOOTSEL" if board.port == "rp2" else "BOOT"
     return (
-        f"To put the plain MicroPython back and keep the files and the store, hold {button} while "
-        f"you plug the board in, and {stock}"
+        f"To get the board back, with its files and its store, hold {button} while "
+        f"you plug the board in, and {other_way}"
     )
 
 

@@ -22,7 +22,7 @@ def reachable(
     """Return that part of package, which holds .mpy files by their paths below lib/."""
     paths = {_name_of(path.removesuffix(".mpy").replace("/", ".")): path for path in package}
     sources = {_name_of(name): text for name, text in firmware.sources("midge").items()}
-    unused = _switched_off(dict(normalise(settings)))
+    unused = _switched_off(normalise(settings))
     waiting = [*_ENTRY_POINTS, *(name for code in application for name in _mentions(code, paths))]
     found = set()
     while waiting:

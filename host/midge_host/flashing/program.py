@@ -34,7 +34,7 @@ class Choice:
     source: Release | Path
     freezes: bool
     is_forced: bool = False
-    is_same_micropython: bool = False  # so that there is nothing to ask
+    is_same_micropython: bool = False  # Then there is nothing to ask.
     is_optional: bool = False  # The board's own MicroPython would do, with Midge as files.
     why_files: str = ""
 
@@ -46,8 +46,8 @@ class Choice:
 @dataclass(frozen=True)
 class Program:
     plain: bytes
-    image: bytes  # what is written
-    digest: str | None = None  # if Midge has been frozen into it just now
+    image: bytes  # This is what is written.
+    digest: str | None = None  # It has one if Midge has been frozen into it just now.
     why_files: str = ""
 
 
