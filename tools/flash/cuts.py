@@ -113,10 +113,22 @@ def _copy(value: "Any", copies: "dict[int, Any]") -> "Any":
     return copies[id(value)]
 
 
+class _RoomyHeap:
+    """Stands for gc, as weighing so large a heap at every start would take most of the time."""
+
+    collect = threshold = mem_alloc = staticmethod(lambda *_: 0)
+    mem_free = staticmethod(lambda: 256 << 20)
+
+
 def main(name: str, storage: str, seed: str, cuts: str, first: str = "0") -> None:
     # The same bytes on flash each time, and no compiling or collecting at every start.
     midge.store.recovery.random_id = lambda: 1  # type: ignore[attr-defined]
     midge.assemble.ON_MICROPYTHON = False  # type: ignore[attr-defined]
+    if loader := sys.modules.get("midge.loader"):  # The linked build keeps its globals there.
+        stand_ins = {"random_id": lambda: 1, "gc": _RoomyHeap, "_gc": _RoomyHeap}
+        sys.modules["gc"] = _RoomyHeap  # type: ignore[assignment]
+        for table in loader._tables:
+            table.update({name: stand_ins[name] for name in stand_ins if name in table})
     Run(name, storage, int(seed)).run(int(cuts), int(first))
 
 
