@@ -67,7 +67,6 @@ for name in NAMES:
 
 @pytest.mark.parametrize("board", ["pico", "pico-w"])
 def test_midge_frozen_in_is_the_same_as_midge_compiled_in(board):
-    # The build keeps the kernels out of the core, so the core's own globals differ by them.
     layers = ("mqtt", "store", "topics")
     paths = [path for layer in layers for path in (FIRMWARE / "midge" / layer).glob("[a-z]*.py")]
     names = sorted(f"midge.{path.parent.name}.{path.stem}" for path in paths)
