@@ -3,7 +3,7 @@
 import time
 
 from midge.clock import Clock
-from midge.compat import ON_MICROPYTHON, TYPE_CHECKING, const
+from midge.compat import ON_MICROPYTHON, TYPE_CHECKING, Any, Callable, const
 from midge.core.node import Node
 from midge.core.unclaimed import adopt, find_unclaimed, forget
 from midge.errors import MidgeError
@@ -14,9 +14,6 @@ from midge.settings import normalise
 from midge.store.mount import open_medium
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any
-
     from midge.board.watchdog import Watchdog
     from midge.features.health.reporter import Reporter
     from midge.features.messaging.messaging import Messaging
@@ -56,7 +53,7 @@ CARRIERS = {
 _LEAST_PACKET_BYTES = const(66 << 10)
 
 
-def _load(name: str) -> "Any":
+def _load(name: str) -> Any:
     """A board has heap only for the modules that its settings ask for."""
     return __import__(name, None, None, ["*"])
 
@@ -72,9 +69,7 @@ class Assembly:
     reporter: "Reporter"  # unless health is off
     watchdog: "Watchdog | None" = None
 
-    def __init__(
-        self, given: "dict[str, Any]", medium: "Medium | None", clock: "Clock | None"
-    ) -> None:
+    def __init__(self, given: dict[str, Any], medium: "Medium | None", clock: Clock | None) -> None:
         settings = normalise(given)
         if settings.get("wifi"):  # An ESP32's radio must take its memory before the heap does.
             _load("midge.board.wifi").switch_on(settings)
@@ -85,7 +80,7 @@ class Assembly:
         progress = self.watchdog.feed if self.watchdog else int
         clock = clock or _system_clock()
 
-        def build(room: "tuple[int, int, int] | None") -> int:
+        def build(room: tuple[int, int, int] | None) -> int:
             """Make the node, and return the bytes of heap that the store's tables take."""
             assert medium and clock
             node = self.node = Node(settings["name"], medium, clock, limits)
@@ -152,7 +147,7 @@ class Assembly:
             if uplink:
                 uplink.downlinks = downlinks
 
-    def _open_carriers(self, carriers: "list[Any]", attach: "Callable[[Link], None]") -> None:
+    def _open_carriers(self, carriers: list[Any], attach: "Callable[[Link], None]") -> None:
         for carrier in carriers:
             kind = carrier["type"]
             try:
@@ -200,7 +195,7 @@ class Assembly:
                 delattr(self, name)
 
 
-def _read_limits(values: "dict[str, int]") -> Limits:
+def _read_limits(values: dict[str, int]) -> Limits:
     limits = Limits()
     if ON_MICROPYTHON:
         heap.claim()
@@ -217,7 +212,7 @@ def _system_clock() -> Clock:
     return clock
 
 
-def _open_store(settings: "Table", progress: "Callable[[], object]") -> "Medium":
+def _open_store(settings: "Table", progress: Callable[[], object]) -> "Medium":
     path, heap_bytes = settings.get("path", "midge-store"), heap.size() if ON_MICROPYTHON else 0
     medium: Medium = _reading_the_store(
         open_medium, path, settings.get("size"), progress, heap_bytes
@@ -225,5 +220,5 @@ def _open_store(settings: "Table", progress: "Callable[[], object]") -> "Medium"
     return medium
 
 
-def _reading_the_store(step: "Callable[..., Any]", *arguments: object) -> "Any":
+def _reading_the_store(step: Callable[..., Any], *arguments: object) -> Any:
     return sizing.collecting_seldom(step, arguments) if ON_MICROPYTHON else step(*arguments)

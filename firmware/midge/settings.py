@@ -4,13 +4,12 @@ The schema is made of constant tuples, which frozen code keeps in flash. A messa
 and the cause. It never repeats free text, which might be a secret.
 """
 
-from midge.compat import TYPE_CHECKING, const
+from midge.compat import TYPE_CHECKING, Any, Mapping, const
 from midge.errors import MidgeError
 from midge.topics.filters import EITHER, compile_filter
 
 if TYPE_CHECKING:
-    from collections.abc import Mapping
-    from typing import Any, Literal, NotRequired, TypeAlias, TypedDict
+    from typing import Literal, NotRequired, TypeAlias, TypedDict
 
     # A part of the settings, with the keys that SCHEMA gives it.
     Table: TypeAlias = dict[str, Any]
@@ -145,7 +144,7 @@ SCHEMA: "Rule" = (
 # fmt: on
 
 
-def normalise(given: "Mapping[str, Any]") -> "Settings":
+def normalise(given: Mapping[str, Any]) -> "Settings":
     """Return the settings with their defaults, or raise MidgeError. `given` stays as it is."""
     _require(isinstance(given, dict), "settings", "must be a dict")
     settings: Any = {"name": "midge", "role": "board", "health": True, "store": {}, "limits": {}}
@@ -171,7 +170,7 @@ def normalise(given: "Mapping[str, Any]") -> "Settings":
     return settings  # type: ignore[no-any-return]
 
 
-def _check_access(settings: "Mapping[str, Any]") -> None:
+def _check_access(settings: Mapping[str, Any]) -> None:
     """Raise MidgeError unless the users, the VPNs and whatever names them agree."""
     users, vpns = _names(settings, "users"), _names(settings, "vpns")
     for section in ("users", "listeners", "queues"):
@@ -191,7 +190,7 @@ def _is_loopback(host: str) -> bool:
     return host in ("localhost", "::1") or (is_numeric and host.startswith("127."))
 
 
-def _names(settings: "Mapping[str, Any]", section: str) -> "list[str]":
+def _names(settings: Mapping[str, Any], section: str) -> list[str]:
     names = [table["name"] for table in settings.get(section, ())]
     _require(len(set(names)) == len(names), section, "give each a name of its own")
     return names
@@ -209,7 +208,7 @@ def _check_user(user: "Table", place: str) -> None:
         _require(not is_both, place, "an admin is in no VPN; remove admin or vpn")
 
 
-def _check(value: "Any", rule: "Rule", place: str) -> None:
+def _check(value: Any, rule: "Rule", place: str) -> None:
     kind = rule[0]
     if kind == _LIST:
         _require(isinstance(value, (list, tuple)), place, "must be a list")
@@ -246,7 +245,7 @@ def _look_up(key: object, rows: "tuple[tuple[str, Rule], ...]", place: str, caus
     raise MidgeError("%s: %s%s" % (place, cause, ", ".join([row[0] for row in rows])))
 
 
-def _fault_in(value: "Any", rule: "Rule") -> str:
+def _fault_in(value: Any, rule: "Rule") -> str:
     """Return what is wrong with a single value, or "" if nothing is."""
     kind = rule[0]
     if rule == _ANYTHING or (rule == _DEVICE and type(value) is int):
