@@ -17,7 +17,7 @@ class Limits:
 
     # One packet
     packet_bytes = 1 << 20  # largest accepted
-    buffer_bytes = 2048  # largest held in RAM; longer messages stream through the store
+    buffer_bytes = 2048  # largest kept in RAM; longer messages stream through the store
     burst_bytes = 4096  # relayed at once by the fast path; 0 leaves it out, to save heap
     topic_bytes = 250
     topic_levels = 32

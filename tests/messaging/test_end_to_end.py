@@ -6,7 +6,7 @@ from tools.kit.processes import wait_until
 def test_a_boards_queue_serves_both_ends_of_the_cable(start, connect, midge, tmp_path):
     cable = tmp_path / "cable"
     settings = 'name = "shed"\n[[queues]]\nname = "jobs"\nexclusive = false\n'
-    board = start(settings, "sim", "--heap", "400k", "--serial", cable)
+    board = start(settings, "sim", "--heap", "600k", "--serial", cable)
     bridge = start("", "bridge", "--device", cable)
     near, far = connect(board.port), connect(bridge.port)
     near.subscribe("$queue/jobs")

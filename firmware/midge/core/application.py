@@ -177,7 +177,7 @@ class Subscription(Subscriber):
         assert self._planned
         self._planned.qos, self._planned = options & 3, None
 
-    def send(self, message: Message, options: int, held: bool = False) -> bool:
+    def send(self, message: Message, options: int, awaits_ack: bool = False) -> bool:
         payload = payload_of(self.router, message)
         if payload is not None:
             self.router.agenda.later(self._call, Publication(message, payload, options))

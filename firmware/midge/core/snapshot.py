@@ -42,7 +42,7 @@ class Tap(Subscriber):
     def has_room(self, qos: int) -> bool:
         return self.online and self.consumer.has_room()
 
-    def send(self, message: Message, options: int, held: bool = False) -> bool:
+    def send(self, message: Message, options: int, awaits_ack: bool = False) -> bool:
         retain = message.retain  # The flag is put back, as other destinations share the message.
         message.retain = retain and (options | self._added_options) & AS_PUBLISHED > 0
         self.sent += 1

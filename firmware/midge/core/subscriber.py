@@ -37,10 +37,10 @@ class Subscriber(Destination):
         """Tell whether spare RAM can take a Direct message although has_room() is False."""
         return False
 
-    def send(self, message: Message, options: int, held: bool = False) -> bool:
-        """Pass a message on; release it once acknowledged if it is held in the backlog.
+    def send(self, message: Message, options: int, awaits_ack: bool = False) -> bool:
+        """Pass a message on; if it awaits an acknowledgement, release it when that comes.
 
-        Return False to be offered a held message again later.
+        Return False to be offered such a message again later.
         """
         raise NotImplementedError
 
@@ -147,13 +147,13 @@ class Subscriber(Destination):
         record = backlog.next(1, last)
         if record:
             message = read_message(record, router.clock)
-            held = backlog.kind != b"" and (backlog.options & 3) > 0
+            awaits_ack = backlog.kind != b"" and (backlog.options & 3) > 0
             if not self._is_deliverable(message):
-                held = False
-            elif not self.send(message, backlog.options, held):
+                awaits_ack = False
+            elif not self.send(message, backlog.options, awaits_ack):
                 backlog.cursor.jump(message.seq - 1)
                 return False
-            if not held:
+            if not awaits_ack:
                 backlog.release(message.seq)
         return True
 

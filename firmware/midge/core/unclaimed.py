@@ -44,7 +44,7 @@ def adopt(router: Router, backlog: Backlog) -> None:
 
 
 def forget(router: Router, name: str) -> int:
-    """Drop an unclaimed backlog, and return how many messages it held."""
+    """Drop an unclaimed backlog, and return how many messages it had."""
     for destination in router.destinations.values():
         backlog = destination.backlog
         if not destination.is_claimed and backlog.name.decode() in (name, "$queue/" + name):

@@ -194,10 +194,10 @@ class Session(Subscriber):
             return False
         return not connection.outbox.is_backed_up()
 
-    def send(self, message: Message, options: int, held: bool = False) -> bool:
+    def send(self, message: Message, options: int, awaits_ack: bool = False) -> bool:
         packet_id = options >> 8 if options & 3 else 0  # _resend_retained() put the id there.
         duplicate = packet_id > 0
-        if held:
+        if awaits_ack:
             packet_id = message.seq % (_UPPER_HALF - 1) + 1
             if packet_id in self.unacknowledged or packet_id | RELEASING in self.backlog.marks:
                 return False
@@ -208,9 +208,9 @@ class Session(Subscriber):
             for holder in self.shares.values() if options & SHARED else (self,):
                 tags += tuple(self.router.trie.tags(message.topic, holder.id))
         sent = self._transmit(message, options, tags, packet_id, duplicate) >= 0
-        if held and sent:
+        if awaits_ack and sent:
             self.unacknowledged[packet_id] = message.seq
-        elif held:
+        elif awaits_ack:
             self.backlog.release(message.seq)
         return True
 

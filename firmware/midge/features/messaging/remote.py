@@ -86,7 +86,7 @@ class RemoteQueue(Tap):
             return DROP
         return KEEP if message.first_chunk or self.backlog.unread() or not self.has_room(1) else NOW
 
-    def send(self, message: Message, options: int, held: bool = False) -> bool:
+    def send(self, message: Message, options: int, awaits_ack: bool = False) -> bool:
         wrapping = message.topic, message.properties
         number, redeliveries, message.topic, message.properties = _read_header(message.properties)
         try:
