@@ -1,5 +1,7 @@
 """Collects the health of the whole mesh, and serves it over HTTP if [web] asks."""
 
+from functools import partial
+
 from midge.core import unclaimed
 from midge.errors import MidgeError
 from midge_host.bridge.app import Bridge
@@ -15,7 +17,7 @@ async def install(bridge: Bridge) -> None:
     commands = bridge.broker.node.hooks.commands
     if settings.health is not False:
         ledger = Ledger(bridge.folder / "losses.json")
-        collector = Collector(bridge.broker, _Outside(bridge).complete, ledger)
+        collector = Collector(bridge.broker, partial(_complete_links, bridge, {}), ledger)
         commands["loss/seen_below"] = lambda request: ledger.mark_seen(
             request.get("node", str),
             request.get("kind", str),
@@ -37,32 +39,21 @@ async def install(bridge: Bridge) -> None:
     bridge.ready_notes.append(f"status page at http://{host}:{web.port}/")
 
 
-class _Outside:
-    """Adds what the core does not know to its list of links: cables and upstream brokers."""
-
-    def __init__(self, bridge: Bridge) -> None:
-        self._bridge = bridge
-        self._last_board: dict[str, str] = {}  # The keys are devices.
-
-    def complete(self, links: list[Link]) -> None:
-        bridge = self._bridge
-        on_links = {child.link: name for name, child in bridge.downlinks.children.items()}
-        absent = {
-            link["name"]: link for link in links if link["kind"] == DOWNLINK and not link["up"]
-        }
-        for cable in bridge.cables:
-            if cable.link in on_links:
-                self._last_board[cable.device] = on_links[cable.link].decode()
-            problem = cable.problem or "no Midge answers"
-            if board := absent.get(self._last_board.get(cable.device, "")):  # Tell a fault once.
-                board["problem"] = f"{cable.device}: {problem}" if not cable.link.up else None
-            elif not cable.link.up:
-                links.append(Link(name=cable.device, kind=CABLE, up=False, problem=problem))
-        for upstream in bridge.upstreams:
-            is_up = upstream.connected
-            links.append(
-                Link(name=upstream.name, kind=UPSTREAM, up=is_up, problem=upstream.problem)
-            )
+def _complete_links(bridge: Bridge, last_board: dict[str, str], links: list[Link]) -> None:
+    """Add what the core does not know: cables and upstream brokers. last_board is by device."""
+    on_links = {child.link: name for name, child in bridge.downlinks.children.items()}
+    absent = {link["name"]: link for link in links if link["kind"] == DOWNLINK and not link["up"]}
+    for cable in bridge.cables:
+        if cable.link in on_links:
+            last_board[cable.device] = on_links[cable.link].decode()
+        problem = cable.problem or "no Midge answers"
+        if board := absent.get(last_board.get(cable.device, "")):  # Tell a fault once.
+            board["problem"] = f"{cable.device}: {problem}" if not cable.link.up else None
+        elif not cable.link.up:
+            links.append(Link(name=cable.device, kind=CABLE, up=False, problem=problem))
+    for upstream in bridge.upstreams:
+        is_up = upstream.connected
+        links.append(Link(name=upstream.name, kind=UPSTREAM, up=is_up, problem=upstream.problem))
 
 
 def _forget(bridge: Bridge, collector: Collector | None, name: str) -> int:

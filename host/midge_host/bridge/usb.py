@@ -1,14 +1,13 @@
 """Follows USB serial devices, which may come back from an unplugging under another name."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 from os.path import realpath
 
 from serial.tools import list_ports
 from serial.tools.list_ports_common import ListPortInfo
 
-
-def _model_and_serial(port: ListPortInfo) -> object:
-    return port.vid, port.pid, port.serial_number
+_model_and_serial = attrgetter("vid", "pid", "serial_number")
 
 
 class UsbFollower:

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
-from typing import Any
 
 import click
 
@@ -44,13 +43,8 @@ class _LazyCommands(click.Group):
         command.name = cmd_name
         return command
 
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        with _one_line_errors():
-            return super().parse_args(ctx, args)
-
-    def invoke(self, ctx: click.Context) -> Any:
-        with _one_line_errors():
-            return super().invoke(ctx)
+    parse_args = _one_line_errors()(click.Group.parse_args)
+    invoke = _one_line_errors()(click.Group.invoke)
 
 
 @click.group(cls=_LazyCommands, context_settings={"help_option_names": ["-h", "--help"]})

@@ -51,7 +51,7 @@ def prepare(
     else:  # The user's main.py may make a broker with any settings.
         package = plan.package_files(architecture)
     changes = plan.compare(package | application | start, present, keep_app, rename)
-    needed, free = changes.growth_bytes(present), repl.free_bytes()
+    needed, free = changes.growth_bytes(present), repl.call("free_bytes")
     if needed > free:
         advice = "delete some of your own files with mpremote, and none of the store's"
         if options.stock:
@@ -77,11 +77,11 @@ def show(changes: plan.Plan) -> None:
 
 def apply(repl: Repl, changes: plan.Plan) -> None:
     if changes.main_becomes:
-        repl.rename(plan.MAIN, changes.main_becomes)
+        repl.call("os.rename", plan.MAIN, changes.main_becomes)
         click.echo(f"Your main.py is now {changes.main_becomes}.")
     for path in changes.remove:
-        repl.remove(path)
-    repl.remove_empty_folders(*plan.FOLDERS)
+        repl.call("os.remove", path)
+    repl.call("remove_empty_folders", *plan.FOLDERS)
     columns = TextColumn("Copying"), BarColumn(), DownloadColumn()
     with Progress(*columns, transient=True, disable=not sys.stdout.isatty()) as progress:
         task = progress.add_task("", total=sum(map(len, changes.copy.values())))

@@ -75,20 +75,19 @@ class Repl:
             self._transport.exec(Path(__file__).with_name("agent.py").read_text())
         return True
 
-    def identity(self) -> Identity:
+    def call(self, function: str, *arguments: str) -> Any:
+        """Return the result of one of agent.py's functions, or of another that it can name."""
         with self._connected():
-            fields = self._transport.eval("describe()")
+            return self._transport.eval(f"{function}(*{arguments!r})")
+
+    def identity(self) -> Identity:
+        fields = self.call("describe")
         filesystem = fields.pop("filesystem")
         return Identity(**fields, filesystem=filesystem and range(*filesystem))
 
     def heap_beside_radio(self) -> int:
         self._has_started_radio = True
-        with self._connected():
-            return int(self._transport.eval("heap_beside_radio()"))
-
-    def free_bytes(self) -> int:
-        with self._connected():
-            return int(self._transport.eval("free_bytes()"))
+        return int(self.call("heap_beside_radio"))
 
     def digests(self, *paths: str) -> dict[str, str]:
         """Return the SHA-256 of each file at or below paths."""
@@ -105,20 +104,8 @@ class Repl:
         draft = "/midge.part"
         with self._connected():
             self._transport.fs_writefile(draft, data, _CHUNK_BYTES)
-            self._transport.exec(f"make_parents({path!r})")
-        self.rename(draft, path)
-
-    def rename(self, path: str, to: str) -> None:
-        with self._connected():
-            self._transport.exec(f"os.rename({path!r}, {to!r})")
-
-    def remove(self, path: str) -> None:
-        with self._connected():
-            self._transport.fs_rmfile(path)
-
-    def remove_empty_folders(self, *paths: str) -> None:
-        with self._connected():
-            self._transport.exec(f"remove_empty_folders(*{paths!r})")
+        self.call("make_parents", path)
+        self.call("os.rename", draft, path)
 
     def restart(self) -> None:
         """Run main.py afresh. A soft reset keeps the USB port, so nothing it prints is missed."""

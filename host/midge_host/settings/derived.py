@@ -2,12 +2,13 @@
 
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, Field, create_model
+from pydantic import BeforeValidator, create_model
 
+from midge.features.messaging.consumer import address_of
 from midge.settings import SCHEMA
 from midge_host.common.sizes import parse_size
-from midge_host.settings.fields import Filter, Section
-from midge_host.settings.messaging import QueueName, check_queue_name
+from midge_host.settings.fields import Filter, Section, must
+from midge_host.settings.messaging import Filters, QueueName
 
 _Bytes = Annotated[int, BeforeValidator(lambda size: 0 if size == 0 else parse_size(size))]
 _TYPES = {"number": int, "flag": bool, "list": list[Filter]}
@@ -22,9 +23,9 @@ def _derive(section: str, **stricter: Any) -> Any:
     return create_model(section, __base__=Section, **fields)
 
 
-_DeadQueue = Annotated[str, AfterValidator(lambda name: name and check_queue_name(name))]
+_DeadQueue = Annotated[str, must(lambda name: not name or address_of(name.encode()))]
 
 Limits: Any = _derive("limits")
 Vpn: Any = _derive("vpns")
 Queue: Any = _derive("queues", name=QueueName, dead=_DeadQueue)
-Replay: Any = _derive("replay", filters=Annotated[list[Filter], Field(min_length=1)])
+Replay: Any = _derive("replay", filters=Filters)

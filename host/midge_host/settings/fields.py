@@ -5,6 +5,7 @@ never repeats a value that might be secret.
 """
 
 import os
+from collections.abc import Callable
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -61,15 +62,15 @@ def _read_secret(value: object) -> SecretStr:
     raise ValueError('write it in quotes, or as { env = "VARIABLE" }')
 
 
-def _check_name(name: str) -> str:
-    if not is_name(name):
-        raise ValueError("use up to 32 letters, digits, '-', '_' or '.', starting with no sign")
-    return name
+def must(is_right: Callable[[Any], object], advice: str = "") -> AfterValidator:
+    """Refuse a value unless is_right(value), which may also raise a ValueError of its own."""
 
+    def check(value: object) -> object:
+        if not is_right(value):
+            raise ValueError(advice)
+        return value
 
-def _check_filter(text: str) -> str:
-    compile_filter(text.encode(), EITHER)
-    return text
+    return AfterValidator(check)
 
 
 def _resolve_path(path: str, info: ValidationInfo) -> str:
@@ -80,8 +81,9 @@ def _resolve_path(path: str, info: ValidationInfo) -> str:
 Size = Annotated[int, BeforeValidator(parse_size)]
 WhenFull = Literal["skip", "refuse", "drop_oldest"]
 Port = Annotated[int, Field(ge=1, le=65535)]
-Name = Annotated[str, AfterValidator(_check_name)]
-Filter = Annotated[str, AfterValidator(_check_filter)]
+_NAME_RULE = "use up to 32 letters, digits, '-', '_' or '.', starting with no sign"
+Name = Annotated[str, must(is_name, _NAME_RULE)]
+Filter = Annotated[str, must(lambda text: compile_filter(text.encode(), EITHER))]
 # A file on the host, relative to the settings file.
 LocalPath = Annotated[str, Field(min_length=1), AfterValidator(_resolve_path)]
 # Hidden when printed; only model_dump() and get_secret_value() reveal it.

@@ -2,26 +2,17 @@
 
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, Field, SecretStr
+from pydantic import Field
 
-from midge_host.settings.fields import Filter, Name, Port, Secret, Section, Size, WhenFull
+from midge_host.settings.fields import Filter, Name, Port, Secret, Section, Size, WhenFull, must
 
 UDP_PORT = 1884
+_DISTINCT = must(
+    lambda keys: len(set(keys.values())) == len(keys),
+    "give each board its own key, or one could pose as another",
+)
 
-
-def _check_key(key: SecretStr) -> SecretStr:
-    if len(key.get_secret_value()) < 16:
-        raise ValueError("use 16 or more random characters")
-    return key
-
-
-def _check_distinct(keys: dict[str, SecretStr]) -> dict[str, SecretStr]:
-    if len({key.get_secret_value() for key in keys.values()}) < len(keys):
-        raise ValueError("give each board its own key, or one could pose as another")
-    return keys
-
-
-Key = Annotated[Secret, AfterValidator(_check_key)]
+Key = Annotated[Secret, must(lambda key: len(key) >= 16, "use 16 or more random characters")]
 Baud = Annotated[int, Field(ge=2400, le=12_000_000)]
 
 
@@ -57,7 +48,7 @@ class UdpChildren(Section):
     type: Literal["udp"]
     host: Annotated[str, Field(min_length=1)] = "0.0.0.0"
     port: Port = UDP_PORT
-    keys: Annotated[dict[Name, Key], Field(min_length=1), AfterValidator(_check_distinct)]
+    keys: Annotated[dict[Name, Key], Field(min_length=1), _DISTINCT]
 
 
 Carrier = Annotated[Console | Uart | Serial | UdpParent, Field(discriminator="type")]

@@ -1,29 +1,18 @@
 """The names of queues, and a bridge's [[zeromq]] sockets."""
 
-from ipaddress import ip_address
 from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import Field, model_validator
 
 from midge.features.messaging.consumer import address_of
 from midge.topics.filters import check_topic
-from midge_host.settings.fields import Filter, Section
+from midge_host.settings.fields import Filter, Section, must
+from midge_host.settings.health import is_loopback
 
-
-def check_queue_name(name: str) -> str:
-    address_of(name.encode())
-    return name
-
-
-def _check_topic(topic: str) -> str:
-    if not check_topic(topic.encode(), 0xFFFF, 0xFFFF):
-        raise ValueError("write a topic, with no + or #")
-    return topic
-
-
-QueueName = Annotated[str, AfterValidator(check_queue_name)]
-Topic = Annotated[str, AfterValidator(_check_topic)]
+_TOPIC_RULE = "write a topic, with no + or #"
+QueueName = Annotated[str, must(lambda name: address_of(name.encode()))]
+Topic = Annotated[str, must(lambda text: check_topic(text.encode(), 0xFFFF, 0xFFFF), _TOPIC_RULE)]
 Filters = Annotated[list[Filter], Field(min_length=1)]
 
 # For each type of socket, the key that says what it carries.
@@ -64,7 +53,4 @@ class ZeroMQ(Section):
 
 def _is_local(endpoint: str) -> bool:
     parts = urlsplit(endpoint)
-    try:
-        return parts.scheme == "ipc" or ip_address(parts.hostname or "").is_loopback
-    except ValueError:
-        return False
+    return parts.scheme == "ipc" or is_loopback(parts.hostname or "")

@@ -3,30 +3,21 @@
 import re
 from typing import Annotated, Self
 
-from pydantic import AfterValidator, SecretStr, model_validator
+from pydantic import AfterValidator, model_validator
 
-from midge_host.settings.fields import Secret, Section
+from midge_host.settings.fields import Secret, Section, must
 
+_LENGTH_RULE = "a Wi-Fi password has 8 to 63 characters"
+_COUNTRY = re.compile(r"[A-Za-z]{2}")
+_SERVER = re.compile(r"[A-Za-z0-9.-]+(:[0-9]{1,5})?")
 
-def _check_password(password: SecretStr) -> SecretStr:
-    if not 8 <= len(password.get_secret_value().encode()) <= 64:
-        raise ValueError("a Wi-Fi password has 8 to 63 characters")
-    return password
-
-
-def _check_country(country: str) -> str:
-    if not (len(country) == 2 and country.isascii() and country.isalpha()):
-        raise ValueError('give two letters, such as "DE"')
-    return country.upper()
-
-
-def _check_server(server: str) -> str:
-    if not re.fullmatch(r"[A-Za-z0-9.-]+(:[0-9]{1,5})?", server):
-        raise ValueError('give a host, such as "pool.ntp.org"')
-    return server
-
-
-Password = Annotated[Secret, AfterValidator(_check_password)]
+Password = Annotated[
+    Secret, must(lambda text: 8 <= len(text.get_secret_value().encode()) <= 64, _LENGTH_RULE)
+]
+Country = Annotated[
+    str, must(_COUNTRY.fullmatch, 'give two letters, such as "DE"')
+]
+Server = Annotated[str, must(_SERVER.fullmatch, 'give a host, such as "pool.ntp.org"')]
 
 
 class AccessPoint(Section):
@@ -37,8 +28,8 @@ class AccessPoint(Section):
 class Wifi(Section):
     ssid: str | None = None
     password: Password | None = None
-    country: Annotated[str, AfterValidator(_check_country)] | None = None
-    ntp: Annotated[str, AfterValidator(_check_server)] | None = None
+    country: Annotated[Country, AfterValidator(str.upper)] | None = None
+    ntp: Server | None = None
     access_point: AccessPoint | None = None
 
     @model_validator(mode="after")

@@ -44,9 +44,7 @@ class SimulatedBoard:
         port, device = free_port(), self._folder / "usb"
         bridge = Midge("bridge", "--device", device, "--port", port, "--store", self._folder / "pc")
         self._stack.enter_context(bridge).wait_for("ready")
-        self.host = Client(port, "#")
-        self._stack.callback(self.host.close)
-        self.host.connect()
+        self.host = self._stack.enter_context(Client(port, "#")).connect()
         self._cable = self._stack.enter_context(PullableCable(self._folder / "uart", device))
 
     @property
@@ -67,10 +65,8 @@ class SimulatedBoard:
         self, topics: str = "#", username: str | None = None, password: str | None = None
     ) -> Client:
         """Return a client of the board that is subscribed to topics."""
-        client = Client(self.port, topics, username, password)
-        self._stack.callback(client.close)
-        client.connect()
-        self._clients.append(client)
+        client = self._stack.enter_context(Client(self.port, topics, username, password))
+        self._clients.append(client.connect())
         return client
 
     def wait_for_output(self, text: str) -> str:

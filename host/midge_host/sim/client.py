@@ -97,10 +97,12 @@ class Client(Recorder):
         self._port, self._topics = port, topics
         self.paho.username_pw_set(username, password)
 
-    def connect(self) -> None:
+    def connect(self) -> Self:
         self.open(self._port, keepalive=0)  # The board's time jumps.
         _require(self.connack or self.disconnect_reason, "connection")
-        _require(self.answer(self.paho.subscribe(self._topics, qos=1)[1]), "subscription")
+        if self._topics:
+            _require(self.answer(self.paho.subscribe(self._topics, qos=1)[1]), "subscription")
+        return self
 
     def publish(self, topic: str, payload: str | bytes | float = b"", retain: bool = False) -> None:
         """Return once the broker has acknowledged it."""

@@ -6,43 +6,17 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import click
-import paho.mqtt.client as paho
-from paho.mqtt.enums import CallbackAPIVersion
 
 from midge_host.common.errors import CommandError
 from midge_host.common.waiting import wait_until
 from midge_host.sim import runtimes
 from midge_host.sim.cable import PullableCable
+from midge_host.sim.client import Client
 from midge_host.sim.processes import Midge, Mosquitto, free_port
 
 _READINGS = "greenhouse/temperature"
 _COMMANDS = "greenhouse/valve/set"
 _PAUSE_SECONDS = 0.15  # A pause between lines lets a person follow.
-
-
-class _Device:
-    """A stock MQTT client, which gathers what it hears."""
-
-    def __init__(self, stack: ExitStack, port: int) -> None:
-        self.heard: list[str] = []
-        self._answered: set[int] = set()
-        self._client = client = paho.Client(CallbackAPIVersion.VERSION2, reconnect_on_failure=False)
-        client.on_message = lambda _c, _u, message: self.heard.append(message.payload.decode())
-        client.on_publish = lambda _c, _u, packet_id, *_: self._answered.add(packet_id)
-        client.on_subscribe = lambda _c, _u, packet_id, *_: self._answered.add(packet_id)
-        client.connect("127.0.0.1", port)
-        client.loop_start()
-        stack.callback(client.loop_stop)
-        stack.callback(client.disconnect)
-        wait_until(client.is_connected, "a client's connection")
-
-    def subscribe(self, topic: str) -> None:
-        packet_id = self._client.subscribe(topic, 1)[1]
-        wait_until(lambda: packet_id in self._answered, f"the subscription to {topic}")
-
-    def publish(self, topic: str, text: str) -> None:
-        packet_id = self._client.publish(topic, text, 1).mid
-        wait_until(lambda: packet_id in self._answered, f"the acknowledgement of {text!r}")
 
 
 def _heading(text: str) -> None:
@@ -65,11 +39,10 @@ class _Story:
             Midge("sim", "--port", self._port, "--store", folder / "flash", "--serial", serial)
         )
         self._board.wait_for("ready")
-        self._sensor = _Device(stack, self._port)
+        self._sensor = self._connect(self._port)
         _line("The board is up: the real firmware, on MicroPython's unix port.")
         self._mosquitto = stack.enter_context(Mosquitto(folder / "mosquitto"))
-        self._dashboard = _Device(stack, self._mosquitto.port)
-        self._dashboard.subscribe(_READINGS)
+        self._dashboard = self._connect(self._mosquitto.port, _READINGS)
         _line("Mosquitto is up, with a dashboard subscribed to the readings.")
         self._cable = stack.enter_context(PullableCable(serial, folder / "usb"))
         ends = ["--device", self._cable.device, "--upstream", self._mosquitto.url]
@@ -78,6 +51,12 @@ class _Story:
         )
         self._bridge.wait_for("ready")
         _line("The bridge is up, between the board's serial cable and Mosquitto.")
+
+    def _connect(self, port: int, topics: str = "") -> Client:
+        return self._stack.enter_context(Client(port, topics)).connect()
+
+    def _arrived(self) -> list[str]:
+        return [payload.decode() for payload in self._dashboard.payloads(_READINGS)]
 
     def _measure(self) -> str:
         """Publish the next reading, and return it once the board has acknowledged it."""
@@ -88,7 +67,7 @@ class _Story:
         return reading
 
     def _await_readings(self) -> None:
-        wait_until(lambda: self._acknowledged[-1] in self._dashboard.heard, "the readings")
+        wait_until(lambda: self._acknowledged[-1] in self._arrived(), "the readings")
 
     def connected(self) -> None:
         _heading("1. A sensor publishes to the board, and the readings reach Mosquitto.")
@@ -108,16 +87,17 @@ class _Story:
         self._board.kill()
         self._board.start()
         self._board.wait_for("ready")
-        self._sensor = _Device(self._stack, self._port)
+        self._sensor = self._connect(self._port)
         for _ in range(4):
             _line(f"{self._measure()}  acknowledged, so it is in flash")
-        _line(f"Mosquitto has {len(self._dashboard.heard)} of {len(self._acknowledged)} so far.")
+        _line(f"Mosquitto has {len(self._arrived())} of {len(self._acknowledged)} so far.")
 
     def plugged_in(self) -> None:
         _heading("4. The cable returns.")
-        heard, seen = self._dashboard.heard, len(self._dashboard.heard)
+        seen = len(self._arrived())
         self._cable.plug()
         self._await_readings()
+        heard = self._arrived()
         for reading in heard[seen:]:
             _line(f"{reading}  arrived")
         if heard != self._acknowledged:
@@ -126,14 +106,12 @@ class _Story:
 
     def command(self) -> None:
         _heading("5. A command travels down.")
-        valve = _Device(self._stack, self._port)
-        valve.subscribe(_COMMANDS)
+        valve = self._connect(self._port, _COMMANDS)
         _line(f"A valve subscribes to {_COMMANDS} on the board.")
         self._bridge.wait_for(f"subscribed to {_COMMANDS}")
         self._dashboard.publish(_COMMANDS, "open")
         _line('The dashboard publishes "open" to Mosquitto.')
-        wait_until(lambda: valve.heard, "the command")
-        _line(f'The valve hears "{valve.heard[0]}".')
+        _line(f'The valve hears "{valve.wait_for(_COMMANDS)[0].decode()}".')
 
 
 def tell() -> None:

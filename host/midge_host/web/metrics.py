@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import cast
 
-from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -16,9 +16,7 @@ _Labelled = tuple[dict[str, str], list[_Sample]]
 
 
 def render(reports: list[Report]) -> bytes:
-    registry = CollectorRegistry()
-    registry.register(_Reports(reports))
-    return generate_latest(registry)
+    return generate_latest(_Reports(reports))
 
 
 class _Reports(Collector):

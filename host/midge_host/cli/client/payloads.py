@@ -1,10 +1,8 @@
 """Payloads as people type them: text, JSON, CBOR or hex."""
 
-import functools
 import json
 import os
-from collections.abc import Callable
-from typing import IO, Any
+from typing import IO
 
 import click
 
@@ -46,13 +44,3 @@ encode_option = click.option(
     default="text",
     help="json checks the payload, cbor converts it from JSON, and hex reads its digits.",
 )
-
-
-def payload_options(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Give a command [PAYLOAD], --file and --encode, which make its `payload` argument."""
-
-    @functools.wraps(function)
-    def gather(*rest: Any, text: str | None, file: Any, encoding: str, **options: Any) -> Any:
-        return function(*rest, payload=read_payload(text, file, encoding), **options)
-
-    return text_argument(file_option(encode_option(gather)))

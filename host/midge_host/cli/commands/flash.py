@@ -41,12 +41,9 @@ def command(**options: Any) -> None:
       midge flash greenhouse.toml --device /dev/ttyACM0 --app app.py
       midge flash --firmware my-build.uf2 --freeze
     """
-    if options["app"] and options["no_app"]:
-        raise CommandError("give --app or --no-app, not both", 2)
-    if options["freeze"] and options["stock"]:
-        raise CommandError("give --freeze or --stock, not both", 2)
-    if options["psram"] and options["firmware"]:
-        raise CommandError("give --psram or --firmware, not both", 2)
+    for one, other in (("app", "no_app"), ("freeze", "stock"), ("psram", "firmware")):
+        if options[one] and options[other]:
+            raise CommandError(f"give --{one} or --{other.replace('_', '-')}, not both", 2)
     from midge_host.flashing.flash import flash
     from midge_host.flashing.options import Options
 

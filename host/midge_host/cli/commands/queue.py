@@ -57,12 +57,16 @@ def _named(row: dict[str, Any]) -> dict[str, Any]:
     return row | {"name": outward(name).decode(), "vpn": name_in(name)}
 
 
-def _label(row: dict[str, Any]) -> str:
-    return f"{row['name']} (in {row['vpn']})" if row["vpn"] else str(row["name"])
-
-
-def _fill(row: dict[str, Any]) -> str:
-    return f"{row['bytes']}/{row['quota']}"
+def _show(rows: list[dict[str, Any]], columns: str, what: str) -> None:
+    """Print a table of backlogs, whose first column has their names."""
+    if not rows:
+        return click.echo(f"there are no {what}")
+    headings = columns.split()
+    for row in rows:
+        row[headings[0]] = f"{row['name']} (in {row['vpn']})" if row["vpn"] else row["name"]
+        row["bytes/quota"] = f"{row['bytes']}/{row['quota']}"
+        row["filters"] = " ".join(row["filters"])
+    show_table(headings, [[row[heading] for heading in headings] for row in rows])
 
 
 @command.command("list")
@@ -75,23 +79,10 @@ def list_queues(as_json: bool, target: Target) -> None:
         row["name"] = row["name"].removeprefix("$queue/")
     if as_json:
         return show_json(rows)
-    if not rows:
-        return click.echo("there are no queues")
-    show_table(
-        ["queue", "messages", "unacked", "bytes/quota", "consumers", "filters", "options"],
-        [
-            [
-                _label(row),
-                row["messages"],
-                row["unacknowledged"],
-                _fill(row),
-                row["consumers"],
-                " ".join(row["filters"]),
-                " ".join(f"{key}={value!r}" for key, value in sorted(row["options"].items())),
-            ]
-            for row in rows
-        ],
-    )
+    for row in rows:
+        row["unacked"] = row["unacknowledged"]
+        row["options"] = " ".join(f"{key}={it!r}" for key, it in sorted(row["options"].items()))
+    _show(rows, "queue messages unacked bytes/quota consumers filters options", "queues")
 
 
 @command.command()
@@ -191,21 +182,9 @@ def sessions(as_json: bool, target: Target) -> None:
         rows = [_named(row) for row in _rows(connection, "session/list")]
     if as_json:
         return show_json(rows)
-    if not rows:
-        return click.echo("there are no persistent sessions")
-    show_table(
-        ["client", "away", "messages", "bytes/quota", "filters"],
-        [
-            [
-                _label(row),
-                "connected" if row["absent_seconds"] is None else f"{row['absent_seconds']} s",
-                row["messages"],
-                _fill(row),
-                " ".join(row["filters"]),
-            ]
-            for row in rows
-        ],
-    )
+    for row in rows:
+        row["away"] = "connected" if row["absent_seconds"] is None else f"{row['absent_seconds']} s"
+    _show(rows, "client away messages bytes/quota filters", "persistent sessions")
 
 
 @command.command("remove-session")

@@ -4,13 +4,13 @@ import math
 import os
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import IO, TYPE_CHECKING
 
 import click
 
+from midge_host.cli.client import payloads
 from midge_host.cli.client.display import show_message
 from midge_host.cli.client.options import SECONDS, Target, message_options
-from midge_host.cli.client.payloads import payload_options
 from midge_host.common.errors import CommandError, Exit
 from midge_host.common.payloads import render
 
@@ -22,14 +22,18 @@ _NO_SUBSCRIBERS = 0x10
 
 @click.command()
 @click.argument("topic")
-@payload_options
+@payloads.text_argument
+@payloads.file_option
+@payloads.encode_option
 @click.option("--seconds", type=SECONDS, metavar="N", help="Time to wait [5; 1 for a survey].")
 @click.option("--resends", type=click.IntRange(0), default=0, metavar="N", help="On silence [0].")
 @click.option("--survey", is_flag=True, help="Print every reply that comes in time.")
 @message_options
 def command(
     topic: str,
-    payload: bytes,
+    text: str | None,
+    file: IO[bytes] | None,
+    encoding: str,
     seconds: float | None,
     resends: int,
     survey: bool,
@@ -48,6 +52,7 @@ def command(
       midge request '$queue/resize' --file photo.jpg --seconds 30 --resends 2
       midge request fleet/battery --survey --seconds 2
     """
+    payload = payloads.read_payload(text, file, encoding)
     seconds = seconds or (1 if survey else 5)
     correlation, answered = os.urandom(8), False
     with target.connect() as connection:
