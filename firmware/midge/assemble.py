@@ -140,14 +140,14 @@ class Assembly:
         uplink = None
         if settings.get("uplink") is not None:
             uplink = _load("midge.mesh.uplink").Uplink(self.node, self.server, settings)
-            self._open_carriers(settings["uplink"].get("via", ()), uplink.attach)
+            self.open_carriers(settings["uplink"].get("via", ()), uplink.attach)
         if settings.get("downlinks"):
             downlinks = _load("midge.mesh.downlinks").Downlinks(self.node)
-            self._open_carriers(settings["downlinks"], downlinks.attach)
+            self.open_carriers(settings["downlinks"], downlinks.attach)
             if uplink:
                 uplink.downlinks = downlinks
 
-    def _open_carriers(self, carriers: list[Any], attach: "Callable[[Link], None]") -> None:
+    def open_carriers(self, carriers: list[Any], attach: "Callable[[Link], None]") -> None:
         for carrier in carriers:
             kind = carrier["type"]
             try:

@@ -109,6 +109,10 @@ class Bridge:
             elif isinstance(downlink, Serial):
                 self.cables.append(Cable(downlink.device, downlink.baud, usb, broker.wake))
                 self.downlinks.attach(self.cables[-1].link)
+            else:  # Only the two carriers above need the host's own libraries.
+                broker.open_carriers(
+                    [downlink.model_dump(exclude_none=True)], self.downlinks.attach
+                )
         self.ready_notes[:0] = [
             f"MQTT on {each['host']}:{each['port']}" for each in core["listeners"]
         ]
