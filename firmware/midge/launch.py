@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 _SETTINGS = const("/midge.json")
 _APPLICATION = const("/lib/midge_app")
-_GARBAGE_BYTES = const(64 << 10)  # This much garbage makes a collection worth its 20 ms.
+_GARBAGE_BYTES = const(256 << 10)  # With more than this, fewer collections save no more time.
 
 _gc: Any = gc  # CPython's has no threshold().
 

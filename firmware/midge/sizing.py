@@ -50,7 +50,7 @@ def fit_buffers(limits: "Limits") -> None:
     free = free_bytes()
     if free < 256 << 10:
         limits.send_bytes, limits.window, limits.topic_aliases = 256, 8, 4
-    limits.buffer_bytes = 1024 if free < 96 << 10 else 2048 if free < 1 << 20 else 4096
+    limits.buffer_bytes = 1024 if free < 96 << 10 else 2048 if free < 512 << 10 else 4096
     limits.application_bytes = min(free // 20, 256 << 10)
     limits.retained = min(limits.retained, max(_USUAL_RETAINED, free // 8 // TOPIC_BYTES))
 

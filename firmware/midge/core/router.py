@@ -77,7 +77,9 @@ class Router(Registry):
             self.monitor.blame("refused/forbidden", name_of(origin), message.topic)
             return FORBIDDEN
         now, stored = self._plan(message, origin, count)
-        reason = self._keep(message, origin, bool(now), stored, whole, receipt)
+        reason = ACCEPTED if now else NOBODY
+        if stored or receipt or message.retain or self.admission.missed:
+            reason = self._keep(message, origin, reason, stored, whole, receipt)
         if whole and self.refusal:
             return FULL
         if now:
@@ -139,7 +141,7 @@ class Router(Registry):
         self,
         message: Message,
         origin: object,
-        is_taken: bool,
+        reason: int,
         stored: "Keepers",
         whole: bool,
         receipt: "Receipt | None",
@@ -149,7 +151,8 @@ class Router(Registry):
             retain = message.retain and self._plan_retaining(message, origin, stored)
             if stored:
                 self.admission.fit(message, stored)
-            reason = ACCEPTED if is_taken or stored or retain else NOBODY
+            if stored or retain:
+                reason = ACCEPTED
             if self.admission.missed:
                 reason = self._account_for_missed(message, origin, reason, receipt)
             if (stored or retain or receipt) and not (whole and self.refusal):
