@@ -40,7 +40,9 @@ if not TYPE_CHECKING:
     ptr8 = ptr16 = ptr32 = const
 
     if ON_MICROPYTHON:
-        from time import ticks_diff, ticks_ms
+        # The linker keeps an imported name for other programs only in this form.
+        from time import ticks_diff as ticks_diff
+        from time import ticks_ms as ticks_ms
     else:
         from operator import sub as ticks_diff
         from time import monotonic_ns

@@ -9,6 +9,7 @@ from midge.sizing import share_out
 
 if TYPE_CHECKING:
     from midge import Broker
+    from midge.core.node import Node
 
 _SETTINGS = const("/midge.json")
 _APPLICATION = const("/lib/midge_app")
@@ -17,24 +18,14 @@ _GARBAGE_BYTES = const(256 << 10)  # With more than this, fewer collections save
 _gc: Any = gc  # CPython's has no threshold().
 
 
-class _Collector:
-    """Collects more often as the tables fill.
+def _pace_collections(node: "Node") -> None:
+    """Collect more often as the tables fill.
 
     Lasting objects are strewn as far as the garbage reaches. Beyond that point the heap stays in
     one piece, which packets need.
     """
-
-    def __init__(self, broker: "Broker") -> None:
-        self._node, self._server = broker.node, broker.server
-        self._entries = -1
-
-    def tick(self, now: int) -> int:
-        entries = len(self._server.clients) + len(self._server.sessions)
-        if entries != self._entries:
-            self._entries = entries
-            garbage = min(self._node.memory.spare() // 2, _GARBAGE_BYTES)
-            _gc.threshold(max(garbage, 3 * self._node.limits.buffer_bytes))
-        return 1000
+    garbage = min(node.memory.spare() // 2, _GARBAGE_BYTES)
+    _gc.threshold(max(garbage, 3 * node.limits.buffer_bytes))
 
 
 def boot() -> None:
@@ -82,7 +73,8 @@ def open_broker(settings: dict[str, Any]) -> "Broker":
     broker = Broker(settings)
     broker.node.agenda.run_actions()  # The application may publish before the first turn.
     gc.collect()
-    broker.node.hooks.services.append(_Collector(broker))
+    _pace_collections(broker.node)
+    broker.node.hooks.chores.append(lambda: _pace_collections(broker.node))
     return broker
 
 

@@ -45,7 +45,7 @@ def switch_on(settings: "Settings") -> None:
 
 def install(node: "Node", listeners: "Sequence[Listener]", settings: "Settings") -> None:
     if "ssid" in settings["wifi"]:
-        node.hooks.services.append(Station(node, listeners, settings["wifi"]))
+        node.hooks.chores.append(Station(node, listeners, settings["wifi"]).check)
 
 
 class Station:
@@ -56,16 +56,8 @@ class Station:
         self._joined = self._reported_failure = self._must_reopen = False
         self._saves_power = True  # That is the radio's default, and delays every packet.
         self._seconds_left = 0
-        self._checked_at = -1
 
-    def tick(self, now: int) -> int:
-        uptime = self._node.clock.uptime
-        if uptime != self._checked_at:
-            self._checked_at = uptime
-            self._check()
-        return 1000
-
-    def _check(self) -> None:
+    def check(self) -> None:
         event = self._node.monitor.event
         ssid = self._credentials[0]
         if self._saves_power:
