@@ -66,7 +66,8 @@ class Site:
         self.node.monitor.counters = self.counters
         self.broker.subscribe("data/#", self.on_message)
         if self.queue_at:
-            self.broker.messaging.bindings.replay_log()  # Or its first reader would add it to the tables.
+            # Otherwise its first reader would add the log to the tables.
+            self.broker.messaging.bindings.replay_log()
         charged = sum(session.borrowed for session in self.broker.server.sessions.values())
         self.memory = self.node.memory.free + charged, self.node.memory.lendable
         self.called_from = self.books.count
