@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 ADDRESS = const(b"$queue/dead")
 EXPIRED = const(b"expired")
 _CAUSE = const(b"midge-dead-cause")
+_FROM = const(b"midge-dead-from")
 
 
 def add_dead_letter(
@@ -34,9 +35,8 @@ def add_dead_letter(
     message is no longer wanted, so it is kept only as a Direct message would be.
     """
     message, store = message.own(), router.store
-    if _CAUSE not in message.properties:
-        message.properties += user_property(_CAUSE, cause)
-        message.properties += user_property(b"midge-dead-from", source)
+    take_notes(message)  # A publisher must not choose where its message is requeued.
+    message.properties += user_property(_CAUSE, cause) + user_property(_FROM, source)
     message.expiry = -1
     qos = message.qos = int(cause != EXPIRED)
     try:
@@ -52,6 +52,26 @@ def add_dead_letter(
     queue.wake()
     router.monitor.count("dead/" + cause.decode())
     return True
+
+
+def take_notes(message: Message) -> tuple[bytes, bytes]:
+    """Remove a dead letter's source and cause from its properties, and return them."""
+    properties, kept, notes, at = message.properties, b"", {}, 0
+    while at < len(properties):
+        start, key = at, properties[at]
+        # The payload format is one byte. The other properties that are stored are strings.
+        name, at = (b"", at + 2) if key == 1 else _string_at(properties, at + 1)
+        if key == 0x26:
+            notes[name], at = _string_at(properties, at)
+        if key != 0x26 or name not in (_CAUSE, _FROM):
+            kept += properties[start:at]
+    message.properties = kept
+    return notes.get(_FROM, b""), notes.get(_CAUSE, b"")
+
+
+def _string_at(data: bytes, at: int) -> tuple[bytes, int]:
+    end = at + 2 + int.from_bytes(data[at : at + 2], "big")
+    return data[at + 2 : end], end
 
 
 def _find_queue(router: Router, address: bytes) -> Destination:

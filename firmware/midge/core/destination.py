@@ -95,6 +95,9 @@ class Destination(Worker):
         """Tell whether refusing what it publishes makes it try again, and stops nothing else."""
         return False
 
+    def on_requeued(self, topic: bytes) -> None:
+        """Be told that an administrator has given one of its dead letters another chance."""
+
     def gap_topic(self) -> bytes:
         """Return the topic on which its consumer is told what it has missed, if there is one."""
         return b""

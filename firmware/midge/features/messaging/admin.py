@@ -9,6 +9,7 @@ from midge.features.messaging.bindings import Bindings
 from midge.features.messaging.consumer import address_of
 from midge.features.messaging.queue import Queue
 from midge.features.messaging.queues import compile_filters
+from midge.features.messaging.requeue import requeue
 from midge.store.records import read_message
 from midge.topics.vpn import inward
 
@@ -30,6 +31,7 @@ class Commands:
         commands["queue/list"] = self.list_queues
         commands["queue/declare"] = self.declare
         commands["queue/browse"] = self.browse
+        commands["queue/requeue"] = self.requeue
         commands["queue/purge"] = self.purge
         commands["queue/delete"] = self.delete
         commands["replay/log"] = self.record
@@ -81,6 +83,17 @@ class Commands:
             if room < 0:
                 break
         return {"rows": rows, "next": cursor.seq}
+
+    def requeue(self, request: Request) -> "Row":
+        """Deal with a turn's worth of dead letters. The caller repeats this, passing on "last"."""
+        name, queue = request.get("name", str), self._queues.find(_address(request))
+        names = [each.options.get("dead", "dead") for each in self._queues.by_address.values()]
+        if name not in names and "for_dead" not in queue.options:
+            raise MidgeError("%r is not a queue of dead messages" % name)
+        if queue.consumers:
+            raise MidgeError("%r has consumers; stop them first" % name)
+        last = request.get("last", int, queue.backlog.newest)  # Later ones have died again.
+        return requeue(self._queues, queue, last)
 
     def purge(self, request: Request) -> int:
         backlog = self._queues.find(_address(request)).backlog

@@ -18,7 +18,7 @@ from midge.store.records import read_message
 # A mark is a message's number << 8 | its count of deliveries, or one of the two states below.
 _DELIVERIES_MAX = const(253)
 _TO_BE_MOVED = const(254)  # The message was rejected, and is not yet stored as a dead letter.
-_MOVED = const(255)  # The dead letter was stored, in the same record as this mark.
+MOVED = const(255)  # The message was stored elsewhere, in the same record as this mark.
 _CHECK_SECONDS = const(60)  # The oldest message is checked for expiry at least this often.
 _NEARBY = const(256)  # Reading through this many records is quicker than searching.
 
@@ -74,7 +74,7 @@ class Queue(Destination):
 
     def on_acknowledged(self, consumer: Consumer, number: int, outcome: int) -> None:
         if outcome == DONE or number not in self.backlog.flight:
-            self._release(number)
+            self.release(number)
         else:
             self._waiting[number] = None
             self._checking = True
@@ -138,7 +138,7 @@ class Queue(Destination):
         while number in self.backlog.flight and (record := cursor.read(number)):
             if cursor.seq == number:
                 return record
-        self._release(number)  # The message was dropped for room, or its segment is damaged.
+        self.release(number)  # The message was dropped for room, or its segment is damaged.
         return None
 
     def _dispatch(self, message: Message, consumer: Consumer | None) -> None:
@@ -148,11 +148,11 @@ class Queue(Destination):
         if 0 <= message.expiry < life:
             life = message.expiry
         message.retain = False
-        if deliveries == _MOVED:
-            self._release(number)
+        if deliveries == MOVED:
+            self.release(number)
         elif not router.store.is_intact(message):
             router.monitor.event("store/damaged", "part of %r is lost" % message.topic, True)
-            self._release(number)
+            self.release(number)
         elif deliveries == _TO_BE_MOVED:
             self._move_to_dead(message, b"rejected")
         elif 0 <= life < message.age:
@@ -185,16 +185,16 @@ class Queue(Destination):
     def _move_to_dead(self, message: Message, cause: bytes) -> None:
         backlog, number = self.backlog, message.seq
         name = self.options.get("dead", "dead").encode()
-        marks = [mark for mark in backlog.marks if mark >> 8 != number] + [number << 8 | _MOVED]
+        marks = [mark for mark in backlog.marks if mark >> 8 != number] + [number << 8 | MOVED]
         root, _, own_name = backlog.name.partition(PREFIX)
         address = root + PREFIX + name
         if name in (b"", own_name):
             self.router.monitor.count("dropped/" + cause.decode())
         elif not add_dead_letter(self.router, message, own_name, cause, address, (backlog, marks)):
             return  # tick() tries again.
-        self._release(number)
+        self.release(number)
 
-    def _release(self, number: int) -> None:
+    def release(self, number: int) -> None:
         self.backlog.release(number)
         self._mark(number, 0, False)
         self._check_at = 0

@@ -1,6 +1,7 @@
 """`midge queue`: look after a node's queues and persistent sessions."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +16,7 @@ from midge_host.cli.client.options import (
     report_options,
 )
 from midge_host.cli.commands._stored import notes_of
-from midge_host.common.errors import printable
+from midge_host.common.errors import CommandError, printable
 from midge_host.common.payloads import render
 from midge_host.common.sizes import parse_size
 
@@ -28,7 +29,7 @@ _vpn_option = click.option("--vpn", default="", metavar="NAME", help="Its Messag
 
 @click.group()
 def command() -> None:
-    """List, create, browse, purge and delete queues; show and remove sessions.
+    """List, create, browse, requeue, purge and delete queues; show and remove sessions.
 
     These need the serial cable or an admin user. To send to a queue, publish to $queue/NAME;
     to consume one, subscribe to that.
@@ -38,6 +39,7 @@ def command() -> None:
       midge queue create jobs 'orders/>' '!orders/test/>' --shared --max-redeliveries 3
       midge queue list --device /dev/ttyACM0
       midge queue browse dead
+      midge queue requeue
       midge queue sessions
     """
 
@@ -150,6 +152,40 @@ def browse(
             if "dead_cause" in notes:
                 line += printable(f" [{notes['dead_cause']}, from {notes.get('dead_from')}]")
             click.echo(line)
+
+
+@command.command()
+@click.argument("name", default="dead")
+@_vpn_option
+@connection_options
+def requeue(name: str, vpn: str, target: Target) -> None:
+    """Send the messages in `dead`, or in NAME, back to their queue, upstream broker or link.
+
+    They go oldest first, behind whatever waits there. One whose source is gone, or no longer
+    takes its topic, stays. It is safe to run this again after an interruption.
+    """
+    page: dict[str, Any] = {"next": True}
+    arguments, moved, stayed = {"name": name, "vpn": vpn}, Counter[str](), Counter[str]()
+    with target.connect() as connection:
+        while page["next"]:
+            page = connection.admin("queue/requeue", **arguments)
+            arguments["last"] = page["last"]
+            moved.update(page["moved"])
+            stayed.update(page["stayed"])
+    for source, count in moved.items():
+        click.echo(f"requeued {count} messages from {printable(source)}")
+    problems = [
+        f"{count} messages stay, as {printable(source)} is gone or no longer takes their topics"
+        if source
+        else f"{count} messages stay, as they are not dead messages"
+        for source, count in stayed.items()
+    ]
+    if page["full"]:
+        problems.append(f"{printable(page['full'])} has no room for more; run this again later")
+    if problems:
+        raise CommandError("; ".join(problems))
+    if not moved:
+        click.echo(f"{printable(name)} is empty")
 
 
 @command.command()
