@@ -1,12 +1,14 @@
 """Fixtures for every layer. Whatever they start ends with the test."""
 
 import os
+import re
 from contextlib import ExitStack
 from itertools import count
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from midge.monitor import Monitor
 from tools.kit.client import Client
 from tools.kit.processes import Mosquitto, Node, Process
 
@@ -16,6 +18,21 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 # A loaded machine must not fail a property test.
 settings.register_profile("midge", deadline=None, suppress_health_check=[HealthCheck.too_slow])
 settings.load_profile("midge")
+
+
+@pytest.fixture(autouse=True)
+def events_are_plain_text(monkeypatch):
+    """No event of any node in this process shows a name as Python spells bytes."""
+    event, leaks = Monitor.event, []
+
+    def checked(self, name, text, serious=False):
+        if re.search(r"(^|[ (])b['\"]", text):
+            leaks.append(text)
+        event(self, name, text, serious)
+
+    monkeypatch.setattr(Monitor, "event", checked)
+    yield
+    assert not leaks
 
 
 @pytest.fixture

@@ -23,6 +23,18 @@ class LimitError(MidgeError):
 SHORTAGES = (MemoryError, RuntimeError) if sys.implementation.name == "micropython" else MemoryError
 
 
+def quoted(name: bytes) -> str:
+    """Return a name or a topic as text in quotes, in which nothing can drive a terminal."""
+    try:
+        text = name.decode()
+    except UnicodeError:
+        text = "\x80"
+    for sign in text:
+        if "\x80" <= sign < "\xa0" or "\u2028" <= sign <= "\u202e" or "\u2066" <= sign <= "\u2069":
+            return repr(name)[1:]
+    return repr(text)
+
+
 def mend_imports() -> None:
     """Call after a MemoryError. This needs no heap.
 

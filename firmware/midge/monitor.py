@@ -31,7 +31,7 @@ class Monitor:
     def event(self, name: str, text: str, serious: bool = False) -> None:
         """Count an event and have it published under $SYS/event; a serious one is logged too.
 
-        Put anything that a peer chose into the text with %r, so that it stays text.
+        Put anything that a peer chose into the text with errors.quoted(), so that it stays text.
         """
         self.count(name)
         if len(self.events) < _EVENTS_MAX << serious:

@@ -20,9 +20,10 @@ _real: "Any" = time
 
 class Time:
     def __init__(self, control: "Any") -> None:
-        self.control = control  # each line has the milliseconds to skip, and the least step
+        self.control = control
+        self.neighbours: list[Any] = []  # These are the broker's, once it runs.
         self.owed_ms = self._least_step_ms = 0
-        self._answer_due = False
+        self._answer_due, self._needs_link = False, 0
         self._skipped_ms = 0
         self._origin_ms: int = _real.ticks_ms() + 30_000
         for name in dir(_real):  # MicroPython 1.25 imports attributes by name, but not methods.
@@ -63,13 +64,20 @@ class Time:
             self._skipped_ms += step
             _hasten_tasks(step)
             return max(0, wait_ms - step)
-        if self._answer_due and wait_ms:  # Nothing is left to do at the new time.
+        # A wait shows that nothing is left to do at the new time.
+        if self._answer_due and wait_ms and (not self._needs_link or self._is_linked()):
             self._answer_due = False
             print("midge: time advanced")
         return wait_ms
 
+    def _is_linked(self) -> bool:
+        """Tell whether the parent has been told, and has taken, all of the board's interest."""
+        parents = [each for each in self.neighbours if each.leads_up and each.link]
+        return any(each.interest.is_idle() and not each.link.queue for each in parents)
+
     def obey(self) -> None:
-        skip_ms, step_ms = map(int, self.control.readline().split())
+        """Read the milliseconds to skip, the least step, and whether to wait for the link."""
+        skip_ms, step_ms, self._needs_link = map(int, self.control.readline().split())
         self.owed_ms += skip_ms
         self._least_step_ms = max(step_ms, self.owed_ms // _STEPS_MAX)
         self._answer_due = True

@@ -34,6 +34,8 @@ def main(descriptor: int) -> None:
             import time  # not before now, as it may have been replaced
 
             broker.set_time(int(time.time()))
+        if orders["control"]:
+            setattr(sys.modules["time"], "neighbours", broker.node.router.neighbours)  # noqa: B010
         del orders
 
         def stop(events: int) -> None:

@@ -43,7 +43,7 @@ def test_each_pull_appends_what_is_new(start, connect, tmp_path):
     rows = rows_of(out)
     levels = [row["payload"] for row in rows if row["topic"] == "tank/level"]
     assert levels == [str(-number) for number in range(303)]
-    assert (rows[-1]["payload"], rows[-1]["origin"]) == ("%3D1%2B1", "sim")
+    assert (rows[-1]["payload"], rows[-1]["origin"]) == ("%3D1+1", "sim")
     assert re.fullmatch(r"\d{4}-\d\d-\d\dT[\d:]{8}Z", rows[0]["time"])
 
 
@@ -74,7 +74,7 @@ def test_csv_cells_are_inert_and_exact(tmp_path_factory, topic, payload):
     for cell in (row["topic"], row["payload"]):
         for part in cell.split(";"):
             if part.lstrip(' "\t\r\n').startswith(tuple("=+-@")):
-                float(cell)
+                assert re.fullmatch(r"[+-]?[\d.]+\s?(%|\w*)", cell)
 
 
 def test_a_torn_row_does_not_swallow_the_next(tmp_path):

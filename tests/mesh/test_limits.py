@@ -40,7 +40,7 @@ def test_what_a_child_cannot_take_moves_to_the_dead_queue(mesh, chain, topic, si
         root.publish("a/b", b"next")
     mesh.run_until_quiet()
     assert inbox.payloads == [b"next"] * 2
-    assert "beyond the limits of b'esp'" in root.log[0]
+    assert "beyond the limits of 'esp'" in root.log[0]
     assert dead_messages(root) == [(topic, payload)] * 2
 
 

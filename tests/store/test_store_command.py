@@ -60,7 +60,7 @@ def test_export_writes_what_is_live_in_order(folder, tmp_path):
     store("export", folder, "--out", tmp_path / "some.csv", "--retained")
     with (tmp_path / "some.csv").open(encoding="utf-8-sig") as file:
         assert [(row["topic"], row["payload"]) for row in csv.DictReader(file)] == [
-            ("mode", "%3D1%2B1")
+            ("mode", "%3D1+1")
         ]
     chosen = store("export", folder, "--out", tmp_path / "one", "--backlog", "logger\x1b[2J")
     assert "wrote 101 messages" in chosen.stdout

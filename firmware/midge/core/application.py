@@ -7,7 +7,7 @@ from midge.core.agenda import CROWDED, Worker
 from midge.core.destination import AS_PUBLISHED, ECHO, NOW
 from midge.core.router import FULL, NO_SUCH_QUEUE, Router
 from midge.core.subscriber import Subscriber
-from midge.errors import MidgeError, StoreFull
+from midge.errors import MidgeError, StoreFull, quoted
 from midge.message import Message
 from midge.topics.filters import EITHER, check_topic, compile_filter
 
@@ -32,7 +32,10 @@ def payload_of(router: Router, message: Message) -> bytes | None:
     try:
         return router.store.payload(message)
     except MemoryError:
-        text = "no RAM to hand the application %d bytes on %r" % (message.size, message.topic)
+        text = "no RAM to hand the application %d bytes on %s" % (
+            message.size,
+            quoted(message.topic),
+        )
         router.monitor.event("dropped/memory", text, True)
         return None
 

@@ -9,6 +9,7 @@ from midge.compat import Any, Sequence, const
 from midge.core.destination import AS_PUBLISHED, DROP, KEEP, NOW, Destination
 from midge.core.router import Router
 from midge.core.scan import Scan
+from midge.errors import quoted
 from midge.message import Message
 from midge.store.backlog import Backlog
 from midge.store.records import read_message
@@ -181,7 +182,7 @@ class Subscriber(Destination):
         if message.expired():
             router.monitor.count("dropped/expired")
         elif message.first_chunk and not router.store.is_intact(message):
-            text = "part of a large message on %r is lost" % message.topic
+            text = "part of a large message on %s is lost" % quoted(message.topic)
             router.monitor.event("store/damaged", text, True)
         else:
             return True

@@ -11,13 +11,13 @@ from midge.compat import TYPE_CHECKING, Any, Sequence, const
 from midge.core.destination import DROP, KEEP, NOW, Destination
 from midge.core.node import Node
 from midge.core.subscriber import Subscriber
-from midge.errors import MidgeError, StoreError
+from midge.errors import MidgeError, StoreError, quoted
 from midge.forward.interest import DIRECT, DURABLE, Interest, may_cross
 from midge.forward.stamp import PARENT, is_handed_back
 from midge.message import Message
 from midge.store.backlog import SKIP
 from midge.store.records import read_message
-from midge.topics.filters import EITHER, compile_filter, is_exception, matches
+from midge.topics.filters import EITHER, compile_filter, filter_text, is_exception, matches
 
 if TYPE_CHECKING:
     from midge.forward.connection import NeighbourConnection
@@ -81,7 +81,8 @@ class Forwarder(Subscriber):
         self.disconnect()
         for compiled in self.export:
             if not self.want(compiled, self.level(compiled)):
-                router.monitor.event("link/filter_refused", "no room to export %r" % compiled, True)
+                text = "no room to export %s" % quoted(filter_text(compiled))
+                router.monitor.event("link/filter_refused", text, True)
         router.neighbours.append(self)
 
     def connect(self, connection: "NeighbourConnection", delivered_to: int = 0) -> None:

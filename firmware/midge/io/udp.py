@@ -4,6 +4,7 @@ import socket
 
 from midge.compat import TYPE_CHECKING, Any, Callable, const
 from midge.core.node import Node
+from midge.errors import quoted
 from midge.io.loop import Loop
 from midge.link.link import Link
 from midge.link.sealed import FRAME_BYTES
@@ -123,6 +124,6 @@ def _listen(node: Node, loop: Loop, settings: "Settings", attach: "Attach") -> N
         if node.clock.uptime < quiet_until:
             return node.monitor.count("link/wrong_key")
         quiet_until = node.clock.uptime + _COMPLAINT_SECONDS
-        node.monitor.event("link/wrong_key", "%r has a wrong key or name" % name[:32], True)
+        node.monitor.event("link/wrong_key", "%s has a wrong key or name" % quoted(name[:32]), True)
 
     sock.receive = Switchboard(settings["keys"], sock.sendto, sock.carry, complain, _FRAMES).receive

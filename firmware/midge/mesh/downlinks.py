@@ -4,7 +4,7 @@ from midge.clock import random_id
 from midge.compat import Any, Callable, const
 from midge.core.kinds import DOWNLINK
 from midge.core.node import Node
-from midge.errors import MidgeError
+from midge.errors import MidgeError, quoted
 from midge.link.link import Link
 from midge.mesh.peer import CHANNEL, VERSION, Peer
 from midge.mesh.spool import PeerSpool
@@ -76,7 +76,7 @@ class Downlinks:
         except MidgeError as error:
             if self._complaints.get(peer.link) != str(error):
                 self._complaints[peer.link] = str(error)
-                node.monitor.event("link/refused", "refused %r: %s" % (name, error), True)
+                node.monitor.event("link/refused", "refused %s: %s" % (quoted(name), error), True)
             peer.tell("refused", str(error))
             return peer.close()
         self._complaints.pop(peer.link, "")
@@ -132,7 +132,7 @@ class Downlinks:
         if not before or before.payload != state:
             node.router.route(Message(PRESENCE + name, state, 1, True))
         if is_online or self._told:
-            node.monitor.event("link/up" if is_online else "link/down", "%r" % name)
+            node.monitor.event("link/up" if is_online else "link/down", quoted(name))
         if self.on_change:
             self.on_change(name, is_online)
 

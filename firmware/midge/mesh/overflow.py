@@ -7,6 +7,7 @@ A bare # reaches no upstream broker, so it stands beside a child's filters, not 
 """
 
 from midge.compat import Iterator, const
+from midge.errors import quoted
 from midge.forward.forwarder import Forwarder
 from midge.forward.interest import is_anchored
 from midge.mesh.reconciler import Reconciler
@@ -37,8 +38,8 @@ class Overflow:
         self._forwarder, self._reconciler, self._router = forwarder, reconciler, forwarder.router
         self.stand_ins: dict[bytes, int] = {}  # These keep their level whatever the neighbour says.
         self._waiting: dict[bytes, int] = {}  # These wait for room in the store.
-        text = "the filters of %r do not all fit, so wider ones stand in"
-        self._router.monitor.event("link/filters_widened", text % forwarder.peer_name, True)
+        text = "the filters of %s do not all fit, so wider ones stand in"
+        self._router.monitor.event("link/filters_widened", text % quoted(forwarder.peer_name), True)
 
     def want(self, compiled: bytes, level: int) -> bool:
         """Return False if the filter can neither be placed nor wait, so the link must restart."""
@@ -49,7 +50,7 @@ class Overflow:
         if len(self._waiting) < self._router.limits.subscriptions:
             self._waiting[compiled] = level
         if not had_to_wait:
-            text = "there is no room yet for a filter of %r" % self._forwarder.peer_name
+            text = "there is no room yet for a filter of %s" % quoted(self._forwarder.peer_name)
             self._router.monitor.event("link/filter_refused", text, True)
         return compiled in self._waiting or self.stand_ins.get(_REST, 0) >= level
 

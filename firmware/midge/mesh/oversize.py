@@ -5,7 +5,7 @@ If there is no room there either, it is recorded as a gap.
 """
 
 from midge.core.dead_letters import ADDRESS, add_dead_letter
-from midge.errors import StoreError
+from midge.errors import StoreError, quoted
 from midge.forward.forwarder import LASTING, Forwarder
 from midge.message import Message
 from midge.topics.vpn import inward, name_in
@@ -22,8 +22,8 @@ def set_aside(
     elif is_repair:  # Recording a gap would have the value offered again.
         monitor.blame("dropped/too_large_for_link", forwarder.backlog.name, topic)
     elif options & LASTING and options & 3 and _keep_as_dead_letter(forwarder, message):
-        text = "a message on %r is beyond the limits of %r; see `midge queue browse dead`"
-        monitor.event("link/dead", text % (topic, forwarder.peer_name), True)
+        text = "a message on %s is beyond the limits of %s; see `midge queue browse dead`"
+        monitor.event("link/dead", text % (quoted(topic), quoted(forwarder.peer_name)), True)
     else:
         forwarder.lose("dropped/too_large_for_link", topic, options & 3 > 0)
     if options & 3:

@@ -4,6 +4,7 @@ from midge.clock import EPOCH
 from midge.compat import TYPE_CHECKING, Any, const
 from midge.core.kinds import UPLINK
 from midge.core.node import Node
+from midge.errors import quoted
 from midge.link.link import Channel, Link
 from midge.mesh.peer import CHANNEL, VERSION, Peer
 from midge.mesh.spool import PeerSpool
@@ -41,16 +42,16 @@ class Uplink:
     def on_control(self, peer: Peer, kind: str, fields: list[Any]) -> None:
         node = self._node
         if kind == "hello" and fields[0] != VERSION:
-            self._give_up(peer, "it has link version %r; install the same Midge" % fields[0])
+            self._give_up(peer, "it has link version %d; install the same Midge" % fields[0])
         elif kind == "hello" and peer not in self._waiting:
             self._waiting.append(peer)
             self._choose()
         elif kind == "refused":
-            self._give_up(peer, "it says %r" % fields[0])
+            self._give_up(peer, "it says %s" % quoted(bytes("" + fields[0], "utf-8")))
         elif kind == "welcome" and peer is self._joining and not peer.started:
             peer.start(self.forwarder, fields[1], fields[2:])
             self.forwarder.peer_name, self._complaint = b"" + fields[0], ""
-            node.monitor.event("link/up", "joined %r" % fields[0])
+            node.monitor.event("link/up", "joined %s" % quoted(fields[0]))
         elif kind == "news" and peer is self._joining:
             path, date = [boot + 0 for boot in fields[0]], fields[1] & 0x3FFFFFFF
             if node.clock.boot in path:
@@ -66,7 +67,7 @@ class Uplink:
         if peer in self._waiting:
             self._waiting.remove(peer)
         if peer.started:
-            self._node.monitor.event("link/down", "lost %r" % self.forwarder.peer_name)
+            self._node.monitor.event("link/down", "lost %s" % quoted(self.forwarder.peer_name))
         if peer is self._joining:
             if self.downlinks:
                 self.downlinks.set_path([])

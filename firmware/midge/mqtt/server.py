@@ -3,6 +3,7 @@
 from midge.compat import TYPE_CHECKING, const, ticks_diff
 from midge.core.node import Node
 from midge.core.router import FULL
+from midge.errors import quoted
 from midge.mqtt.client import Client
 from midge.mqtt.handshake import Connect
 from midge.mqtt.identity import ANONYMOUS, CABLE, Identity
@@ -138,8 +139,8 @@ class Server:
         if quiet:
             client = max(quiet, key=Client.silence_ms)
             assert client.session
-            text = "%r had gone quiet, and gave its slot to another client"
-            self.node.monitor.event("client/gave_way", text % client.session.client_id)
+            text = "%s had gone quiet, and gave its slot to another client"
+            self.node.monitor.event("client/gave_way", text % quoted(client.session.client_id))
             client.give_way()
         return bool(quiet)
 

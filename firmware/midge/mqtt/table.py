@@ -6,7 +6,7 @@ from midge.core.kinds import SESSION
 from midge.core.node import Node
 from midge.core.prefixes import READ_ONLY
 from midge.core.router import FULL
-from midge.errors import StoreError, StoreFull
+from midge.errors import StoreError, StoreFull, quoted
 from midge.mqtt.absence import WEEK_SECONDS, Absences
 from midge.mqtt.handshake import Connect
 from midge.mqtt.identity import ANONYMOUS, Identity
@@ -129,8 +129,8 @@ class SessionTable:
         if count:
             node.router.losses.note(SESSION, name, count, True)
         hours = (node.clock.uptime - session.left_at) // 3600
-        text = "removed the session of %r for room: away for %d h, with %d messages"
-        node.monitor.event("session/gave_way", text % (name, hours, count), count > 0)
+        text = "removed the session of %s for room: away for %d h, with %d messages"
+        node.monitor.event("session/gave_way", text % (quoted(name), hours, count), count > 0)
         return True
 
     def announce(self, session: Session, reason: int = 0) -> None:

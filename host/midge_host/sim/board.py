@@ -3,8 +3,11 @@
 import os
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import Any
 
-from midge_host.common.waiting import wait_until
+import tomli_w
+
+from midge_host.common.waiting import PATIENCE_SECONDS, wait_until
 from midge_host.sim.cable import PullableCable
 from midge_host.sim.client import Client
 from midge_host.sim.processes import Midge, free_port
@@ -17,16 +20,22 @@ _TRACEBACK = "Traceback (most recent call last)"
 class SimulatedBoard:
     """`midge sim` on a free port. Its files go in `folder`; options are that command's flags."""
 
-    def __init__(self, folder: Path, settings: str | Path | None, **options: object) -> None:
+    def __init__(
+        self, folder: Path, settings: str | Path | dict[str, Any] | None, **options: object
+    ) -> None:
         self.port = free_port()
         self._folder = folder
         self._has_cable = bool(options.pop("cable", False))
+        self._is_plugged_in = self._has_cable
         self._earlier_output = ""
         self._clients: list[Client] = []
         self._stack = ExitStack()
         options |= {"port": self.port, "store": folder / "store", "control": folder / "clock"}
         if self._has_cable:
             options["serial"] = folder / "uart"
+        if isinstance(settings, dict):
+            text, settings = tomli_w.dumps(settings), folder / "midge.toml"
+            settings.write_text(text, "utf-8")
         self._arguments = [settings] if settings else []
         for name, value in options.items():
             flag = f"--{name.replace('_', '-')}"
@@ -46,6 +55,13 @@ class SimulatedBoard:
         self._stack.enter_context(bridge).wait_for("ready")
         self.host = self._stack.enter_context(Client(port, "#")).connect()
         self._cable = self._stack.enter_context(PullableCable(self._folder / "uart", device))
+        self.host.before_publishing = self._wait_for_link
+        self._wait_for_link()
+
+    def _wait_for_link(self) -> None:
+        """Wait until the host knows of the board's subscriptions. Until then it keeps nothing."""
+        if self._is_plugged_in:
+            self._order(0, 0, True, "the board's link to the host", PATIENCE_SECONDS)
 
     @property
     def output(self) -> str:
@@ -69,11 +85,13 @@ class SimulatedBoard:
         self._clients.append(client.connect())
         return client
 
-    def wait_for_output(self, text: str) -> str:
+    def wait_for_output(self, text: str, timeout: float = PATIENCE_SECONDS) -> str:
         """Return the first line printed since the last boot that holds text."""
-        return self._process.wait_for(text)
+        return self._process.wait_for(text, timeout)
 
-    def advance_time(self, seconds: float, step: float = 0) -> None:
+    def advance_time(
+        self, seconds: float, step: float = 0, timeout: float = PATIENCE_SECONDS
+    ) -> None:
         """Let that much of the board's time pass at once. Timers fire on the way, in order.
 
         A step of so many seconds makes a long time pass sooner, and lets timers be that late.
@@ -82,14 +100,20 @@ class SimulatedBoard:
             raise ValueError("time cannot go back")
         if not 0 <= step <= _STEP_SECONDS_MAX:
             raise ValueError("a step is at most a day")
+        self._order(round(seconds * 1000), round(step * 1000), False, "the board's time", timeout)
+
+    def _order(
+        self, skip_ms: int, step_ms: int, needs_link: bool, what: str, timeout: float
+    ) -> None:
         process = self._process
         before = process.lines.count(_ADVANCED)
         pipe = os.open(self._folder / "clock", os.O_RDWR)  # Never blocks, even with no reader.
         try:
-            os.write(pipe, b"%d %d\n" % (round(seconds * 1000), round(step * 1000)))
+            os.write(pipe, b"%d %d %d\n" % (skip_ms, step_ms, needs_link))
             wait_until(
                 lambda: process.lines.count(_ADVANCED) > before or process.popen.poll() is not None,
-                "the board's time to pass",
+                what,
+                timeout,
             )
         finally:
             os.close(pipe)
@@ -116,10 +140,12 @@ class SimulatedBoard:
     def unplug(self) -> None:
         """Pull the cable to the host."""
         self._the_cable().pull()
+        self._is_plugged_in = False
 
     def plug_in(self) -> None:
         self.unplug()
         self._the_cable().plug()
+        self._is_plugged_in = True
 
     def _the_cable(self) -> PullableCable:
         if not self._has_cable:

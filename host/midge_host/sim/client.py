@@ -1,5 +1,6 @@
 """MQTT clients for tests: each call waits for its answer, and what arrives is kept."""
 
+from collections.abc import Callable
 from typing import Any, Self
 
 import paho.mqtt.client as paho
@@ -8,7 +9,7 @@ from paho.mqtt.packettypes import PacketTypes
 from paho.mqtt.properties import Properties
 from paho.mqtt.reasoncodes import ReasonCode
 
-from midge_host.common.waiting import wait_until
+from midge_host.common.waiting import PATIENCE_SECONDS, wait_until
 
 _FOREVER = 0xFFFFFFFF
 
@@ -95,6 +96,7 @@ class Client(Recorder):
     ) -> None:
         super().__init__()
         self._port, self._topics = port, topics
+        self.before_publishing: Callable[[], object] = int
         self.paho.username_pw_set(username, password)
 
     def connect(self) -> Self:
@@ -106,6 +108,7 @@ class Client(Recorder):
 
     def publish(self, topic: str, payload: str | bytes | float = b"", retain: bool = False) -> None:
         """Return once the broker has acknowledged it."""
+        self.before_publishing()
         _require(self.answer(self.paho.publish(topic, payload, 1, retain).mid), "message")
 
     def payloads(self, topic: str) -> list[bytes]:
@@ -115,11 +118,14 @@ class Client(Recorder):
             bytes(each.payload) for each in messages if paho.topic_matches_sub(topic, each.topic)
         ]
 
-    def wait_for(self, topic: str, count: int = 1) -> list[bytes]:
+    def wait_for(
+        self, topic: str, count: int = 1, timeout: float = PATIENCE_SECONDS
+    ) -> list[bytes]:
         """Return payloads(topic), once there are at least count."""
         wait_until(
             lambda: len(self.payloads(topic)) >= count,
             lambda: f"{count} messages on {topic}; {len(self.payloads(topic))} came",
+            timeout,
         )
         return self.payloads(topic)
 

@@ -102,7 +102,7 @@ class Midge(Process):
     """A `midge` command, such as Midge("bridge", "--port", 1883)."""
 
     def __init__(self, *arguments: object, env: Mapping[str, str] | None = None) -> None:
-        super().__init__(sys.executable, "-m", "midge_host", *arguments, env=env)
+        super().__init__(sys.executable, "-P", "-m", "midge_host", *arguments, env=env)
 
 
 class Mosquitto(Process):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
@@ -19,7 +19,8 @@ def midge_board(
 ) -> Iterator[Callable[..., "SimulatedBoard"]]:
     """midge_board(app, board="pico-w") starts a simulated board, which ends with the test.
 
-    settings is a midge.toml, cable=True adds a host, and other keywords are flags of `midge sim`.
+    settings is a midge.toml or a dict, and cable=True adds a host. Other keywords are flags of
+    `midge sim`.
     """
     from midge_host.sim.board import SimulatedBoard
 
@@ -27,7 +28,9 @@ def midge_board(
     with ExitStack() as stack:
 
         def start(
-            app: str | Path | None = None, settings: str | Path | None = None, **options: object
+            app: str | Path | None = None,
+            settings: str | Path | dict[str, Any] | None = None,
+            **options: object,
         ) -> SimulatedBoard:
             board = SimulatedBoard(tmp_path_factory.mktemp("board"), settings, app=app, **options)
             stack.callback(board.close)

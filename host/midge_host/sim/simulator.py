@@ -55,7 +55,7 @@ class Options:
 
 
 def simulate(options: Options) -> NoReturn:
-    file = load_settings(options.config)
+    file = load_settings(options.config, has_radio=False)
     if file.upstreams:
         raise CommandError(f"{options.config} has [[upstreams]], so it is for `midge bridge`")
     board = load_board(name) if (name := options.board or file.board) else None
@@ -100,6 +100,7 @@ def simulate(options: Options) -> NoReturn:
         if frozen:
             image = str(firmware.rom_image(architecture))
             program = f"from simulator.rom import mount; mount({image!r}); {program}"
+        program = f"import sys; sys.path.remove(''); {program}"  # The user's folder may hide ours.
         command = [str(interpreter), "-X", f"heapsize={heap or _ROOMY_HEAP_BYTES}", "-c", program]
         path = ":".join([*map(str, search_path), ".frozen"])
         os.execve(interpreter, command, os.environ | {"MICROPYPATH": path})

@@ -10,6 +10,7 @@ from binascii import crc32
 
 from midge.compat import TYPE_CHECKING, Iterator, const, ticks_diff
 from midge.core.router import FORBIDDEN
+from midge.errors import quoted
 from midge.features.access.user import User
 from midge.mqtt.client import Client
 from midge.mqtt.handshake import Connect
@@ -127,10 +128,12 @@ class Gate:
         monitor, vpn = self._server.node.monitor, client.listener.get("vpn")
         if not is_right:
             self._paused[user, is_known] = now
-            monitor.event("login/failed", "a login as %r failed" % (request.user or b"")[:64])
+            monitor.event(
+                "login/failed", "a login as %s failed" % quoted((request.user or b"")[:64])
+            )
             client.refuse(_BAD_LOGIN, "login", request.client_id)
         elif vpn and not (user.vpn and user.vpn.name == vpn):
-            monitor.event("login/failed", "%r is not a user of VPN %s" % (user.name, vpn))
+            monitor.event("login/failed", "%s is not a user of VPN %s" % (quoted(user.name), vpn))
             client.refuse(FORBIDDEN, "login", request.client_id)
         elif client.is_open:
             digest = crc32(request.client_id) >> 2  # Thirty bits need no heap on a board.
@@ -149,7 +152,8 @@ class Gate:
         session = self._server.sessions.get(name)
         is_theirs = self.reserved.get(name, user) is user
         if not is_theirs or (session and not self._may_take(session, user, request.clean)):
-            text = "%r asked for client id %r, which is another user's" % (user.name, name)
+            text = "%s asked for client id %s, which is another user's"
+            text %= quoted(user.name), quoted(name)
             self._server.node.monitor.event("login/failed", text)
             raise ProtocolError(FORBIDDEN, "client_id", name)
         return user

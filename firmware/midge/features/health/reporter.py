@@ -7,6 +7,7 @@ The cost is then one reading of the clock a turn, and one garbage collection a m
 from midge.compat import TYPE_CHECKING, Iterator, const, ticks_diff
 from midge.core.destination import Destination
 from midge.core.node import Node
+from midge.errors import quoted
 from midge.mqtt.server import Server
 from midge.mqtt.session import Session
 
@@ -60,7 +61,8 @@ class Reporter:
     def on_presence(self, session: Session, reason: int) -> None:
         if self._tells_presence:
             state = "connected" if session.online else "disconnected"
-            self._server.node.monitor.event("client/" + state, "%r %s" % (session.client_id, state))
+            text = "%s %s" % (quoted(session.client_id), state)
+            self._server.node.monitor.event("client/" + state, text)
 
     def mark_seen(self, request: "Request") -> None:
         from midge.features.health.report import mark_seen

@@ -2,7 +2,7 @@
 
 from midge.compat import TYPE_CHECKING, Callable, const
 from midge.core.router import ACCEPTED, NO_SUCH_QUEUE
-from midge.errors import LimitError, MidgeError, StoreError
+from midge.errors import LimitError, MidgeError, StoreError, quoted
 from midge.features.messaging.consumer import (
     DONE,
     PREFIX,
@@ -159,7 +159,7 @@ class _FeedPrefix(ClientPrefix):
             consumers.unbind(text)
             raise
         except MidgeError as error:  # A SUBACK has no room for the explanation.
-            self._monitor.event("refused/binding", "%r: %s" % (session.client_id, error))
+            self._monitor.event("refused/binding", "%s: %s" % (quoted(session.client_id), error))
             return _FILTER_INVALID
         return min(options & 3, 1)
 
@@ -185,7 +185,7 @@ class _FeedPrefix(ClientPrefix):
                 try:
                     self._consumers_of(session).bind(compiled[2:], options, tag, True)
                 except (MidgeError, Forbidden) as error:
-                    notice = "%r is no longer bound: %s" % (session.client_id, error)
+                    notice = "%s is no longer bound: %s" % (quoted(session.client_id), error)
                     self._monitor.event("refused/binding", notice, True)
 
 

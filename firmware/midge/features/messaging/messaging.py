@@ -6,7 +6,7 @@ from midge.compat import TYPE_CHECKING, Callable, Sequence
 from midge.core.application import Publication
 from midge.core.destination import Destination
 from midge.core.node import Node
-from midge.errors import LimitError, MidgeError, StoreError
+from midge.errors import LimitError, MidgeError, StoreError, quoted
 from midge.features.messaging.admin import Commands
 from midge.features.messaging.application import CallbackConsumer, Delivery, Requester, reply_to
 from midge.features.messaging.bindings import Bindings
@@ -122,5 +122,8 @@ class Messaging:
             table[topic] = publisher
             if before != publisher:
                 who = name or b"this node"
-                text = "%r is a second publisher retaining %r" % (who, message.topic)
+                text = "%s is a second publisher retaining %s" % (
+                    quoted(who),
+                    quoted(message.topic),
+                )
                 self._node.monitor.event("retained/second_publisher", text)

@@ -9,7 +9,7 @@ from midge.compat import Any, const
 from midge.core.dead_letters import EXPIRED, add_dead_letter
 from midge.core.destination import Destination
 from midge.core.router import Router
-from midge.errors import StoreError
+from midge.errors import StoreError, quoted
 from midge.features.messaging.consumer import DONE, PREFIX, REJECTED, RETRY, UNTRIED, Consumer
 from midge.message import Message
 from midge.store.backlog import DROP_OLDEST, REFUSE, Backlog
@@ -151,7 +151,8 @@ class Queue(Destination):
         if deliveries == MOVED:
             self.release(number)
         elif not router.store.is_intact(message):
-            router.monitor.event("store/damaged", "part of %r is lost" % message.topic, True)
+            text = "part of %s is lost" % quoted(message.topic)
+            router.monitor.event("store/damaged", text, True)
             self.release(number)
         elif deliveries == _TO_BE_MOVED:
             self._move_to_dead(message, b"rejected")

@@ -16,7 +16,7 @@ from midge.core.destination import DROP, KEEP, NOW, Destination
 from midge.core.node import Node
 from midge.core.router import ACCEPTED, Router
 from midge.core.snapshot import Tap
-from midge.errors import MidgeError, StoreError
+from midge.errors import MidgeError, StoreError, quoted
 from midge.features.messaging.bindings import Bindings
 from midge.features.messaging.consumer import DONE, PREFIX, RETRY, UNTRIED, Consumer
 from midge.message import Message, user_property
@@ -203,5 +203,5 @@ class QueueServer(Destination):
     def _drop_silent_consumers(self) -> None:
         for topic, consumer in list(self._consumers.items()) if self._consumers else ():
             if self.router.clock.uptime - min(consumer.heard_at.values()) > _SILENCE_SECONDS_MAX:
-                self.router.monitor.event("queue/consumer_lost", "no word from %r" % topic)
+                self.router.monitor.event("queue/consumer_lost", "no word from %s" % quoted(topic))
                 self._obey(topic, _UNBIND, [])

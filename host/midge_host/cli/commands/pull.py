@@ -1,11 +1,13 @@
 """`midge pull`: a board's backlog, into a file."""
 
+import shlex
 from contextlib import closing
 from pathlib import Path
 
 import click
 
 from midge_host.cli.client.options import PATH
+from midge_host.cli.export.options import chart_option, ended_option
 from midge_host.common.errors import CommandError
 
 _FORMATS = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl"}
@@ -18,6 +20,8 @@ _FORMATS = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl"}
 @click.option("--device", "devices", multiple=True, metavar="PORT_OR_URL", help="[the only one]")
 @click.option("--store", type=PATH, metavar="DIR", help="The bridge's store [a per-user folder].")
 @click.option("--no-board", is_flag=True, help="Only collect what is waiting on this computer.")
+@ended_option
+@chart_option
 def command(
     config: Path | None,
     out: Path,
@@ -25,6 +29,8 @@ def command(
     devices: tuple[str, ...],
     store: Path | None,
     no_board: bool,
+    ended: str | None,
+    chart: Path | None,
 ) -> None:
     """Collect a board's backlog into a CSV or JSON Lines file, with no upstream broker.
 
@@ -34,9 +40,11 @@ def command(
     \b
     Examples:
       midge pull --out readings.csv
+      midge pull --out readings.csv --ended now --chart chart.csv
       midge pull --out readings.jsonl --device /dev/ttyACM0
     """
     from midge_host.bridge.app import Bridge, log, log_to_stdout
+    from midge_host.cli.export.finishing import Finishing
     from midge_host.cli.export.pull import Collector
     from midge_host.cli.export.table import Table
     from midge_host.common import serial_port
@@ -49,6 +57,7 @@ def command(
         raise CommandError(f"--out: end {out.name} in .csv or .jsonl, or give --format", 2)
     if no_board and devices:
         raise CommandError("give --device or --no-board, not both", 2)
+    finishing = Finishing(out, form == "csv", ended, chart)
     settings = bridge_settings(config, devices, store=store)
     if not (settings.downlinks or no_board):
         settings = bridge_settings(config, [only_device(usb_ports())], store=store)
@@ -68,3 +77,5 @@ def command(
     log.info("added %d messages to %s", collector.count, out)
     if not collector.is_complete:
         raise CommandError("stopped early; nothing is lost, and another pull gets the rest")
+    remedy = f"midge pull --no-board --out {shlex.quote(str(out))}"
+    finishing.run(collector.table.undated, remedy, lambda text: log.info("%s", text))

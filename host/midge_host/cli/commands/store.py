@@ -8,6 +8,7 @@ import click
 
 from midge_host.cli.client.display import show_json, show_table
 from midge_host.cli.client.options import FOLDER, json_option
+from midge_host.cli.export.options import chart_option, ended_option
 from midge_host.common.errors import CommandError, Exit, printable
 from midge_host.health import words
 
@@ -105,12 +106,24 @@ def check(folder: Path, as_json: bool) -> None:
 )
 @click.option("--backlog", "names", multiple=True, metavar="NAME", help="What this one holds.")
 @click.option("--retained", is_flag=True, help="The retained messages.")
-def export(folder: Path, out: Path, names: tuple[str, ...], retained: bool) -> None:
+@ended_option
+@chart_option
+def export(
+    folder: Path,
+    out: Path,
+    names: tuple[str, ...],
+    retained: bool,
+    ended: str | None,
+    chart: Path | None,
+) -> None:
     """Write the messages to a file, oldest first: all of them, unless some are chosen."""
     from midge.forward import stamp
+    from midge_host.cli.export.finishing import Finishing
     from midge_host.cli.export.store_folder import open_folder
     from midge_host.cli.export.table import Table
 
+    is_csv = out.suffix.lower() == ".csv"
+    finishing = Finishing(out, is_csv, ended, chart)
     if out.exists():
         raise CommandError(f"{out} exists; choose another file", Exit.USAGE)
     with open_folder(folder) as store:
@@ -123,11 +136,12 @@ def export(folder: Path, out: Path, names: tuple[str, ...], retained: bool) -> N
             b for b, name in zip(store.backlogs, known, strict=True) if everything or name in names
         ]
         count = 0
-        with closing(Table(out, out.suffix.lower() == ".csv")) as table:
+        with closing(Table(out, is_csv)) as table:
             for message in store.messages(chosen, everything or retained):
                 table.append(message, dict(stamp.describe(message, store.node)))
                 count += 1
             table.sync()
     _report(store)
     click.echo(f"wrote {count} messages to {printable(str(out))}")
+    finishing.run(table.undated, "export again with", lambda text: click.echo(printable(text)))
     _fail_if_damaged(store)

@@ -24,7 +24,7 @@ class Collector(Worker):
         self._bridge = bridge
         self._node = bridge.node
         self._spool = bridge.spools[0]
-        self._table = table
+        self.table = table
         self._boards = boards
         self._batch: list[tuple[Message, bool]] = []
         self._started_at = self._node.store.last_seq()
@@ -59,9 +59,9 @@ class Collector(Worker):
         more = self._spool.work()
         batch, self._batch = self._batch, []
         for message, _ in batch:
-            self._table.append(message, dict(stamp.describe(message, self._node)))
+            self.table.append(message, dict(stamp.describe(message, self._node)))
         if batch:
-            self._table.sync()
+            self.table.sync()
         for message, is_spooled in batch:
             if is_spooled:
                 self._spool.release(message.seq)

@@ -9,6 +9,7 @@ from midge.clock import Clock
 from midge.core import losses
 from midge.core.kinds import has_destinations
 from midge.core.node import Node
+from midge.errors import quoted
 from midge.limits import Limits
 from midge.message import Message
 from midge.store.backlog import Backlog
@@ -66,7 +67,7 @@ class StoreFolder:
         """Yield, oldest first and once each, what backlogs hold and perhaps what is retained."""
         for message, _ in self._live(backlogs, retained):
             if not self._store.is_intact(message):
-                self._note("damaged", f"part of a large message on {message.topic!r} is lost")
+                self._note("damaged", f"part of a large message on {quoted(message.topic)} is lost")
                 continue
             if message.first_chunk:
                 message.payload = self._store.payload(message)

@@ -1,80 +1,138 @@
-"""A CSV or JSON Lines file of messages, which is only ever appended to.
-
-Every topic and payload can be read back exactly, and no cell is one that a spreadsheet would run.
-"""
+"""A CSV or JSON Lines file of messages, from which every topic and payload reads back exactly."""
 
 import base64
 import csv
 import io
 import json
 import os
-import re
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import datetime
 from functools import partial
 from pathlib import Path
-from urllib.parse import quote
+from typing import Any, TextIO
+from urllib.parse import unquote
 
 from midge.message import Message
 from midge.store.folder import sync_folder
+from midge_host.cli.export import cells
 from midge_host.common.errors import CommandError
 
-COLUMNS = (
-    "time",
-    "origin",
-    "topic",
-    "payload",
-    "encoding",
-    "qos",
-    "retain",
-    "boot",
-    "uptime",
-    "seq",
-)
-
-_HEADER = ",".join(COLUMNS).encode()
-_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
-# Where the list separator is a semicolon, a spreadsheet starts a new cell after one.
-_FORMULA = re.compile(r"(^|;)[\s\"']*+[=+\-@\uff1d\uff0b\uff0d\uff20]")
-_LEFT_ALONE = " !#$&()*,/:<>?[]^{|}"
+_HEADER = "time,origin,topic,payload,encoding,qos,retain,boot,uptime,seq,estimated"
+COLUMNS = _HEADER.split(",")
+_ESCAPABLE = "origin", "topic", "payload"
 
 
-def _is_plain(text: str) -> bool:
-    return text.isprintable() and (not _FORMULA.search(text) or bool(_NUMBER.fullmatch(text)))
+class Row:
+    """A row that has been read back."""
+
+    def __init__(self, fields: dict[str, Any]) -> None:
+        self.fields = fields
+        decode = unquote if fields.get("encoding") == "percent" else str
+        self.origin, self.topic, self.payload = (decode(fields.get(k) or "") for k in _ESCAPABLE)
+        self.boot = str(fields.get("boot"))
+        uptime = str(fields.get("uptime"))
+        self.uptime = int(uptime) if uptime.isdecimal() else None
+        self.time = datetime.fromisoformat(fields["time"]) if fields.get("time") else None
+        if self.time and not self.time.tzinfo:
+            raise ValueError
+        self.is_estimated = str(fields.get("estimated")).lower() == "true"
+
+    def set_estimate(self, time: datetime) -> None:
+        self.fields |= {"time": f"{time:%Y-%m-%dT%H:%M:%SZ}", "estimated": True}
 
 
-def _percent(data: bytes) -> str:
-    return re.sub(r"^( *)-", r"\1%2D", quote(data, _LEFT_ALONE))
+def read_rows(path: Path, is_csv: bool) -> Iterator[Row]:
+    """Yield the rows, except for those that a crash cut short, which the file has again."""
+    for entry in _entries(path, is_csv):
+        if isinstance(entry, Row):
+            yield entry
 
 
-def _text(payload: bytes) -> str | None:
+def rewrite_rows(path: Path, is_csv: bool, change: Callable[[Row], Row]) -> None:
+    """Pass every row through a function. A crash leaves the old file or the new one."""
+    with replacing(path, "utf-8-sig" if is_csv else "utf-8") as file:
+        writer = csv.writer(file)
+        writer.writerows([COLUMNS] * is_csv)
+        for entry in _entries(path, is_csv):
+            if not isinstance(entry, Row):
+                writer.writerow(entry) if is_csv else file.writelines(entry)
+            elif is_csv:
+                writer.writerow(map(change(entry).fields.get, COLUMNS))
+            else:
+                file.write(json.dumps(change(entry).fields) + "\n")
+
+
+@contextmanager
+def replacing(path: Path, encoding: str) -> Iterator[TextIO]:
+    path = path.resolve()
+    draft = path.with_name(path.name + ".new")
     try:
-        return payload.decode()
-    except UnicodeDecodeError:
+        with draft.open("w", encoding=encoding, newline="") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        if path.exists():
+            shutil.copymode(path, draft)
+        draft.replace(path)
+        sync_folder(str(path.parent))
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _entries(path: Path, is_csv: bool) -> Iterator[Row | list[str]]:
+    """Yield each whole row, and anything else as its cells or its line."""
+    csv.field_size_limit(1 << 30)
+    with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
+        lines: Iterator[list[str]] = csv.reader(file) if is_csv else ([line] for line in file)
+        for number, parts in enumerate(lines, 1):
+            if is_csv and number == 1:
+                continue
+            fields = _fields_of(parts, is_csv)
+            try:
+                yield Row(fields) if fields else parts
+            except ValueError:
+                text = f"{path}, row {number}: a program has changed the form of the time"
+                raise CommandError(text + "; it must be like 2027-01-04T16:30:00Z") from None
+
+
+def _fields_of(parts: list[str], is_csv: bool) -> dict[str, Any] | None:
+    if is_csv:
+        return dict(zip(COLUMNS, parts, strict=False)) if len(parts) >= len(COLUMNS) - 1 else None
+    try:
+        fields = json.loads(parts[0])
+    except (ValueError, RecursionError):
         return None
+    return fields if isinstance(fields, dict) else None
 
 
-def _csv_line(row: dict[str, object], payload: bytes) -> str:
-    text, topic, origin = _text(payload), str(row["topic"]), str(row["origin"])
-    if text is not None and all(map(_is_plain, (text, topic, origin))):
-        row |= {"payload": text, "encoding": "text"}
-    else:
-        cells = {"payload": payload, "topic": topic.encode(), "origin": origin.encode()}
-        row |= {name: _percent(data) for name, data in cells.items()} | {"encoding": "percent"}
+def _csv_line(row: dict[str, object], payload: bytes, columns: list[str]) -> str:
+    row |= {"payload": payload.decode(errors="surrogateescape"), "encoding": "text"}
+    if not all(cells.is_plain(str(row[name])) for name in _ESCAPABLE):
+        row |= {name: cells.escaped(str(row[name])) for name in _ESCAPABLE} | {
+            "encoding": "percent"
+        }
     line = io.StringIO()
-    csv.DictWriter(line, COLUMNS).writerow(row)
+    csv.DictWriter(line, columns).writerow(row)
     return line.getvalue()
 
 
 def _json_line(row: dict[str, object], payload: bytes) -> str:
-    if (text := _text(payload)) is not None:
-        row |= {"payload": text, "encoding": "text"}
-    else:
+    try:
+        row |= {"payload": payload.decode(), "encoding": "text"}
+    except UnicodeDecodeError:
         row |= {"payload": base64.b64encode(payload).decode(), "encoding": "base64"}
     return json.dumps({name: row.get(name) for name in COLUMNS}) + "\n"
 
 
 class Table:
+    """Appends to the file."""
+
     def __init__(self, path: Path, is_csv: bool) -> None:
+        self.undated = 0
         self._is_csv = is_csv
+        self._columns = COLUMNS
         self._file = path.open("a+b")
         try:
             self._prepare(path)
@@ -88,11 +146,13 @@ class Table:
         first = file.readline(1024).removeprefix(b"\xef\xbb\xbf").rstrip()
         if not file.tell():
             # Without the byte order mark, Excel takes UTF-8 for the local code page.
-            file.write(b"\xef\xbb\xbf" + _HEADER + b"\r\n" if self._is_csv else b"")
+            file.write(b"\xef\xbb\xbf" + _HEADER.encode() + b"\r\n" if self._is_csv else b"")
             self.sync()
             sync_folder(str(path.absolute().parent))
             return
-        if not (first == _HEADER if self._is_csv else first.startswith(b"{")):
+        # A file may lack the last column, which stays empty until its rows are dated.
+        self._columns = first.decode(errors="replace").split(",")
+        if not (self._columns in (COLUMNS, COLUMNS[:-1]) if self._is_csv else first[:1] == b"{"):
             kind = "CSV with our columns" if self._is_csv else "JSON Lines"
             raise CommandError(f"{path} exists and is not {kind}; choose another file")
         # A row that a crash cut short was not acknowledged, and comes again. It must not swallow
@@ -109,8 +169,10 @@ class Table:
             for name, value in stamp.items()
         }
         row |= {"topic": message.topic.decode(), "qos": message.qos, "retain": message.retain}
-        line = _csv_line if self._is_csv else _json_line
-        self._file.write(line(row, bytes(message.payload)).encode())
+        payload = bytes(message.payload)
+        line = _csv_line(row, payload, self._columns) if self._is_csv else _json_line(row, payload)
+        self._file.write(line.encode())
+        self.undated += "time" not in row
 
     def sync(self) -> None:
         self._file.flush()
