@@ -155,6 +155,47 @@ def default_size_takes_most_of_the_flash_and_stays(port):
         assert start(None).count == count
 
 
+def default_size_leaves_room_for_a_second_copy_of_the_application(port):
+    for blocks, application_blocks, least in (212, 0, 187), (352, 0, 315), (212, 20, 145):
+        with Board(port, blocks):
+            write_file("/midge.json", bytes(900))
+            write_file("/app.mpy", bytes(application_blocks * 4000))
+            count = start(None).count
+            assert count >= least
+            assert start(None).count == count
+            write_file("/new.json", bytes(900))
+            write_file("/new.mpy", bytes(max(8, application_blocks) * 4000))
+
+
+def default_size_grows_into_freed_flash_through_any_cut(port):
+    board, images = Board(port, 46), []
+    with board:
+        add_user_files()
+        write_file("/code.mpy", bytes(8 * 4000))
+        broker = Broker({"store": {"path": "store"}})
+        for number in range(40):
+            broker.publish(f"kept/{number}", b"%02d" % number * 100, retain=True)
+        small = broker.node.store.size
+        broker.close()
+        os.remove("/code.mpy")
+
+        def cut(address, data):  # At each erase, and at some of the programs.
+            if data is None or flash.programs % (41 if port == "rp2" else 163) == 0:
+                images.append(flash.torn(address, data, len(images)))
+
+        flash = board.flash
+        flash.watcher = cut
+        Broker({"store": {"path": "store"}}).close()
+    for image in images:
+        with Board(port, 46, image):
+            broker = Broker({"store": {"path": "store"}})
+            assert broker.node.store.size >= small + 5 * 4096
+            assert broker.node.store.retained.count == 40
+            assert not broker.node.monitor.counters
+            broker.close()
+            assert_user_files_intact()
+
+
 def default_size_is_what_the_heap_can_index_and_never_shrinks(port):
     with Board(port, BLOCKS):
         medium = open_medium("store", None, lambda: None, 20 * 160)

@@ -27,6 +27,13 @@ _DEFAULT_MEBIBYTES_CPYTHON = const(1024)
 _DEFAULT_BLOCKS_MAX = const(640)
 _HEAP_FOR_A_BLOCK = const(160)  # A segment takes 10 bytes, and all of them may take a sixteenth.
 _SPARE_BLOCKS = const(8)  # littlefs needs free blocks for the folder's own metadata.
+_FILES_A_PAIR = const(28)  # littlefs lists so many segment files in a pair of blocks.
+_BARE_BLOCKS = const(7)  # Its own root, the settings and the store's empty folder count as these.
+_COPY_BLOCKS_MAX = const(32)
+_TIGHT_BLOCKS = const(384)  # A sixteenth of the flash beyond this is left for the user's files.
+_GROWTH_MIN = const(6)  # Less than this may only be an error in the estimate of the folder.
+_SEGMENTS_LEAST = const(16)
+_BLOCK_COUNT = const(4)  # This asks a block device for its size.
 _FOLDER_MODE = const(0x4000)
 _LOCK_AT_ONCE = const(2 | 4)  # LOCK_EX | LOCK_NB, on Linux and macOS alike.
 
@@ -83,14 +90,16 @@ def _open_files(folder: str, size: int | None) -> "Medium":
     try:
         segment_bytes, extent, absent = survey(folder)
         if ON_MICROPYTHON:
-            default = min(_DEFAULT_BYTES_MICROPYTHON, _most_of(_free_bytes(folder)))
+            room = _free_bytes(folder) + extent * segment_bytes
+            default = min(_DEFAULT_BYTES_MICROPYTHON, room * 3 // 4)
         else:
             default = _DEFAULT_MEBIBYTES_CPYTHON << 20
         segment_bytes = segment_bytes or _segment_bytes_for(size or default)
         if size is None:
-            count = max(extent, min(default // segment_bytes, _SEGMENTS_USUAL * 32))
-            if ON_MICROPYTHON:  # The log keeps a few bytes of heap for each segment.
-                count = max(extent, min(count, _SEGMENTS_USUAL * 2))
+            # The log keeps a few bytes of heap for each segment.
+            most = _SEGMENTS_USUAL * (2 if ON_MICROPYTHON else 32)
+            # Files are made as they are needed, so a full disk is no reason to refuse a store.
+            count = max(extent, _SEGMENTS_LEAST, min(default // segment_bytes, most))
         else:
             count = size // segment_bytes
         if count > _SEGMENTS_MAX:
@@ -124,7 +133,10 @@ def _open_in_place(
             "drain it on a computer and delete it here" % (folder, segment_bytes)
         )
     room = mapper.free_blocks + extent - len(absent)
-    count = max(extent, default_blocks(room, heap_bytes)) if size is None else size // block_bytes
+    if size is None:
+        count = default_blocks(flash.ioctl(_BLOCK_COUNT, 0) or 0, room, extent, heap_bytes)
+    else:
+        count = size // block_bytes
     # Less is asked of a store that was accepted once, whose folder has grown since.
     most = max(extent, room - (_SPARE_BLOCKS // 2 if extent else _SPARE_BLOCKS))
     if count > most:
@@ -139,10 +151,24 @@ def _open_in_place(
     return InPlaceMedium(flash, blocks, count, mapper.resize)
 
 
-def default_blocks(room: int, heap_bytes: int) -> int:
-    """Return how many of a flash's free blocks the store takes, unless it is given a size."""
-    indexed = heap_bytes // _HEAP_FOR_A_BLOCK or _DEFAULT_BLOCKS_MAX
-    return min(_most_of(room), indexed, _DEFAULT_BLOCKS_MAX)
+def default_blocks(total: int, room: int, extent: int, heap_bytes: int) -> int:
+    """Return how many of a flash's blocks the store takes, unless it is given a size.
+
+    The room is what is free, and what the store's segments have already. What stays free is
+    enough to put new settings and a new application beside the old ones.
+    """
+    room += _listing_blocks(extent)
+    others = min(total - room - _BARE_BLOCKS, _COPY_BLOCKS_MAX)
+    room -= max(_SPARE_BLOCKS, others) + max(0, total - _TIGHT_BLOCKS) // 16
+    count = min(room, heap_bytes // _HEAP_FOR_A_BLOCK or room, _DEFAULT_BLOCKS_MAX)
+    while count + _listing_blocks(count) > room:
+        count -= 1
+    return count if count >= extent + _GROWTH_MIN else extent
+
+
+def _listing_blocks(files: int) -> int:
+    """Return what a folder takes beyond its first pair of blocks."""
+    return 2 * max(0, files // _FILES_A_PAIR - 1)
 
 
 def _board_flash() -> "Flash | None":
@@ -173,10 +199,6 @@ def _segment_bytes_for(size: int) -> int:
     while segment_bytes < _SEGMENT_BYTES_MAX and size // segment_bytes >= 2 * _SEGMENTS_USUAL:
         segment_bytes *= 2
     return segment_bytes
-
-
-def _most_of(room: int) -> int:
-    return room * 3 // 4
 
 
 def _free_bytes(folder: str) -> int:

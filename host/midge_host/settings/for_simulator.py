@@ -3,12 +3,14 @@
 from pathlib import Path
 
 from midge.settings import normalise
+from midge.store.mount import default_blocks
 from midge_host.common.boards import Board
 from midge_host.common.paths import DATA
 from midge_host.settings import NodeSettings
 from midge_host.settings.root import Settings
 
 _CODE_BYTES = 560 << 10  # The firmware's files take this much of a board's filesystem.
+_BARE_BLOCKS = 7  # The filesystem itself and the settings take these.
 _PINS = ("console", "uart")
 
 
@@ -30,8 +32,14 @@ def for_simulator(file: Settings, config: Path | None, board: Board | None) -> N
     else:
         store["path"] = str(DATA / "sim" / settings["name"])
     if board:
-        free = board.flash.filesystem_bytes - _CODE_BYTES * (not board.frozen)
-        store.setdefault("size", free * 3 // 4)
+        store.setdefault("size", _default_store_bytes(board))
     if board and board.has_wifi:  # This computer has sockets for many more.
         limits["clients"] = min(limits.get("clients", board.clients), board.clients)
     return settings
+
+
+def _default_store_bytes(board: Board) -> int:
+    block_bytes = board.flash.block_bytes
+    total = board.flash.filesystem_bytes // block_bytes
+    free = total - _BARE_BLOCKS - _CODE_BYTES // block_bytes * (not board.frozen)
+    return default_blocks(total, free, 0, board.heap_bytes + board.psram_bytes) * block_bytes
