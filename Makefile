@@ -54,7 +54,7 @@ test-month: setup
 	$(PYTEST) --numprocesses auto -m month
 
 test-browser: setup
-	$(PYTEST) -m browser
+	$(PYTEST) -n 3 -m browser tests/health/test_page.py
 
 power-cuts: setup
 	$(BIN)/python -m tools.flash.sweep --cuts 1000000 $(ARGS)

@@ -18,6 +18,7 @@ from tools.kit.processes import Node
 
 _PICTURE = Path(__file__).parents[1] / "docs" / "status.png"
 _PORTS = {"greenhouse": "tty0", "pump-house": "tty1", "weather": "tty2"}
+_BEDS = ["north-bed-01", "north-bed-02", "south-bed-01", "south-bed-02"]
 _SECONDS = 130
 
 
@@ -36,6 +37,7 @@ def _publish(sensors: dict[str, Connection], second: int) -> None:
     readings = {
         "greenhouse/air": {"celsius": round(random.gauss(23, 0.2), 1), "humidity": 64},
         "greenhouse/vent": 35,
+        "greenhouse/schedule": {"days": ["mon", "wed", "fri"], "beds": _BEDS, "minutes": 12},
         "pump-house/pressure": round(random.gauss(2.4, 0.05), 2),
         "pump-house/tank/level": 73,
         "weather/wind": round(random.uniform(2, 6), 1),
@@ -60,7 +62,7 @@ def main() -> None:
         playwright = stack.enter_context(sync_playwright())
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         page = browser.new_page(viewport={"width": 1200, "height": 800})
-        page.goto(f"http://127.0.0.1:{web}/#greenhouse")
+        page.goto(f"http://127.0.0.1:{web}/")
         sensors = {name: sensor for name, (_, sensor) in boards.items()}
         for second in range(_SECONDS):
             _publish(sensors, second)

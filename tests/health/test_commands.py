@@ -31,8 +31,10 @@ HOSTILE = "\x1b[2J\x9b31m\r\u202e[bold]x"
         (b"[" * 5000, "json", "(text) " + "[" * 5000),
         (b"\xff", "text", "(hex) ff"),
         (b"hi", "hex", "6869"),
+        ("👩\u200d🌾 2\xa0m".encode(), "auto", "👩\u200d🌾 2\xa0m"),
+        ("a\u200db\u202e\u2066\u2028".encode(), "auto", r"a\u200db\u202e\u2066\u2028"),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_payloads_display_as_one_safe_line(payload, style, shown):
     assert render(payload, style) == shown

@@ -3,10 +3,12 @@
 import base64
 import http.client
 import json
+import time
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from midge_host.health.reach import find_cuts
 from midge_host.settings.passwords import hash_password
 from tools.kit.processes import free_port, run_midge, wait_until
 
@@ -19,6 +21,10 @@ def get(port, path, method="GET", **headers):
         return response.status, response.read().decode()
     finally:
         connection.close()
+
+
+def login(password):
+    return {"Authorization": "Basic " + base64.b64encode(f"me:{password}".encode()).decode()}
 
 
 def metrics(port):
@@ -46,9 +52,53 @@ def test_metrics_cover_the_mesh_and_the_check_follows_the_upstream(
     assert found["midge_link_up", "downlink", "shed", "bridge"] == 1
     assert 0 < found["midge_heap_free_bytes", "shed"] < found["midge_heap_bytes", "shed"]
     wait_until(lambda: get(web, "/healthz") == (200, "well\n"), "good health")
+    wait_until(
+        lambda: metrics(web)["midge_sent_messages_total", "bridge"] >= 1, "an upstream count"
+    )
     mosquitto.kill()
     wait_until(lambda: get(web, "/healthz")[0] == 503, "bad health")
     assert "problem: bridge: upstream " in get(web, "/healthz")[1]
+
+
+@pytest.mark.parametrize(
+    ("links", "silent", "cuts"),
+    [
+        ({"root": "-a +b", "a": "+c", "c": "+d"}, "", {"a": "a", "c": "a", "d": "a"}),
+        ({"root": "+a", "a": "-c", "c": "+d"}, "", {"c": "c", "d": "c"}),
+        ({"root": "+a", "a": "+c +d"}, "ac", {"a": "a", "c": "a"}),
+        ({"root": "-a +b", "b": "+a"}, "", {}),
+    ],
+    ids=["dead", "dead further down", "only its reports stop", "moved"],
+)
+def test_the_fault_lies_with_the_nearest_board_that_does_not_answer(links, silent, cuts):
+    def report(name):
+        words = links.get(name, "").split()
+        rows = [{"name": word[1:], "kind": "D", "up": word[0] == "+"} for word in words]
+        return {"name": name, "links": rows, "age": 100 * (name in silent)}
+
+    assert find_cuts([*map(report, ["root", *"abcd"])]) == cuts
+
+
+def test_a_value_from_before_an_exception_to_the_export_is_doubted(start, connect, tmp_path):
+    web, cable = free_port(), tmp_path / "cable"
+
+    def doubts():
+        return {
+            row["id"]: row["doubt"] for row in json.loads(get(web, "/api/retained")[1])["values"]
+        }
+
+    board = start("sim", "--serial", cable, settings='name = "shed"')
+    connect(board.port).publish("secret", "1", retain=True)
+    start("bridge", "--device", cable, "--web", web)
+    wait_until(lambda: doubts() == {"secret": None}, "the copy")
+    board.stop()
+    wait_until(lambda: doubts() == {"secret": "shed is out of reach"}, "the link to go down")
+    time.sleep(3)  # Ages and uptimes are in whole seconds.
+    settings = 'name = "shed"\nuplink = { via = [{ type = "console" }], export = ["#", "!secret"] }'
+    connect(start("sim", "--serial", cable, settings=settings).port).publish(
+        "new", "2", retain=True
+    )
+    wait_until(lambda: doubts() == {"secret": "shed may no longer export it", "new": None}, "it")
 
 
 def test_only_this_page_on_this_computer_is_served(start):
@@ -71,14 +121,15 @@ def test_a_password_guards_every_path(start):
     start("bridge", settings=f'web = {{ port = {web}, password = "sésame" }}')
 
     def status(path, password):
-        login = base64.b64encode(f"me:{password}".encode()).decode()
-        return get(web, path, Authorization=f"Basic {login}")[0]
+        return get(web, path, **login(password))[0]
 
-    paths = ["/", "/main.js", "/metrics", "/healthz", "/api/state", "/api/retained"]
+    paths = ["/", "/main.js", "/metrics", "/healthz", "/api/state", "/api/retained", "/api/value"]
     assert {get(web, path)[0] for path in [*paths, "/api/tail"]} == {401}
     assert {status(path, "sésame") for path in paths} == {200}
+    started = time.monotonic()
     assert status("/", "wrong") == 401
-    wait_until(lambda: status("/", "sésame") == 200, "the pause to end")
+    assert get(web, "/", Cookie=f"midge-{web}=made.up", **login("sésame"))[0] == 200
+    assert time.monotonic() - started >= 1, "the next guess was checked at once"
 
 
 @pytest.mark.parametrize(

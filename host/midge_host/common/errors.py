@@ -1,5 +1,6 @@
 """How a command fails: one line on stderr that names the cause, and an exit code."""
 
+import re
 from enum import IntEnum
 from typing import IO, Any
 
@@ -18,9 +19,28 @@ class Exit(IntEnum):
     UNWELL = 7  # `midge status` or `midge doctor` found a problem.
 
 
+# Python calls these unprintable, but they are part of ordinary text.
+_ORDINARY = re.compile(
+    r"""(
+      [\xa0\u2000-\u200a\u202f\u205f\u3000]  # spaces of other widths, or that do not break
+    | (?<=[^\0-\xff\u200c\u200d]) [\u200c\u200d]  # a joiner, in an emoji or in Persian or Hindi
+    | \U0001f3f4 [\U000e0061-\U000e007a]{5} \U000e007f  # the flag of a region, such as Wales
+    | [\U0001f300-\U0001faff]  # an emoji that is newer than this Python
+    )""",
+    re.VERBOSE,
+)
+
+
 def printable(text: str) -> str:
-    """Spell out control characters, so that text from outside cannot drive the terminal."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    """Spell out control and direction characters, so that text from outside drives no display."""
+    if text.isprintable():
+        return text
+    pieces = _ORDINARY.split(text)
+    pieces[::2] = (
+        "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in piece)
+        for piece in pieces[::2]
+    )
+    return "".join(pieces)
 
 
 class CommandError(click.ClickException):

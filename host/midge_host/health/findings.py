@@ -12,7 +12,16 @@ from typing import Literal
 
 from midge_host.health import advice, words
 from midge_host.health.losses import describe_loss, loser_kinds
-from midge_host.health.report import LINK_KINDS, Backlog, Report, backlog_kinds, fill, is_silent
+from midge_host.health.report import (
+    CABLE,
+    DOWNLINK,
+    LINK_KINDS,
+    Backlog,
+    Report,
+    backlog_kinds,
+    fill,
+    is_silent,
+)
 
 _FILLING = 0.8
 _FULL = 0.95
@@ -38,13 +47,10 @@ class Finding:
 
 def examine(reports: list[Report]) -> list[Finding]:
     """Return the findings, problems first."""
-    # A board whose link is known to be down is not reported a second time, as silent.
-    links = [link for report in reports if not is_silent(report) for link in report["links"]]
-    cut_off = {link["name"] for link in links if not link["up"]}
-    found = []
+    found = list(_find_absent(reports))
     for report in reports:
         verdicts = list(_judge_losses(report))
-        if not (is_silent(report) and report["name"] in cut_off):
+        if not is_silent(report):  # Otherwise the rest of the report is out of date.
             verdicts += _judge(report)
         way_there = _way_to(report, reports[0])
         for is_problem, text, remedy in verdicts:
@@ -57,6 +63,34 @@ def examine(reports: list[Report]) -> list[Finding]:
 
 def is_well(findings: list[Finding]) -> bool:
     return all(finding.level != "problem" for finding in findings)
+
+
+def _find_absent(reports: list[Report]) -> Iterator[Finding]:
+    """Blame a board that does not answer, once, and neither its parent nor those behind it."""
+    heard = {report["name"]: report for report in reports if not is_silent(report)}
+    absent = {
+        report["name"]: f"last heard {words.duration(report['age'])} ago"
+        for report in reports
+        if is_silent(report) and report.get("cut_at", report["name"]) == report["name"]
+    }
+    for parent, report in heard.items():
+        for link in report["links"]:
+            name, problem = link["name"], link.get("problem")
+            if link["up"] or link["kind"] not in (DOWNLINK, CABLE):
+                continue
+            if link["kind"] == CABLE:
+                text = f"the cable is down: {problem}"
+                yield Finding("warning", name, text, advice.RECONNECT["cable"])
+            elif name in heard:
+                text = f"it still keeps a spool for {name!r}, which has joined elsewhere"
+                yield Finding("warning", parent, text, "On a bridge, `midge forget` discards it.")
+            else:
+                absent[name] = f"its link to {parent!r} is down" + f": {problem}" * bool(problem)
+    for name, text in absent.items():
+        behind = [each["name"] for each in reports if each.get("cut_at") == name != each["name"]]
+        if behind:
+            text += f"; out of reach behind it: {words.names(behind)}"
+        yield Finding("warning", name, text, advice.RECONNECT["downlink"])
 
 
 def _way_to(report: Report, asked: Report) -> str:
@@ -82,9 +116,6 @@ def _judge_losses(report: Report) -> Iterator[_Verdict]:
 
 
 def _judge(report: Report) -> Iterator[_Verdict]:
-    if is_silent(report):  # The rest of the report is out of date.
-        yield False, f"last heard {words.duration(report['age'])} ago", advice.RECONNECT["downlink"]
-        return
     yield from _judge_room(report)
     yield from _judge_links(report)
     yield from _judge_counters(report)
@@ -143,7 +174,7 @@ def _judge_links(report: Report) -> Iterator[_Verdict]:
     for link in report["links"]:
         kind = LINK_KINDS.get(link["kind"], "link")
         name = f"{kind} {link['name']!r}"
-        if not link["up"]:
+        if not link["up"] and link["kind"] not in (DOWNLINK, CABLE):
             cause = f": {link['problem']}" if link.get("problem") else ""
             yield kind == "upstream", f"{name} is down{cause}", advice.RECONNECT.get(kind, "")
         elif link.get("resent", 0) > 20 + link.get("frames", 0) // 5:

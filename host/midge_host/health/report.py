@@ -72,6 +72,8 @@ class Link(TypedDict):
     frames: NotRequired[int]
     resent: NotRequired[int]
     damaged: NotRequired[int]
+    exports_all: NotRequired[bool]  # An uplink exports "#".
+    excepts: NotRequired[bool]  # Its export has exceptions, which are not disclosed.
     problem: NotRequired[str | None]  # from a bridge
 
 
@@ -106,6 +108,7 @@ class Report(TypedDict):
     blamed: NotRequired[dict[str, tuple[int, str, str]]]  # by counter: uptime, client and topic
     events: list[tuple[int, str, str]]  # uptime, name and text
     age: NotRequired[int]  # A bridge heard the report so many seconds ago.
+    cut_at: NotRequired[str]  # The bridge's way to the node ends at this board, perhaps itself.
 
 
 @cache
@@ -118,7 +121,7 @@ def backlog_kinds() -> dict[str, str]:
 
 
 def is_silent(report: Report) -> bool:
-    return report.get("age", 0) > SILENT_SECONDS
+    return "cut_at" in report or report.get("age", 0) > SILENT_SECONDS
 
 
 def fill(backlog: Backlog) -> float:

@@ -17,3 +17,8 @@ def size(count: float) -> str:
 
 def messages(count: int) -> str:
     return f"{count:,} message{'s' * (count != 1)}"
+
+
+def names(all_names: list[str], most: int = 4) -> str:
+    rest = len(all_names) - most
+    return ", ".join(map(repr, all_names[:most])) + f" and {rest} more" * (rest > 0)

@@ -96,6 +96,7 @@ class Outbound:
             return self._give_up(outgoing, spooled, "too_large")
         qos, retain = min(outgoing.qos, allowance.qos), outgoing.retain and allowance.retain
         self.on_sent(outgoing)
+        self._node.monitor.sent += 1
         packet_id = client.publish(outgoing.topic, outgoing.payload, qos, retain, properties)
         if packet_id in self._flight:
             return client.abort("it left a message unanswered")

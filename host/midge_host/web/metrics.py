@@ -96,7 +96,7 @@ def _node_samples(report: Report) -> list[_Sample]:
         ("queued_messages", "Messages waiting, over all backlogs", report["queued"]),
         ("received_messages_total", "Messages published", report["received"]),
         ("received_bytes_total", "Their topics and payloads", report["received_bytes"]),
-        ("sent_messages_total", "Messages sent to clients and peers", report["sent"]),
+        ("sent_messages_total", "To clients, boards and upstream brokers", report["sent"]),
         ("longest_turn_seconds", "Of the loop, since the start", report["delay_ms"] / 1000),
         ("heap_bytes", "MicroPython's heap", heap["size"] if heap else None),
         ("heap_free_bytes", "After a collection", heap["free"] if heap else None),

@@ -27,6 +27,7 @@ from midge.message import Message
 from midge.mqtt.server import Server
 from midge.store.backlog import DROP_OLDEST, REFUSE, Backlog
 from midge.store.records import MESSAGE_BYTES, read_message
+from midge.topics.filters import is_exception
 
 if TYPE_CHECKING:
     from typing import TypeAlias
@@ -140,7 +141,7 @@ def mark_seen(node: Node, request: "Request") -> None:
     kind, name = request.get("kind", str), request.get("name", str)
     count = request.get("count", int)
     for loss in node.router.losses.unseen():
-        if count > 0 and loss["kind"] == kind and loss["name"][:_NAME_CHARACTERS] == name:
+        if count > 0 and loss["kind"] == kind and _shorten(loss["name"]) == name:
             return node.router.losses.mark_seen(kind.encode(), loss["name"].encode(), count)
 
 
@@ -189,7 +190,7 @@ def _rows(node: Node, losses: list[dict[str, Any]]) -> Iterator[tuple[str, str, 
     router, monitor = node.router, node.monitor
     while losses:
         loss = losses.pop(0)
-        loss["name"] = loss["name"][:_NAME_CHARACTERS]
+        loss["name"] = _shorten(loss["name"])
         yield "losses", "", loss
     for neighbour in _neighbours(node):
         if _is_link(neighbour):
@@ -211,9 +212,14 @@ def _rows(node: Node, losses: list[dict[str, Any]]) -> Iterator[tuple[str, str, 
 
 def _text(name: bytes) -> str:
     try:
-        return name.decode()[:_NAME_CHARACTERS]
+        return _shorten(name.decode())
     except ValueError:  # A refused packet may contain any bytes.
-        return repr(name)[:_NAME_CHARACTERS]
+        return _shorten(repr(name))
+
+
+def _shorten(name: str) -> str:
+    """Cut the middle out, since long names often differ only at their end."""
+    return name if len(name) <= _NAME_CHARACTERS else name[:40] + "..." + name[-21:]
 
 
 def _reset_cause() -> str | None:
@@ -279,6 +285,10 @@ def _is_link(neighbour: "Forwarder") -> bool:
 def _describe_link(neighbour: "Forwarder") -> dict[str, object]:
     name, kind = neighbour.peer_name or neighbour.backlog.name, neighbour.backlog.kind
     described = {"name": name.decode(), "kind": kind.decode(), "up": neighbour.online}
+    if b"\xfd" in neighbour.export:  # This is the filter "#".
+        described["exports_all"] = True
+    if any(map(is_exception, neighbour.export)):
+        described["excepts"] = True
     if neighbour.online and (link := neighbour.link):
         described["round_trip_ms"] = link.round_trip_ms
         described["frames"] = link.frames_sent

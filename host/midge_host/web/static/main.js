@@ -1,27 +1,22 @@
-// Asks the bridge for its state every two seconds, and says so when it stops answering.
+// Asks the bridge for its state every two seconds, and says why if that fails.
 
-import { byId, count, html } from "./dom.js";
-import { drawMesh } from "./mesh.js";
-import { showTopics, startTail } from "./messages.js";
+import { Refusal, cause, get, repeat } from "./bridge.js";
+import { byId, html, plural } from "./dom.js";
+import { showMesh } from "./mesh.js";
 import { showNode } from "./node.js";
+import { show, untouched } from "./patch.js";
+import { startTail } from "./tail.js";
+import { startTopics } from "./topics.js";
 
-const PERIOD_MS = 2000;
-const PATIENCE_MS = 10000;
-
-const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
+let answeredAt;
 
 const withCode = (text) =>
   text.split("`").map((part, index) => (index % 2 ? html("code", {}, part) : part));
 
-async function get(path) {
-  const response = await fetch(path, { signal: AbortSignal.timeout(PATIENCE_MS) });
-  if (!response.ok) throw new Error(response.statusText);
-  return response.json();
-}
-
 function showVerdict(level, text) {
-  byId("verdict").className = level;
-  byId("verdict").textContent = text;
+  const verdict = byId("verdict");
+  verdict.className = level;
+  if (verdict.textContent !== text) verdict.textContent = text;
   document.title = `${text} · Midge`;
 }
 
@@ -29,34 +24,33 @@ function showFindings(findings) {
   const worst = findings[0]?.level;
   const alike = findings.filter((finding) => finding.level === worst).length;
   showVerdict(worst ?? "well", worst ? plural(alike, worst) : "All is well");
-  byId("findings").replaceChildren(...findings.map(({ level, subject, text, remedy }) =>
-    html("li", { class: level }, html("b", {}, subject), ` ${text}. `,
-      html("span", { class: "quiet" }, withCode(remedy)))));
+  show(byId("findings"), findings.map(({ level, subject, text, remedy }) =>
+    html("li", { class: level, "data-key": `${subject} ${remedy}` },
+      html("b", {}, subject), `: ${text}. `, html("span", { class: "quiet" }, withCode(remedy)))));
 }
 
-async function refresh() {
-  const wanted = new URLSearchParams(`node=${location.hash.slice(1)}`);
-  const answers = await Promise.all([get(`api/state?${wanted}`), get("api/retained")])
-    .catch(() => null);
-  document.body.classList.toggle("stale", !answers);
-  if (!answers) return showVerdict("problem", "The bridge does not answer");
-  const [state, retained] = answers;
-  const node = state.nodes.find(({ name }) => name === wanted.get("node")) ?? state.nodes[0];
-  byId("about").textContent = `${state.nodes[0].version} · ${plural(state.nodes.length, "node")}`;
+function showTrouble(error) {
+  const since = answeredAt ? ` What you see is from ${answeredAt.toLocaleTimeString("en-GB")}.` : "";
+  showVerdict("problem", error instanceof Refusal ? "Not up to date" : "The bridge does not answer");
+  show(byId("trouble"), `${cause(error)}${since} The page keeps trying.`);
+}
+
+async function refresh(signal) {
+  const chosen = new URLSearchParams(`node=${location.hash.slice(1)}`);
+  const state = await get("api/state", chosen).catch((error) => error);
+  await untouched();
+  if (signal.aborted) return;
+  document.body.classList.toggle("stale", state instanceof Error);
+  if (state instanceof Error) return showTrouble(state);
+  answeredAt = new Date();
+  const node = state.nodes.find(({ name }) => name === chosen.get("node")) ?? state.nodes[0];
+  show(byId("trouble"));
+  show(byId("about"), `${state.nodes[0].version} · ${plural(state.nodes.length, "node")}`);
   showFindings(state.findings);
-  const hadFocus = byId("mesh").contains(document.activeElement);
-  const focused = document.activeElement.getAttribute("href");
-  byId("mesh").replaceChildren(drawMesh(state, node.name));
-  for (const link of hadFocus ? byId("mesh").querySelectorAll("a") : []) {
-    if (link.getAttribute("href") === focused) link.focus({ preventScroll: true });
-  }
+  showMesh(state, node.name);
   showNode(node, state);
-  showTopics(retained);
 }
 
-window.onhashchange = refresh;
+addEventListener("hashchange", repeat(refresh));
+startTopics();
 startTail();
-for (;;) {
-  await refresh();
-  await new Promise((resolve) => setTimeout(resolve, PERIOD_MS));
-}

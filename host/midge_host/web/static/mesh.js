@@ -1,82 +1,82 @@
-// Draws the mesh as a tree: boards to the left of the bridge, upstream brokers to its right.
+// Shows the mesh as a tree: boards on one side of the bridge, upstream brokers on the other.
 
-import { count, duration, svg } from "./dom.js";
+import { byId, count, duration, html } from "./dom.js";
+import { show } from "./patch.js";
 
-const WIDTH = 190, HEIGHT = 50, COLUMN = 290, ROW = 64, MARGIN = 4;
+const BOX_PIXELS = 216, LINK_PIXELS = 74; // as in the style sheet
 
-const shorten = (text, most) => (text.length > most ? `${text.slice(0, most - 1)}…` : text);
+let columns = 1;
 
-// Returns the boxes, each with a column, a row, and its link to a parent box.
-function layOut(nodes) {
+// Returns the root. Each place has a name and children, and may have a report and a link.
+function arrange(nodes) {
   const unplaced = new Map(nodes.map((node) => [node.name, node]));
-  const boxes = [];
-  let rows = 0;
+  const linked = new Set(nodes.filter((node) => !node.silent).flatMap((node) => node.links)
+    .filter((link) => link.kind === "D" && link.up).map((link) => link.name));
 
-  function place(name, column, link, parent) {
+  function place(name, link, isBehindFault) {
     const report = link?.kind === "C" ? undefined : unplaced.get(name);
-    const box = { name, column, link, parent, report };
     if (report) unplaced.delete(name);
-    boxes.push(box);
+    // The old parent of a board that has moved still lists it.
+    const hasMoved = (child) => linked.has(child.name) && (report.silent || !child.up);
     const children = (report?.links ?? [])
-      .filter((child) => child.kind === "D" || (child.kind === "C" && !child.up))
-      .sort((a, b) => a.name.localeCompare(b.name))
-      .map((child) => place(child.name, column - 1, child, box));
-    box.row = children.length ? (children[0].row + children.at(-1).row) / 2 : rows++;
-    return box;
+      .filter((child) => (child.kind === "D" && !hasMoved(child)) || (child.kind === "C" && !child.up))
+      .sort((a, b) => a.name.localeCompare(b.name, "en", { numeric: true }))
+      .map((child) => place(child.name, child, report.silent));
+    return { name, link, report, children, isBehindFault };
   }
 
-  const root = place(nodes[0].name, 0);
-  for (const name of unplaced.keys()) place(name, -1);
-  const above = nodes[0].links.filter((link) => "BU".includes(link.kind));
-  above.forEach((link, index) => {
-    const row = root.row + index - (above.length - 1) / 2;
-    boxes.push({ name: link.name, column: 1, row, link, parent: root });
-  });
-  return boxes;
+  const root = place(nodes[0].name);
+  for (const name of unplaced.keys()) root.children.push(place(name));
+  return root;
 }
 
-function drawLink({ x, y, link, parent }) {
-  const [left, right] = x < parent.x ? [{ x, y }, parent] : [parent, { x, y }];
-  const x1 = left.x + WIDTH, y1 = left.y + HEIGHT / 2, y2 = right.y + HEIGHT / 2;
-  const middle = (x1 + right.x) / 2;
-  const state = parent.report.silent ? "unknown" : link.up ? "up" : "down";
+const depth = ({ children }) => 1 + Math.max(0, ...children.map(depth));
+
+// Returns the state that colours a box, and the words under its name.
+function judge({ name, link, report, isBehindFault }, { findings, kinds }) {
+  const level = findings.find((finding) => finding.subject === name)?.level;
+  const heard = report ? `heard ${duration(report.age ?? 0)} ago` : "not heard from";
+  if (link && link.kind !== "D") {
+    const kind = kinds.link[link.kind];
+    return link.up ? ["well", kind] : [link.kind === "B" ? "problem" : "warning", `${kind} · down`];
+  }
+  if (report && !report.silent) {
+    return [level ?? "well", `${count(report.clients)} online · ${count(report.queued)} queued`];
+  }
+  if (isBehindFault) return [level ?? "unreached", "out of reach"];
+  if (link && !link.up) return [level ?? "warning", `down · ${heard}`];
+  return report ? [level ?? "warning", `silent · ${heard}`] : ["well", "sends no reports"];
+}
+
+function drawBox(place, state, chosen) {
+  const { name, report } = place, [level, words] = judge(place, state);
+  const target = report && { href: `#${encodeURIComponent(name)}`, "aria-current": name === chosen };
+  return html(report ? "a" : "div", { class: `box ${level}`, draggable: false, ...target },
+    html("b", {}, name), html("small", { class: "quiet" }, words));
+}
+
+function drawLink({ link, isBehindFault }) {
+  const state = isBehindFault || !link ? "unknown" : link.up ? "up" : "down";
   const label = state === "up" && link.round_trip_ms ? `${link.round_trip_ms} ms` : state;
-  const at = x < parent.x ? { x: x1 + 8 } : { x: right.x - 8, "text-anchor": "end" };
-  return svg("g", { class: `link ${state}` },
-    svg("path", { d: `M${x1},${y1} C${middle},${y1} ${middle},${y2} ${right.x},${y2}` }),
-    svg("text", { ...at, y: y + HEIGHT / 2 + (y < parent.y + 1 ? -8 : 16) }, label));
+  return html("span", { class: `link ${state}` }, label);
 }
 
-function describe({ report, link }, kinds) {
-  if (!report) return link.kind === "D" ? "not heard from" : kinds.link[link.kind];
-  if (report.silent) return `last heard ${duration(report.age)} ago`;
-  return `${count(report.clients)} online · ${count(report.queued)} queued`;
+function fit() {
+  const mesh = byId("mesh"), needed = columns * (BOX_PIXELS + LINK_PIXELS) - LINK_PIXELS;
+  mesh.classList.toggle("stacked", mesh.offsetWidth < needed);
 }
 
-function drawBox(box, { findings, kinds }, chosen) {
-  const { x, y, name, report, link } = box;
-  const level = findings.find((finding) => report && finding.subject === name)?.level;
-  const state = level ?? (link && !link.up ? (link.kind === "B" ? "problem" : "warning") : "well");
-  const shape = svg("g", { class: `box ${state}`, transform: `translate(${x} ${y})` },
-    svg("title", {}, link?.problem ? `${name}: ${link.problem}` : name),
-    svg("rect", { width: WIDTH, height: HEIGHT, rx: 9 }),
-    svg("circle", { cx: 17, cy: 18, r: 4.5 }),
-    svg("text", { x: 30, y: 22, class: "name" }, shorten(name, 19)),
-    svg("text", { x: 30, y: 39 }, shorten(describe(box, kinds), 26)));
-  const address = `#${encodeURIComponent(name)}`;
-  return report ? svg("a", { href: address, "aria-current": name === chosen }, shape) : shape;
+export function showMesh(state, chosen) {
+  const list = (side, places) => html("ul", { class: side }, places.map((place) =>
+    html("li", { "data-key": place.name },
+      drawLink(place), drawBox(place, state, chosen), list(side, place.children))));
+  const root = arrange(state.nodes);
+  const above = root.report.links.filter((link) => "BU".includes(link.kind))
+    .map((link) => ({ name: link.name, link, children: [] }));
+  columns = depth(root) + Math.min(1, above.length);
+  fit();
+  show(byId("mesh"), html("div", { class: "tree" },
+    list("above", above), drawBox(root, state, chosen), list("below", root.children)));
 }
 
-export function drawMesh(state, chosen) {
-  const boxes = layOut(state.nodes);
-  const least = (key) => Math.min(...boxes.map((box) => box[key]));
-  const most = (key) => Math.max(...boxes.map((box) => box[key]));
-  const [column, row] = [least("column"), least("row")];
-  for (const box of boxes) {
-    box.x = MARGIN + (box.column - column) * COLUMN;
-    box.y = MARGIN + (box.row - row) * ROW;
-  }
-  return svg("svg", { width: most("x") + WIDTH + MARGIN, height: most("y") + HEIGHT + MARGIN },
-    boxes.filter((box) => box.parent).map(drawLink),
-    boxes.map((box) => drawBox(box, state, chosen)));
-}
+addEventListener("resize", fit);

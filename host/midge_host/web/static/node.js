@@ -1,8 +1,10 @@
 // Shows one node: its figures, their history, its backlogs and its events.
 
-import { byId, count, duration, html, size, svg, table } from "./dom.js";
+import { byId, count, duration, html, plural, size, svg, table } from "./dom.js";
+import { show } from "./patch.js";
 
 const GAP_SECONDS = 35; // between two points, beyond which the node was not heard
+const FILLING = 0.8;
 
 function trace(history, key, top) {
   const start = history[0].time, span = Math.max(1, history.at(-1).time - start);
@@ -58,39 +60,46 @@ function figures(node) {
     ["Erases a block", node.store.wear !== null && count(node.store.wear)],
     ["Longest turn", `${count(node.delay_ms)} ms`],
   ].filter(([, value]) => value)
-    .map(([name, value]) => html("div", {}, html("dt", {}, name), html("dd", {}, value)));
+    .map(([name, value]) =>
+      html("div", { "data-key": name }, html("dt", {}, name), html("dd", {}, value)));
 }
 
 function backlogs(node, kinds) {
-  const rows = node.backlogs.map((backlog) => [
-    backlog.name,
-    (kinds.backlog[backlog.kind] ?? backlog.kind) + (backlog.unclaimed ? ", unclaimed" : ""),
-    count(backlog.count),
+  const under = (text) => html("small", { class: "quiet" }, text);
+  const rows = node.backlogs.map(({ name, kind, unclaimed, count: messages, size, quota, age }) => [
+    `${kind} ${name}`,
+    [html("bdi", {}, name), under((kinds.backlog[kind] ?? kind) + (unclaimed ? ", unclaimed" : ""))],
+    [count(messages), under(age === null ? "" : `oldest ${duration(age)}`)],
     [
-      html("progress", { value: backlog.size, max: backlog.quota || 1 }),
-      ` ${Math.round((100 * backlog.size) / (backlog.quota || 1))}%`,
+      html("progress", { value: size, max: quota || 1, class: size >= FILLING * quota ? "warning" : "" }),
+      ` ${Math.round((100 * size) / (quota || 1))}%`,
     ],
-    backlog.age === null ? "" : duration(backlog.age),
   ]);
-  return table(["Name", "Kind", "Messages", "Fill", "Oldest"], rows, "There are none.");
+  return table(["Name", "Messages", "Fill"], rows, "There are none.");
 }
 
 function events(node) {
-  const recent = node.events.toReversed()
-    .map(([at, , text]) => [`${duration(node.uptime + (node.age ?? 0) - at)} ago`, text]);
+  const now = node.uptime + (node.age ?? 0);
+  const recent = node.events
+    .map(([at, , text]) => [text, `${duration(Math.max(0, now - at))} ago`, text]);
   const counted = Object.entries(node.counters).sort()
     .filter(([name]) => /^(dropped|refused)\//.test(name))
-    .map(([name, times]) => [`${count(times)} times`, name.replace("/", ": ").replaceAll("_", " ")]);
-  return table([], [...recent, ...counted], "Nothing since it started.");
+    .map(([name, times]) => [name, plural(times, "time"), name.replace("/", ": ").replaceAll("_", " ")]);
+  return table([], [...recent.toReversed(), ...counted], "Nothing since it started.");
+}
+
+function about({ platform, uptime, reset, age, silent }) {
+  if (silent) return `Out of reach. These figures are from ${duration(age)} ago`;
+  const heard = age === undefined ? "" : `, heard ${duration(age)} ago`;
+  return `${platform}, up ${duration(uptime)}${reset ? ` after ${reset}` : ""}${heard}`;
 }
 
 export function showNode(node, { history, kinds }) {
-  const reset = node.reset ? ` after ${node.reset}` : "";
-  const heard = node.age === undefined ? "" : `, heard ${duration(node.age)} ago`;
-  byId("node-name").textContent = node.name;
-  byId("node-about").textContent = `${node.platform}, up ${duration(node.uptime)}${reset}${heard}`;
-  byId("figures").replaceChildren(...figures(node));
-  byId("charts").replaceChildren(...charts(node, history));
-  byId("backlogs").replaceChildren(backlogs(node, kinds));
-  byId("events").replaceChildren(events(node));
+  document.body.classList.toggle("silent", node.silent);
+  show(byId("node-name"), node.name);
+  show(byId("node-about"), about(node));
+  show(byId("figures"), figures(node));
+  show(byId("charts"), charts(node, history));
+  show(byId("backlogs"), backlogs(node, kinds));
+  show(byId("events"), events(node));
 }
