@@ -1,6 +1,7 @@
 """Runs a broker from the files that `midge flash` writes: its settings and an application."""
 
 import gc
+import io
 import sys
 
 from midge.board import heap
@@ -9,13 +10,35 @@ from midge.sizing import share_out
 
 if TYPE_CHECKING:
     from midge import Broker
+    from midge.board import Guard
+    from midge.board.log import Log
+    from midge.core.commands import Request
     from midge.core.node import Node
 
 _SETTINGS = const("/midge.json")
 _APPLICATION = const("/lib/midge_app")
+_PLAN = const("/midge-change.plan")  # board/change.py explains these two.
+_TRIED = const("/midge-change.tried")
 _GARBAGE_BYTES = const(256 << 10)  # With more than this, fewer collections save no more time.
 
 _gc: Any = gc  # CPython's has no threshold().
+
+
+class Board:
+    """The hardware under the broker. The simulator has a subclass."""
+
+    root = ""  # Every path on the board starts with this.
+    log: "Log | None" = None
+
+    def reset(self) -> None:
+        import machine
+
+        machine.reset()
+
+    def watchdog(self, seconds: int) -> "Guard":
+        from midge.board.watchdog import Watchdog
+
+        return Watchdog(seconds)
 
 
 def _pace_collections(node: "Node") -> None:
@@ -30,16 +53,20 @@ def _pace_collections(node: "Node") -> None:
 
 def boot() -> None:
     """Serve until Ctrl-C. A crash is recorded, and the board restarts."""
-    if not _exists(_SETTINGS):
-        print("midge: stopped, as there is no midge.json; run `midge flash`")
-        return
+    board = Board()
     try:
+        swap_files(board)
+        if not _exists(_SETTINGS):
+            print("midge: stopped, as there is no midge.json; run `midge flash`")
+            return
         broker = open_broker(load_settings())
         try:  # This repeats serve(), because a Pico's stack cannot spare another frame.
-            _hand_over(broker, _APPLICATION)
+            _hand_over(broker, board)
             broker.run()
         finally:
             broker.close()
+        if _exists(_TRIED):  # A new application has closed the broker, so nobody could reach it.
+            board.reset()
     except KeyboardInterrupt:
         pass
     except Exception as error:
@@ -49,15 +76,21 @@ def boot() -> None:
             crash.report(error)
         except Exception:
             pass  # With no heap or no flash left, a restart is all the more needed.
-        import machine
-
-        machine.reset()
+        board.reset()
 
 
-def load_settings() -> dict[str, Any]:
+def swap_files(board: Board) -> None:
+    """Put a deployed change in place, or roll back one that was not kept."""
+    if _exists(board.root + _PLAN) or _exists(board.root + _TRIED):
+        from midge.board import change
+
+        change.at_start(board.root)
+
+
+def load_settings(root: str = "") -> dict[str, Any]:
     import json
 
-    with open(_SETTINGS) as file:
+    with open(root + _SETTINGS) as file:
         settings: dict[str, Any] = json.load(file)
     return settings
 
@@ -78,21 +111,34 @@ def open_broker(settings: dict[str, Any]) -> "Broker":
     return broker
 
 
-def serve(broker: "Broker", application: str = _APPLICATION) -> None:
-    """Hand the broker to the application in that folder, if there is one, and run it."""
+def serve(broker: "Broker", board: Board | None = None) -> None:
+    """Hand the broker to the board's application, if there is one, and run it."""
     try:
-        _hand_over(broker, application)
+        _hand_over(broker, board or Board())
         broker.run()
     finally:
         broker.close()
 
 
-def _hand_over(broker: "Broker", application: str) -> None:
-    broker.node.agenda.later(_announce, broker)  # The application may run the loop itself.
+def _hand_over(broker: "Broker", board: Board) -> None:
+    def answer(request: "Request") -> object:
+        from midge.board import remote
+
+        return remote.answer(request, broker.node, board)
+
+    broker.node.hooks.commands["board"] = answer
+    broker.node.agenda.later(_announce, broker, board.root)  # The application may run the loop.
     broker.on_error = _with_traceback(broker.on_error)
-    if _exists(application + "/midge_app.mpy"):
-        sys.path.insert(0, application)
+    if _exists(board.root + _TRIED):
+        from midge.board.trial import Trial
+
+        Trial(broker, board)
+    if _exists(board.root + _APPLICATION + "/midge_app.mpy"):
+        sys.path.insert(0, board.root + _APPLICATION)
         broker.node.agenda.later(_fit_around_application, broker, heap.free())
+        from midge.board.log import Log  # Its heap counts as the application's.
+
+        board.log = Log(broker.node)
         __import__("midge_app").setup(broker)
 
 
@@ -106,13 +152,13 @@ def _fit_around_application(broker: "Broker", free_before: int) -> None:
         share_out(broker.server, sockets, broker.node.memory.room - excess)
 
 
-def _announce(broker: "Broker") -> None:
+def _announce(broker: "Broker", root: str) -> None:
     if not broker.is_open:  # The application failed, and this is the turn that closes.
         return
-    if _exists("/midge-crash.new"):
+    if _exists(root + "/midge-crash.new"):
         from midge.board import crash
 
-        text = "restarted after a crash: %r" % crash.take_last_line()
+        text = "restarted after a crash: %r" % crash.take_last_line(root)
         broker.node.monitor.event("board/crashed", text, True)
     ports = "".join(" on %(host)s:%(port)d" % each.settings for each in broker.listeners)
     kibibytes = broker.node.store.size >> 10
@@ -121,7 +167,9 @@ def _announce(broker: "Broker") -> None:
 
 def _with_traceback(report: Callable[[Exception], object]) -> Callable[[Exception], object]:
     def on_error(error: Exception) -> None:
-        sys.print_exception(error)  # type: ignore[attr-defined]
+        traceback = io.StringIO()  # The log overhears only print().
+        sys.print_exception(error, traceback)  # type: ignore[attr-defined]
+        print(traceback.getvalue(), end="")
         report(error)
 
     return on_error

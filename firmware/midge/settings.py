@@ -24,6 +24,7 @@ if TYPE_CHECKING:
         store: Table
         limits: dict[str, int]
         listeners: list[Table]  # Each has a host and a port.
+        board: NotRequired[str]
         watchdog: NotRequired[int]
         wifi: NotRequired[Table]
         ntp: NotRequired[str]
@@ -111,7 +112,11 @@ _UART = const((
 _SERIAL = const(("serial", (_TABLE, "device", ("device", _DEVICE), ("baud", _BAUD))))
 _UDP_PARENT = const(("udp", (_TABLE, "host key", ("host", _WORDS), ("port", _PORT), ("key", _KEY))))
 _UDP_CHILDREN = const((
-    "udp", (_TABLE, "keys", ("host", _WORDS), ("port", _PORT), ("keys", (_MAP, _KEY))),
+    "udp", (
+        _TABLE, "keys",
+        ("host", _WORDS), ("port", _PORT), ("keys", (_MAP, _KEY)),
+        ("old_keys", (_MAP, (_LIST, _KEY))),
+    ),
 ))
 # This one holds a Link object, which a simulation or an application has made.
 _READY_MADE = const(("link", (_TABLE, "link", ("link", _ANYTHING))))

@@ -14,38 +14,48 @@ _handler = None  # libc's pointer to it does not keep it alive
 
 
 def main(descriptor: int) -> None:
-    """Read the settings from an open file, and serve until SIGINT or SIGTERM."""
+    """Read the orders from an open file, and serve until SIGINT or SIGTERM."""
     signals = _catch_signals()
-    with open(descriptor) as file:
-        orders = json.load(file)
-    application, cable, has_clock = orders["application"], orders["cable"], orders["has_clock"]
+    file = open(descriptor)  # It stays open, for the start after a reset.
+    file.seek(0)
+    orders = json.load(file)
+    root, cable = orders["root"], orders["cable"]
     if orders["control"]:
         from simulator import clock
 
         clock.take_over(orders["control"])
     from midge.errors import MidgeError
 
-    failure = SystemExit(1)
+    failure, what = SystemExit(1), "this application" if orders["has_app"] else "these settings"
     try:
-        from midge.launch import open_broker, serve
+        from midge.launch import load_settings, open_broker, serve, swap_files
+        from simulator.board import SimulatedBoard, complete
 
-        broker = open_broker(orders["settings"])
-        if has_clock:
-            import time  # not before now, as it may have been replaced
+        board = SimulatedBoard(root, file)
+        swap_files(board)
+        try:
+            settings = load_settings(root)
+            has_clock = complete(settings, orders)
+            broker = open_broker(settings)
+            if has_clock:
+                import time  # not before now, as it may have been replaced
 
-            broker.set_time(int(time.time()))
-        if orders["control"]:
-            setattr(sys.modules["time"], "neighbours", broker.node.router.neighbours)  # noqa: B010
-        del orders
+                broker.set_time(int(time.time()))
+            if orders["control"]:
+                setattr(sys.modules["time"], "neighbours", broker.node.router.neighbours)  # noqa: B010
+            del orders, settings
 
-        def stop(events: int) -> None:
-            broker.node.hooks.on_close.insert(0, sys.exit)  # out of the application's own loop too
-            broker.close()
+            def stop(events: int) -> None:
+                broker.node.hooks.on_close.insert(0, sys.exit)  # out of the application's loop too
+                broker.close()
 
-        broker.loop.watch(signals, stop)
-        serve(broker, application)
+            broker.loop.watch(signals, stop)
+            serve(broker, board)
+        except Exception as error:
+            board.on_crash(error)
+            raise
+        board.reset_if_on_trial()
     except MemoryError:
-        what = "this application" if application else "these settings"
         for text in ("midge: the heap is too small for ", None, "; raise --heap\n"):
             sys.stderr.write(text or what)  # in pieces, as joining them would need heap
         raise failure

@@ -176,7 +176,9 @@ def test_a_board_on_udp_checks_the_user_that_its_bridge_does_not_have(start, mid
     """
     start("sim", settings=board)
     at += ("--node", "esp")
-    wait_until(lambda: midge("status", *at).exit_code == Exit.DENIED, "the link")
+    wait_until(lambda: midge("status", *at).exit_code == 0, "the link")  # as the bridge's owner
+    monkeypatch.setenv("MIDGE_PASSWORD", "wrong")
+    assert midge("status", "--user", "root", *at).exit_code == Exit.DENIED
     monkeypatch.setenv("MIDGE_PASSWORD", "secret")
     assert midge("status", "--user", "root", *at).stdout.startswith("esp ")
     assert midge("queue", "list", "--user", "root", *at).exit_code == 0

@@ -101,7 +101,8 @@ def keys_in_a_file(kind, prefix=""):
 
 def test_the_board_and_the_file_have_the_same_keys():
     board, file = set(keys_on_a_board(SCHEMA)), set(keys_in_a_file(Settings))
-    assert board - file == {"role", "ntp", "uplink.via.link.link", "downlinks.link.link"}
+    made = {"role", "ntp", "uplink.via.link.link", "downlinks.link.link", "downlinks.udp.old_keys"}
+    assert board - file == made
     bridge_only = ("upstreams", "web", "zeromq", "listeners.tls.")
     assert {key for key in file - board if not key.startswith(bridge_only)} == set()
     limits = {f"limits.{name}" for name, value in vars(Limits).items() if type(value) is int}

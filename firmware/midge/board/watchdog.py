@@ -39,6 +39,9 @@ class Watchdog:
         timeout_ms = _RP2_TIMEOUT_MS if self._timer else self._seconds * 1000
         self._hardware = machine.WDT(timeout=timeout_ms)
 
+    def is_armed(self) -> bool:
+        return self._hardware is not None
+
     def feed(self) -> None:
         self._left = self._seconds
         if self._hardware:

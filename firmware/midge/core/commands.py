@@ -1,7 +1,8 @@
 """What the handler of an $admin command is given.
 
 A feature puts its handlers in node.hooks.commands, by name. A handler takes a Request, and returns
-its result or raises MidgeError. features/admin.py carries both over MQTT.
+its result or raises MidgeError. features/admin.py carries both over MQTT. A handler whose name has
+no slash gets every command that starts with that level, and can load its code when the first comes.
 """
 
 from midge.cbor import dumps
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 
 class Request:
+    name: str
     arguments: "Row"
 
     def __init__(

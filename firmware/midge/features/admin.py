@@ -45,7 +45,8 @@ class Admin(ClientPrefix):
             request.arguments = loads(message.payload) if message.size else {}
             if not isinstance(request.arguments, dict):
                 raise MidgeError("the arguments must be a CBOR map")
-            command = self._node.hooks.commands.get(name)
+            commands, request.name = self._node.hooks.commands, name
+            command = commands.get(name) or commands.get(name.split("/")[0])
             if command is None:
                 raise MidgeError(self._explain_missing(name))
             request.reply({"result": command(request)})
@@ -74,6 +75,8 @@ class Admin(ClientPrefix):
             return "%s runs without messaging; put messaging = true in its settings" % node
         if group in ("tunnel", "node") and "tunnel/open" not in commands:
             return "%s is not a bridge, and only a bridge can do that" % node
+        if group == "board":
+            return "%s is not a board that `midge flash` set up; name one with --node" % node
         return "%s has no command %r" % (node, name)
 
     def list_sessions(self, request: Request) -> "Row":

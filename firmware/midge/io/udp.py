@@ -20,6 +20,7 @@ if TYPE_CHECKING:
         port: int
         key: str  # A child has its own key, and a parent has each child's.
         keys: dict[str, str]
+        old_keys: dict[str, list[str]]  # `midge deploy` keeps these until a child has its new key.
 
 
 _PORT = const(1884)
@@ -126,4 +127,8 @@ def _listen(node: Node, loop: Loop, settings: "Settings", attach: "Attach") -> N
         quiet_until = node.clock.uptime + _COMPLAINT_SECONDS
         node.monitor.event("link/wrong_key", "%s has a wrong key or name" % quoted(name[:32]), True)
 
-    sock.receive = Switchboard(settings["keys"], sock.sendto, sock.carry, complain, _FRAMES).receive
+    switchboard = Switchboard(settings["keys"], sock.sendto, sock.carry, complain, _FRAMES)
+    for name, keys in settings.get("old_keys", {}).items():
+        for key in keys if name in settings["keys"] else ():
+            switchboard.lines[name.encode()].accept_also(key)
+    sock.receive = switchboard.receive

@@ -32,6 +32,7 @@ _WELCOME = const(0xF1)
 _ACK = const(0xF2)
 _FIRST_CLIENT = const(0x22)  # Channel 0x21 is for the peers themselves.
 _LAST_CLIENT = const(0x5F)
+FIRST_RELAY = const(0x60)  # From here on, channels are for nodes further down.
 
 _GREETING = const("<BIIHB")  # Kind, sender's nonce, receiver's nonce, frame size, window.
 _GREETING_BYTES = const(12)

@@ -34,6 +34,14 @@ def is_signed(mac: Hmac, datagram: bytes) -> bool:
     return same(mac.sign(datagram[:-TAG_BYTES])[:TAG_BYTES], datagram[-TAG_BYTES:])
 
 
+def derive(name: bytes, key: str) -> tuple[bytes, Hmac]:
+    """Return the secret that session keys come from, and the key of the handshake."""
+    if len(key) < _KEY_CHARACTERS:
+        raise ValueError("the UDP key of %s needs 16 characters or more" % name.decode())
+    secret = hkdf(key.encode(), b"midge link 1", name, 32)
+    return secret, Hmac(hkdf(secret, b"", b"handshake", 32))
+
+
 class SealedLink(Link):
     datagrams_refused = 0  # These were forged, damaged or replayed.
 
@@ -45,17 +53,14 @@ class SealedLink(Link):
         frames: int,
         frame_bytes: int = FRAME_BYTES,
     ) -> None:
-        if len(key) < _KEY_CHARACTERS:
-            raise ValueError("the UDP key of %s needs 16 characters or more" % name.decode())
         super().__init__(self._seal, frame_bytes, frames)
         self.send_datagram = send
-        self._secret = hkdf(key.encode(), b"midge link 1", name, 32)
-        self.handshake = Hmac(hkdf(self._secret, b"", b"handshake", 32))
+        self.secret, self.handshake = derive(name, key)
         self.nonce = os.urandom(NONCE_BYTES)  # This is our nonce for the next session.
         self.session = b""  # Each datagram of the session starts with these bytes.
 
     def start_session(self, nonces: bytes, child: bool) -> None:
-        keys = hkdf(self._secret, nonces, b"session", 100)
+        keys = hkdf(self.secret, nonces, b"session", 100)
         up, down = (keys[:16], Hmac(keys[16:48])), (keys[48:64], Hmac(keys[64:96]))
         session, self.nonce = bytes((SEALED,)) + keys[96:], os.urandom(NONCE_BYTES)
         self._sending, self._receiving = (up, down) if child else (down, up)

@@ -1,12 +1,22 @@
 """The parent's end of many UDP links that share one socket.
 
-Everything is allocated at start-up, one link for each key. A stranger gets no
+Everything is allocated at start-up, one link for each child. A stranger gets no
 answer and leaves nothing behind. A replayed datagram neither disturbs a
 session nor moves it to another address.
 """
 
 from midge.compat import TYPE_CHECKING, Any, Callable, const
-from midge.link.sealed import CHALLENGE, KNOCK, NONCE_BYTES, TAG_BYTES, SealedLink, is_signed, sign
+from midge.link.crypto import Hmac
+from midge.link.sealed import (
+    CHALLENGE,
+    KNOCK,
+    NONCE_BYTES,
+    TAG_BYTES,
+    SealedLink,
+    derive,
+    is_signed,
+    sign,
+)
 
 if TYPE_CHECKING:
     from typing import TypeAlias
@@ -17,14 +27,20 @@ _SESSION_BYTES = const(5)
 _NAME_AT = const(33)
 
 
-class _Line(SealedLink):
+class Line(SealedLink):
     def __init__(
         self, name: bytes, key: str, sendto: "Callable[[bytes, Address], object]", frames: int
     ) -> None:
         super().__init__(name, key, self._send_to_child, frames)
         self.name = name
         self.address: Address = None
+        self.keys: list[tuple[bytes, Hmac]] = [(self.secret, self.handshake)]  # the newest first
         self._sendto = sendto
+
+    def accept_also(self, key: str) -> None:
+        """Let the child in with an earlier key too, while it is being given the new one."""
+        assert self.name
+        self.keys.append(derive(self.name, key))
 
     def _send_to_child(self, datagram: bytes) -> None:
         if self.address is not None:
@@ -47,10 +63,10 @@ class Switchboard:
     ) -> None:
         self._sendto = sendto
         self._on_refused = on_refused
-        self._by_session: dict[bytes, _Line] = {}
-        self._by_name: dict[bytes, _Line] = {}
+        self._by_session: dict[bytes, Line] = {}
+        self.lines: dict[bytes, Line] = {}
         for name, key in keys.items():
-            line = self._by_name[name.encode()] = _Line(name.encode(), key, sendto, frames)
+            line = self.lines[name.encode()] = Line(name.encode(), key, sendto, frames)
             attach(line)
 
     def receive(self, datagram: bytes, address: "Address", now: int) -> None:
@@ -68,13 +84,16 @@ class Switchboard:
 
     def _knocked(self, knock: bytes, address: "Address") -> None:
         name = knock[_NAME_AT:-TAG_BYTES]
-        line = self._by_name.get(name)
-        if not (line and is_signed(line.handshake, knock)):
+        line = self.lines.get(name)
+        fitting = [key for key in line.keys if is_signed(key[1], knock)] if line else None
+        if not (line and fitting):
             self._on_refused(name, address)
             return
+        secret, handshake = fitting[0]
         nonces = knock[1 : 1 + NONCE_BYTES] + line.nonce
         if knock[1:_NAME_AT] == nonces:  # The knock answers our challenge, so it is no recording.
             self._by_session.pop(line.session, None)
+            line.secret = secret
             try:
                 line.start_session(nonces, False)
                 self._by_session[line.session] = line
@@ -82,4 +101,4 @@ class Switchboard:
                 line.session = b""
                 raise
         else:
-            self._sendto(sign(line.handshake, bytes((CHALLENGE,)) + nonces), address)
+            self._sendto(sign(handshake, bytes((CHALLENGE,)) + nonces), address)

@@ -5,7 +5,7 @@ from midge.compat import TYPE_CHECKING, Any, const
 from midge.core.kinds import UPLINK
 from midge.core.node import Node
 from midge.errors import quoted
-from midge.link.link import Channel, Link
+from midge.link.link import FIRST_RELAY, Channel, Link
 from midge.mesh.peer import CHANNEL, VERSION, Peer
 from midge.mesh.spool import PeerSpool
 from midge.mqtt.server import Server
@@ -78,7 +78,13 @@ class Uplink:
         link = channel.link
         if channel.number == CHANNEL:
             return Peer(self._node, link, channel, self)
-        return self._server.accept(channel, {"admin": link.trusted})
+        if channel.number >= FIRST_RELAY:
+            from midge.mesh.relay import Relay
+
+            children = self.downlinks.children if self.downlinks else {}
+            return Relay(self._node.memory, channel, children)
+        # The parent has proved itself, and opens a channel only for an administrator.
+        return self._server.accept(channel, {"admin": True, "checks_login": not link.trusted})
 
     def _choose(self) -> None:
         ready = [p for link in self._links for p in self._waiting if p.link is link and p.is_open]

@@ -18,6 +18,7 @@ from midge.clock import EPOCH
 from midge.mesh.downlinks import Downlinks
 from midge.mesh.peer import Peer
 from midge_host.bridge.cables import Cable
+from midge_host.bridge.keys import Keyring
 from midge_host.bridge.udp import UdpPort
 from midge_host.bridge.usb import UsbFollower
 from midge_host.common.errors import printable
@@ -53,6 +54,7 @@ class Bridge:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.cables: list[Cable] = []
+        self.udp_ports: list[UdpPort] = []
         self.upstreams: list[Connector] = []
         self.ready_notes: list[str] = []  # These follow the word "ready" in the log.
         self.on_stop = AsyncExitStack()
@@ -104,7 +106,8 @@ class Bridge:
         usb = UsbFollower()
         for downlink in settings.downlinks or ():
             if isinstance(downlink, UdpChildren):
-                self.on_stop.callback(UdpPort(downlink, self.downlinks.attach, broker).close)
+                self.udp_ports.append(port := UdpPort(downlink, self.downlinks.attach, broker))
+                self.on_stop.callback(port.close)
                 self.ready_notes.append(f"boards on UDP {downlink.host}:{downlink.port}")
             elif isinstance(downlink, Serial):
                 self.cables.append(Cable(downlink.device, downlink.baud, usb, broker.wake))
@@ -113,6 +116,7 @@ class Bridge:
                 broker.open_carriers(
                     [downlink.model_dump(exclude_none=True)], self.downlinks.attach
                 )
+        self.keyring = Keyring(folder / "keys.json", node, self.udp_ports)
         self.ready_notes[:0] = [
             f"MQTT on {each['host']}:{each['port']}" for each in core["listeners"]
         ]

@@ -62,6 +62,7 @@ def _forget(bridge: Bridge, collector: Collector | None, name: str) -> int:
     dropped = spool.backlog.count if spool else 0
     if spool:
         bridge.downlinks.forget(name.encode())
+    bridge.keyring.forget(name)
     freed = {each.decode() for each in bridge.roster.forget(name.encode())}
     reports = [collector.forget(each) for each in freed | {name}] if collector else []
     if not (spool or freed or any(reports)):

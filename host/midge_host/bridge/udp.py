@@ -28,10 +28,10 @@ class UdpPort:
         except OSError as error:
             place = f"{settings.host}:{settings.port}"
             raise CommandError(f"cannot listen on UDP {place}: {error.strerror}") from None
-        self._keys = {name: key.get_secret_value() for name, key in settings.keys.items()}
+        self.keys = {name: key.get_secret_value() for name, key in settings.keys.items()}
         self._broker = broker
         self._complained_at = ticks_ms() - _COMPLAINT_MS
-        self.switchboard = Switchboard(self._keys, self._send, attach, self._complain)
+        self.switchboard = Switchboard(self.keys, self._send, attach, self._complain)
         asyncio.get_running_loop().add_reader(self._socket, self._read)
 
     def close(self) -> None:
@@ -54,7 +54,7 @@ class UdpPort:
         if ticks_ms() - self._complained_at >= _COMPLAINT_MS:
             self._complained_at = ticks_ms()
             caller = name[:32].decode(errors="replace")
-            cause = "its key is wrong" if caller in self._keys else "there is no key for that name"
+            cause = "its key is wrong" if caller in self.keys else "there is no key for that name"
             text = f"refused {caller!r} calling from {address[0]}: {cause}"
             self._broker.node.monitor.event("link/wrong_key", text, True)
 

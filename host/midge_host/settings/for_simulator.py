@@ -32,6 +32,7 @@ def for_simulator(file: Settings, config: Path | None, board: Board | None) -> N
     else:
         store["path"] = str(DATA / "sim" / settings["name"])
     if board:
+        settings["board"] = board.name
         store.setdefault("size", _default_store_bytes(board))
     if board and board.has_wifi:  # This computer has sockets for many more.
         limits["clients"] = min(limits.get("clients", board.clients), board.clients)

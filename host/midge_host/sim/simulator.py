@@ -3,26 +3,25 @@
 Nothing stays between the user and the interpreter, so SIGKILL is a power cut.
 """
 
-import hashlib
 import json
 import os
 import subprocess
 import tempfile
 import tty
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from midge_host.build import firmware
-from midge_host.build.application import compile_application
 from midge_host.common.boards import load_board
-from midge_host.common.cache import cached
 from midge_host.common.errors import CommandError
 from midge_host.settings import NodeSettings
 from midge_host.settings.for_simulator import for_simulator
 from midge_host.settings.load import load_settings
 from midge_host.settings.local_admin import add_local_admin
 from midge_host.sim import runtimes
+from midge_host.sim.files import install
 
 _WIDE_HEAP_FACTOR = 1.75  # The same objects take 1.5 to 1.9 times the heap on 64 bits.
 _ROOMY_HEAP_BYTES = 8 << 20
@@ -76,25 +75,26 @@ def simulate(options: Options) -> NoReturn:
         search_path.insert(0, fakes.absolute())
 
     settings = for_simulator(file, options.config, board)
-    _apply_flags(settings, options)
     if not (options.config or heap):
         settings["messaging"] = True  # There is room, and it stores nothing until it is asked to.
-    if not heap:  # A board would not pay the heap for this user.
-        add_local_admin(settings)
-    has_ntp = bool(file.wifi and file.wifi.ntp)
-    orders = {
-        "settings": settings,
-        "application": str(_application(options.app, architecture) if options.app else ""),
+    store = Path(options.store or settings["store"]["path"]).absolute()
+    root = install(store, settings, options.app, architecture)
+    carrier = options.serial and {"type": "serial", "device": _open_cable(options.serial)}
+    orders: dict[str, Any] = {
+        "root": str(root),
+        "store": {"path": str(store)}
+        | ({"size": options.store_size} if options.store_size else {}),
+        "port": options.port,
+        "carrier": carrier,
+        "admin": None if heap else _local_admin(settings, options.port),  # It costs heap.
+        "has_app": bool(options.app),
+        "has_ntp": bool(file.wifi and file.wifi.ntp),
         "control": options.control and str(options.control),
         "cable": options.serial and str(options.serial.absolute()),
-        # This computer's clock stands in for NTP, and dates a broker that imitates no board.
-        "has_clock": has_ntp or not (board or "uplink" in settings),
     }
 
-    # An open, nameless file: the settings hold secrets, and a command line is public.
+    # An open, nameless file: it holds a password's hash, and a command line is public.
     with tempfile.TemporaryFile("w+") as handover:
-        json.dump(orders, handover, ensure_ascii=False)
-        handover.seek(0)
         os.set_inheritable(handover.fileno(), True)
         program = f"from simulator.run import main; main({handover.fileno()})"
         if frozen:
@@ -102,8 +102,29 @@ def simulate(options: Options) -> NoReturn:
             program = f"from simulator.rom import mount; mount({image!r}); {program}"
         program = f"import sys; sys.path.remove(''); {program}"  # The user's folder may hide ours.
         command = [str(interpreter), "-X", f"heapsize={heap or _ROOMY_HEAP_BYTES}", "-c", program]
+        orders["process"] = {"command": command, "descriptors": _inherited()}
+        json.dump(orders, handover, ensure_ascii=False)
+        handover.flush()
         path = ":".join([*map(str, search_path), ".frozen"])
         os.execve(interpreter, command, os.environ | {"MICROPYPATH": path})
+
+
+def _inherited() -> list[int]:
+    """Return the descriptors that the interpreter will have, and must keep through a reset."""
+    kept = []
+    for descriptor in map(int, os.listdir("/dev/fd")):
+        with suppress(OSError):  # One was the listing's own.
+            kept += [descriptor] * os.get_inheritable(descriptor)
+    return kept
+
+
+def _local_admin(settings: NodeSettings, port: int | None) -> dict[str, Any] | None:
+    """Return a user for the board to add, for as long as its settings name none."""
+    if settings.get("users"):
+        return None
+    settings["listeners"][0]["port"] = port or settings["listeners"][0]["port"]
+    add_local_admin(settings)
+    return dict(settings["users"][0])
 
 
 def _describe(interpreter: Path) -> tuple[str, bool]:
@@ -118,32 +139,6 @@ def _describe(interpreter: Path) -> tuple[str, bool]:
     if version < [1, 25]:
         raise CommandError(f"{interpreter} is older than MicroPython 1.25")
     return firmware.architecture_of(mpy), largest > 1 << 32
-
-
-def _application(app: Path, architecture: str) -> Path:
-    modules = compile_application(app, architecture)
-
-    def write(folder: Path) -> None:
-        for name, code in modules.items():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_bytes(code)
-
-    return cached(f"applications/{hashlib.sha256(repr(modules).encode()).hexdigest()[:24]}", write)
-
-
-def _apply_flags(settings: NodeSettings, options: Options) -> None:
-    store = settings["store"]
-    if options.port:
-        settings["listeners"][0]["port"] = options.port
-    if options.store:
-        store["path"] = str(options.store.absolute())
-    if options.store_size:
-        store["size"] = options.store_size
-    if not Path(store["path"]).exists():
-        Path(store["path"]).mkdir(0o700, parents=True)
-    if options.serial:
-        cable = {"type": "serial", "device": _open_cable(options.serial)}
-        settings.setdefault("uplink", {"via": []})["via"].insert(0, cable)
 
 
 def _open_cable(link: Path) -> int:

@@ -57,7 +57,7 @@ class Gate:
         """Return who a client is, or None to welcome it in a later turn. Raises ProtocolError."""
         listener = client.listener
         is_open = listener.get("anonymous") or not self.needs_login
-        if listener.get("admin"):
+        if listener.get("admin") and not (request.user and listener.get("checks_login")):
             return self._check_id(request, CABLE)
         if request.user in self.users or (request.user and (self.names_matter or not is_open)):
             client.early_input = b""

@@ -30,23 +30,50 @@ _LINK_WINDOW = 16
 @contextmanager
 def connect(target: Access, client_id: str = "", manual_ack: bool = False) -> Iterator[Connection]:
     with ExitStack() as stack:
-        name = target.device or target.node
-        if not name:
+        if not (target.device or target.node):
             # A named session stays anonymous, so that a stock client can take it over later.
             yield _over_tcp(stack, target, not (target.user or client_id), client_id, manual_ack)
             return
-        near, far = map(stack.enter_context, socket.socketpair())
-        trusted = True
-        if target.node:
-            trusted = _tunnel(stack, target, name, far)
-        else:
-            _reach_device(stack, target, name, far)
-        connection = Connection(name, target.timeout, client_id, manual_ack)
-        if not trusted:
-            _log_in(connection, target)
-        connection.open(near, window=_LINK_WINDOW)
-        stack.callback(connection.close)
+        try:
+            connection = _over_link(stack, target, client_id, manual_ack, False)
+        except CommandError as error:
+            if error.exit_code != Exit.DENIED or not (target.user and isinstance(error, _ByBoard)):
+                raise
+            # A board of the first release does not take its parent's word for who is asking.
+            connection = _over_link(stack, target, client_id, manual_ack, True)
         yield connection
+
+
+@contextmanager
+def to_bridge(target: Access) -> Iterator[Connection]:
+    """Connect to the bridge that --node goes through, with the login that it is given for that."""
+    with ExitStack() as stack:
+        yield _over_tcp(stack, target, as_owner=True)
+
+
+class _ByBoard(CommandError):
+    """The board has refused a connection that had no login, after the bridge had let it in."""
+
+
+def _over_link(
+    stack: ExitStack, target: Access, client_id: str, manual_ack: bool, must_log_in: bool
+) -> Connection:
+    name = target.device or target.node or ""
+    near, far = map(stack.enter_context, socket.socketpair())
+    connection = Connection(name, target.timeout, client_id, manual_ack)
+    if target.node:
+        # A password goes no further than it must: the bridge checks it, if it has users.
+        must_log_in |= _tunnel(stack, target, name, far, connection)
+    else:
+        _reach_device(stack, target, name, far, connection)
+    if must_log_in:
+        _log_in(connection, target)
+    try:
+        connection.open(near, window=_LINK_WINDOW)
+    except CommandError as error:
+        raise (CommandError if must_log_in else _ByBoard)(error.message, error.exit_code) from None
+    stack.callback(connection.close)
+    return connection
 
 
 def _password(user: str) -> str:
@@ -96,7 +123,9 @@ def _over_tcp(
     raise CommandError(f"nothing listens on {place}; {remedy}", Exit.UNREACHABLE)
 
 
-def _reach_device(stack: ExitStack, target: Access, device: str, far: socket.socket) -> None:
+def _reach_device(
+    stack: ExitStack, target: Access, device: str, far: socket.socket, inner: Connection
+) -> None:
     from midge_host.cli.client.cable import PortBusy, attach
 
     try:
@@ -104,7 +133,7 @@ def _reach_device(stack: ExitStack, target: Access, device: str, far: socket.soc
     except PortBusy as busy:
         path = device if "://" in device else os.path.abspath(device)
         try:
-            _tunnel(stack, target, path, far)
+            _tunnel(stack, target, path, far, inner)
         except CommandError as error:
             if error.exit_code == Exit.DENIED:
                 raise
@@ -112,10 +141,18 @@ def _reach_device(stack: ExitStack, target: Access, device: str, far: socket.soc
             raise PortBusy(f"{busy.message}; {remedy}", Exit.UNREACHABLE) from None
 
 
-def _tunnel(stack: ExitStack, target: Access, board: str, far: socket.socket) -> bool:
-    """Join a socket to a board's client channel. Return whether the board trusts that link."""
+def _tunnel(
+    stack: ExitStack, target: Access, board: str, far: socket.socket, inner: Connection
+) -> bool:
+    """Join a socket to a board's client channel. Return whether the board must check --user."""
     bridge = _over_tcp(stack, target, as_owner=True)  # --user may be known only to the board
-    trusted = bridge.admin("tunnel/open", to=board)["trusted"]
+    try:
+        trusted = bridge.admin("tunnel/open", to=board)["trusted"]
+    except CommandError as error:
+        is_away = " is away" in error.message
+        raise CommandError(
+            error.message, Exit.UNREACHABLE if is_away else error.exit_code
+        ) from None
     outer = cast(socket.socket, bridge.mqtt.socket())
 
     def relay() -> None:
@@ -130,10 +167,11 @@ def _tunnel(stack: ExitStack, target: Access, board: str, far: socket.socket) ->
                 while bridge.replies:
                     reply = cbor2.loads(bridge.replies.popleft().payload)
                     if "error" in reply:
+                        inner.cause = reply["error"]
                         return
                     far.sendall(reply["result"] or b"")
 
     thread = threading.Thread(target=relay, daemon=True)
     thread.start()
     stack.callback(thread.join, 2)  # The last packets are still on their way.
-    return bool(trusted)
+    return not trusted and bridge.mqtt.username == local_admin.USER

@@ -48,6 +48,7 @@ class Connection:
     def __init__(self, name: str, timeout: float, client_id: str, manual_ack: bool) -> None:
         self.name = name  # Error messages call the far end this.
         self.timeout = timeout
+        self.cause = ""  # A tunnel says here why it has ended.
         self.client_id = client_id or "midge-cli-" + os.urandom(4).hex()
         self.mqtt = mqtt = _OnSocket(
             CallbackAPIVersion.VERSION2, self.client_id, protocol=MQTTv5, manual_ack=manual_ack
@@ -56,6 +57,7 @@ class Connection:
         self._messages: deque[MQTTMessage] = deque()
         self._answers: dict[int, list[ReasonCode]] = {}  # The keys are packet ids; CONNACK has 0.
         self._goodbye: ReasonCode | None = None
+        self._was_open = False
         answers = self._answers
         mqtt.on_connect = lambda _, __, ___, reason, ____: answers.update({0: [reason]})
         mqtt.on_publish = lambda _, __, mid, reason, ___: answers.update({mid: [reason]})
@@ -74,6 +76,7 @@ class Connection:
         self.mqtt.opened = opened
         self.mqtt.connect(host, properties=wishes)
         self._answer(0, "the login", "; give --user, and set MIDGE_PASSWORD")
+        self._was_open = True
 
     def close(self) -> None:
         self.mqtt.disconnect()
@@ -123,6 +126,8 @@ class Connection:
             if failed and not condition():
                 why = self._goodbye if self._goodbye and self._goodbye > _FIRST_FAILURE else None
                 text = f"{self.name} closed the connection" + (f": {why}".lower() if why else "")
+                if self.cause and not (why or self._was_open):
+                    text = f"cannot reach {self.name}: {self.cause}"
                 is_our_fault = why and why.value in _OUR_FAULTS
                 raise CommandError(text, Exit.FAILED if is_our_fault else Exit.UNREACHABLE)
             if left <= 0:

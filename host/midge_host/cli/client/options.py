@@ -44,35 +44,51 @@ class Target(Access):
         return connect(self, client_id, manual_ack)
 
 
-def _option(name: str, metavar: str, text: str, **more: Any) -> Callable[[Any], Any]:
+def _option(name: str, metavar: str, text: str, **more: Any) -> tuple[str, Callable[[Any], Any]]:
     variable = "MIDGE_" + name.upper().replace("-", "_")
-    return click.option(f"--{name}", metavar=metavar, help=text, envvar=variable, **more)
+    return name, click.option(f"--{name}", metavar=metavar, help=text, envvar=variable, **more)
 
 
-_CONNECTION_OPTIONS = [
-    _option("host", "HOST", "The node's address [this computer]."),
-    _option("port", "N", "Its MQTT port [1884, else 1883].", type=PORT),
-    _option("device", "PORT", "A board's serial port, even if a bridge holds it."),
-    _option("baud", "N", "[115200]", type=click.IntRange(300), default=Target.baud),
-    _option("node", "NAME", "Go on through the bridge to this board."),
-    _option("user", "NAME", "Log in; the password is MIDGE_PASSWORD, or is asked for."),
-    _option("tls", "", "Use TLS, and verify the certificate.", is_flag=True),
-    _option("ca-file", "FILE", "Use TLS, and trust this authority.", type=FILE),
-    _option("timeout", "SECONDS", "For each answer [10].", type=SECONDS, default=Target.timeout),
-]
+_CONNECTION_OPTIONS = dict(
+    [
+        _option("host", "HOST", "The node's address [this computer]."),
+        _option("port", "N", "Its MQTT port [1884, else 1883].", type=PORT),
+        _option("device", "PORT", "A board's serial port, even if a bridge holds it."),
+        _option("baud", "N", "[115200]", type=click.IntRange(300), default=Target.baud),
+        _option("node", "NAME", "Go on through the bridge to this board."),
+        _option("user", "NAME", "Log in; the password is MIDGE_PASSWORD, or is asked for."),
+        _option("tls", "", "Use TLS, and verify the certificate.", is_flag=True),
+        _option("ca-file", "FILE", "Use TLS, and trust this authority.", type=FILE),
+        _option(
+            "timeout", "SECONDS", "For each answer [10].", type=SECONDS, default=Target.timeout
+        ),
+    ]
+)
+
+
+def fleet_options(function: Callable[..., Any]) -> Callable[..., Any]:
+    """As connection_options, but --node may be repeated. The names make the `nodes` argument."""
+    text = "Go on through the bridge to this board; may be repeated."
+    nodes = click.option(
+        "--node", "nodes", metavar="NAME", help=text, multiple=True, envvar="MIDGE_NODE"
+    )
+    return _gathering(function, {**_CONNECTION_OPTIONS, "node": nodes})
 
 
 def connection_options(function: Callable[..., Any]) -> Callable[..., Any]:
     """Give a command the options for reaching a node, gathered in its `target` argument."""
+    return _gathering(function, _CONNECTION_OPTIONS)
 
+
+def _gathering(function: Callable[..., Any], table: dict[str, Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def gather(*arguments: Any, **options: Any) -> Any:
-        target = Target(**{field.name: options.pop(field.name) for field in fields(Target)})
-        if target.device and target.node:
+        target = Target(**{field.name: options.pop(field.name, None) for field in fields(Target)})
+        if target.device and (target.node or options.get("nodes")):
             raise CommandError("give --device or --node, not both", Exit.USAGE)
         return function(*arguments, target=target, **options)
 
-    for option in reversed(_CONNECTION_OPTIONS):
+    for option in reversed(table.values()):
         option(gather)
     return gather
 

@@ -1,0 +1,143 @@
+"""`midge deploy`, `logs` and `restart`, on simulated boards."""
+
+import json
+
+import pytest
+
+from midge_host.common.errors import Exit
+from midge_host.settings.passwords import hash_password
+from tools.kit.processes import Midge, free_port, run_midge, wait_until
+
+
+def greeting(text):
+    return f"def setup(broker):\n    print({text!r}, 42, sep=': ')\n"
+
+
+def test_boards_at_any_depth_get_an_application_that_outlasts_a_power_cut(fleet):
+    fleet.chain("north", "gate", "well", flags=("--board", "pico-w"))
+    (fleet.folder / "words.py").write_text(f"LONG = {'x' * 3000!r}\n")
+    app = "import words\ndef setup(broker):\n    print('version', len(words.LONG))\n"
+    report = fleet.deploy("--node", "well", "--node", "north", app=app)
+    assert report.index("north has kept") < report.index("well has kept")
+    assert "version 3000\n" in fleet.logs("well") and "version" not in fleet.logs("gate")
+    assert "well is up to date" in fleet.deploy("--node", "well", app=app)
+
+    fleet.nodes["well"].power_cycle()
+    assert "version 3000" in fleet.nodes["well"].output
+    fleet.wait_for("well")
+    assert fleet.midge("pub", "big", "y" * 3000, "--retain", "--node", "well").returncode == 0
+    assert fleet.midge("get", "big", "--node", "well").stdout == f"big {'y' * 3000}\n"
+
+    fleet.nodes["gate"].kill()
+    wait_until(lambda: "gate is away" in fleet.midge("logs", "--node", "well").stderr, "the news")
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("1 // 0", 'File "app.py", line 2, in setup'),
+        ("import no_such_module", "ImportError"),
+        ("while True: pass", "hung"),
+        ("broker.every(1, lambda: any(False for _ in range(10**12)))", "hung"),
+        ("broker.close()", "restarted"),
+    ],
+)
+def test_an_application_that_does_not_start_is_rolled_back(fleet, fault, cause):
+    (fleet.folder / "old.py").write_text(greeting("old"))
+    fleet.chain("north", flags=("--app", fleet.folder / "old.py"))
+    app = f"def setup(broker):\n    {fault}\n"
+    report = fleet.deploy("--node", "north", "--patience", 5, app=app, code=Exit.FAILED)
+    assert "north has rolled the change back" in report and cause in report
+    logs = fleet.logs("north")
+    assert "old: 42" in logs and "rolled back" in logs
+    assert ("Traceback" in logs) == (cause not in ("hung", "restarted"))
+
+
+def test_a_key_is_rotated_at_each_depth_and_no_board_is_cut_off(fleet):
+    fleet.chain("north", "gate")
+    fleet.write("north", "bridge", "gate", key="second", child_key="second")
+    fleet.write("gate", "north", key="second")
+    report = fleet.deploy("gate.toml", "--patience", 5, code=Exit.FAILED)
+    assert "did not regain its link" in report and "its parent the new key first" in report
+
+    port = fleet.nodes["bridge"].port
+    fleet.nodes["bridge"].stop()
+    fleet.write("bridge", None, "north", child_key="second")
+    fleet.start("bridge", port=port)
+    fleet.wait_for("gate")  # with both old keys
+    report = fleet.deploy("gate.toml", "north.toml")
+    assert "The bridge no longer accepts the old key of north" in report, report
+    for file in ("bridge/keys.json", "north/board/midge.json", "gate/board/midge.json"):
+        keys = (fleet.folder / file).read_text()
+        assert "second key" in keys and "first key" not in keys
+    fleet.wait_for("gate")
+
+
+def test_mistakes_are_refused_before_any_board_changes(fleet):
+    fleet.chain("north", "gate")
+    (fleet.folder / "bad.toml").write_text('name = "gate"\nlisteners = [{ host = "0.0.0.0" }]')
+    both = "--node", "north", "--node", "gate"
+    assert "SyntaxError" in fleet.deploy(*both, app="def setup(broker:\n", code=Exit.FAILED)
+    assert "must define setup" in fleet.deploy(*both, app="x = 1", code=Exit.FAILED)
+    assert "open to the network" in fleet.deploy("north.toml", "bad.toml", code=Exit.FAILED)
+    assert "is for north" in fleet.deploy("north.toml", "--node", "gate", code=Exit.USAGE)
+    missing = fleet.deploy("--node", "north", "--node", "barn", app=greeting("a"), code=Exit.FAILED)
+    assert "there is gate, north" in missing
+    assert "would copy /lib/midge_app" in fleet.deploy(*both, "--dry-run", app=greeting("a"))
+    assert not any("restarting" in node.output for node in fleet.nodes.values())
+
+
+def test_the_files_of_init_need_one_login_and_it_must_be_an_admin(fleet, monkeypatch):
+    folder, port = fleet.folder, str(free_port())
+    monkeypatch.setenv("MIDGE_WIFI_PASSWORD", "correct horse")
+    words = "--board", "pico-w", "--name", "north", "--ssid", "Farm", "--uplink", "127.0.0.1"
+    run_midge("init", *words, cwd=folder, check=True)
+    for source, name, old, new in (
+        ("midge", "north", 'type = "udp",', f'type = "udp", port = {port},'),
+        (
+            "bridge",
+            "bridge",
+            '\ntype = "udp"',
+            f'\ntype = "udp"\nhost = "127.0.0.1"\nport = {port}',
+        ),
+    ):
+        text = (folder / f"{source}.toml").read_text().replace(old, new)
+        for stem in (source, name):
+            (folder / f"{stem}.toml").write_text(text)
+        fleet.start(name)
+    passwords = dict(map(str.split, (folder / "bridge.passwords").read_text().splitlines()))
+
+    monkeypatch.setenv("MIDGE_PASSWORD", passwords["admin"])
+    fleet.wait_for("north", "--user", "admin")
+    with (folder / "midge.toml").open("a") as file:
+        file.write(f'[[users]]\nname = "guest"\npassword = "{hash_password("welcome")}"\n')
+    assert "has kept" in fleet.deploy("--node", "north", "--user", "admin", app=greeting("one"))
+
+    monkeypatch.setenv("MIDGE_PASSWORD", passwords["device"])
+    for command in (("deploy", "--app", "app.py"), ("logs",), ("restart",)):
+        for login in ((), ("--user", "device")):
+            assert fleet.midge(*command, "--node", "north", *login).returncode == Exit.DENIED
+    monkeypatch.setenv("MIDGE_PASSWORD", "welcome")
+    as_guest = "--port", fleet.nodes["north"].port, "--user", "guest"
+    assert run_midge("pub", "x", *as_guest).returncode == 0
+    assert run_midge("restart", *as_guest).returncode == Exit.DENIED
+
+
+def test_logs_follow_a_lone_simulator_through_a_deploy_and_a_restart(start, keep, tmp_path):
+    at, app = ("--port", start("sim").port), tmp_path / "app.py"
+    logs = keep(Midge("logs", "--follow", *at))
+    logs.wait_for("since its start")
+    app.write_text(
+        "def fail(message):\n    print('got', message.payload.decode())\n    raise KeyError(7)\n"
+        "def setup(broker):\n    broker.subscribe('in', fail)\n    print('up \\x1b[2J\\u00e9')\n"
+    )
+    assert "sim has kept" in run_midge("deploy", "--app", app, *at, cwd=tmp_path).stdout
+    run_midge("pub", "in", "this", *at, check=True)
+    logs.wait_for("KeyError: 7")
+    assert {"up \\x1b[2Jé", "got this", '  File "app.py", line 3, in fail'} <= set(logs.lines)
+
+    assert run_midge("restart", *at).stdout == "sim has restarted.\n"
+    wait_until(lambda: logs.lines.count("up \\x1b[2Jé") == 2, lambda: logs.output)
+    assert "has kept" in run_midge("deploy", "--no-app", *at, cwd=tmp_path).stdout
+    assert not (tmp_path / "sim/board/lib").exists()
+    assert json.loads(run_midge("status", "--json", *at).stdout)["nodes"][0]["name"] == "sim"
