@@ -89,7 +89,6 @@ def test_mistakes_are_refused_before_any_board_changes(fleet):
 
 def test_the_files_of_init_need_one_login_and_it_must_be_an_admin(fleet, monkeypatch):
     folder, port = fleet.folder, str(free_port())
-    monkeypatch.setenv("MIDGE_WIFI_PASSWORD", "correct horse")
     words = "--board", "pico-w", "--name", "north", "--ssid", "Farm", "--uplink", "127.0.0.1"
     run_midge("init", *words, cwd=folder, check=True)
     for source, name, old, new in (

@@ -23,7 +23,8 @@ APPLICATION = "/lib/midge_app"
 _BLOCK_BYTES = 4096
 _FOLDER_BLOCKS = 4  # A folder takes a pair of blocks, which statvfs counts twice.
 FOLDERS = ("/lib/midge", APPLICATION)
-MANAGED = (*FOLDERS, SETTINGS, MAIN)  # Nothing else on a board is ever touched.
+_DEPLOY = "/midge-change.plan"  # Left in place, it would have the next start undo this work.
+MANAGED = (*FOLDERS, SETTINGS, MAIN, _DEPLOY)  # Nothing else on a board is ever touched.
 
 
 @dataclass(frozen=True)

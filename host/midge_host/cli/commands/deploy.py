@@ -2,16 +2,14 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from midge_host.cli.client.options import FILE, PATH, Target, fleet_options
 from midge_host.common.errors import CommandError, Exit
 
-if TYPE_CHECKING:
-    from midge_host.settings.root import Settings
-
+_Names = dict[Path, str | None]  # Each settings file may name its board.
 _USUAL = Path("midge.toml")
 
 
@@ -49,19 +47,20 @@ def command(
 
     if options["app"] and options["no_app"]:
         raise CommandError("give --app or --no-app, not both", Exit.USAGE)
-    files = {path: load_settings(path) for path in configs or [_USUAL] * _USUAL.exists()}
+    paths = configs or [_USUAL] * _USUAL.exists()
+    files = {path: load_settings(path, has_radio=False).name for path in paths}
     names = list(dict.fromkeys(nodes)) or _names(target, files)
     boards = [(replace(target, node=name), _file_for(name, files, bool(configs))) for name in names]
-    for path, file in files.items() if configs else ():
-        if not any(chosen is file for _, chosen in boards):
-            text = f"{path} is for {file.name or 'no board'}, which is not among those to deploy to"
+    for path in configs:
+        if not any(chosen == path for _, chosen in boards):
+            text = f"{path} is for {files[path]}, which is not among those to deploy to"
             raise CommandError(f"{text}; only `midge flash` renames a board", Exit.USAGE)
     if not (options["app"] or options["no_app"] or all(file for _, file in boards)):
         raise CommandError("give each board a settings file, or give --app", Exit.USAGE)
     deploy(boards, Options(**options))
 
 
-def _names(target: Target, files: "dict[Path, Settings]") -> list[Any]:
+def _names(target: Target, files: _Names) -> list[Any]:
     """Without --node, a bridge leads to the boards that the files name. None is the node itself."""
     if target.device:
         return [None]
@@ -69,17 +68,17 @@ def _names(target: Target, files: "dict[Path, Settings]") -> list[Any]:
         try:
             connection.admin("board/about")
         except CommandError as error:
-            names = [file.name for file in files.values()]
+            names = list(files.values())
             if "--node" in error.message and names and all(names):
                 return list(dict.fromkeys(names))
     return [None]
 
 
-def _file_for(name: str | None, files: "dict[Path, Settings]", is_given: bool) -> "Settings | None":
-    fitting = [path for path, file in files.items() if not name or file.name in (name, None)]
+def _file_for(name: str | None, files: _Names, is_given: bool) -> Path | None:
+    fitting = [path for path in files if not name or files[path] in (name, None)]
     if len(fitting) > 1:
         listed = " and ".join(map(str, fitting))
         raise CommandError(f"{listed} would go to the same board; give one", Exit.USAGE)
     if fitting and not is_given:
         click.echo(f"Using {fitting[0]}{f' for {name}' * bool(name)}.")
-    return files[fitting[0]] if fitting else None
+    return fitting[0] if fitting else None

@@ -49,6 +49,10 @@ class RemoteBoard:
     def name(self) -> str:
         return str(self.about["name"])
 
+    @property
+    def is_simulated(self) -> bool:
+        return self.about["platform"] in ("linux", "darwin")
+
     def disconnect(self) -> None:
         """The next request connects again."""
         self._connection = None

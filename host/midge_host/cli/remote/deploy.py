@@ -21,6 +21,7 @@ from midge_host.cli.remote import wanted
 from midge_host.cli.remote.board import RemoteBoard, RolledBack, Unconfirmed
 from midge_host.common.errors import CommandError, printable
 from midge_host.flashing import plan
+from midge_host.settings.load import load_settings
 from midge_host.settings.root import Settings
 
 _KEY_ADVICE = "If its key has changed, give its parent the new key first."
@@ -47,9 +48,9 @@ class _Job:
         return sum(len(content or b"") for content in self.files.values())
 
 
-def deploy(boards: list[tuple[Target, Settings | None]], options: Options) -> None:
+def deploy(boards: list[tuple[Target, Path | None]], options: Options) -> None:
     with ExitStack() as stack:
-        jobs = [_check(stack, target, file, options) for target, file in boards]
+        jobs = [_check(stack, target, config, options) for target, config in boards]
         if options.dry_run:
             return _show(jobs)
         jobs.sort(key=lambda job: len(job.ancestors))
@@ -62,11 +63,12 @@ def deploy(boards: list[tuple[Target, Settings | None]], options: Options) -> No
         raise CommandError(f"not deployed to {', '.join(missed)}")
 
 
-def _check(stack: ExitStack, target: Target, file: Settings | None, options: Options) -> _Job:
+def _check(stack: ExitStack, target: Target, config: Path | None, options: Options) -> _Job:
     board, ancestors = stack.enter_context(RemoteBoard(target)), []
     if target.node:
         with to_bridge(target) as bridge:
             ancestors = bridge.admin("tunnel/route", to=target.node)[:-1]
+    file = load_settings(config, has_radio=not board.is_simulated) if config else None
     files = wanted.changes(board, file, options.app, options.no_app)
     if files and not options.dry_run:
         board.check_room(files)

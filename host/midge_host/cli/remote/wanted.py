@@ -16,7 +16,6 @@ from midge_host.settings.for_simulator import for_simulator
 from midge_host.settings.root import Settings
 
 _PACKAGE = "/lib/midge"
-_SIMULATORS = ("linux", "darwin")
 
 Files = dict[str, bytes | None]  # None removes a file.
 
@@ -71,7 +70,7 @@ def _fitted(board: RemoteBoard, file: Settings, before: NodeSettings) -> NodeSet
         raise CommandError(f"{text}; only `midge flash` renames a board", Exit.USAGE)
     file = file.model_copy(update={"name": board.name})
     named = load_board(file.board) if file.board else None
-    if board.about["platform"] in _SIMULATORS:
+    if board.is_simulated:
         model = load_board(before["board"]) if "board" in before else named
         return for_simulator(file, None, model)
     found = identify(board.about["machine"])
