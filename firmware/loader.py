@@ -2,7 +2,10 @@
 
 The linker wraps a module's code in a function, and ends its file with a call of join(). Each
 module remains a file of its own, so a traceback names the real file and line.
-The linker installs this file as midge.loader, and appends the values of its three tables.
+The linker installs this file as midge.loader, and appends the values of its four tables.
+
+The freezer puts twins of a module's functions, and of its classes' tables, in flash. Each takes
+the place of the one in the heap as that is defined, but only if the two are the same.
 """
 
 import sys
@@ -20,21 +23,26 @@ if TYPE_CHECKING:
 
 _modules: "tuple[str, ...]" = ()  # their names, by number
 _is_defined = bytearray()  # for each module
-_tables: "tuple[Table, ...]" = ()
+_tables: "list[Table]" = []
+_sizes: "tuple[int, ...]" = ()  # of the tables, once all their modules are defined
+_slots: "list[object]" = []  # of tables that have left the heap, where the collector cannot look
 _needed = ""  # the module that is being loaded only because another needs it
+_WORD = calcsize("P")
 
 
 def join(
-    own: "Table", define: "Callable[..., None]", table: int, needs: bytes, exports: str
+    own: "Table", define: "Callable[..., None]", place: "Any", needs: bytes, exports: str
 ) -> None:
     """Run a module's code once, after that of the modules it needs. The last need is itself.
 
     Then give the module's `own` globals the names that it exports: each is a name, `name=number`
     for a constant, or `name:other` if the shared table knows it by another name.
+    `place` is the number of that table, and then `...` or what the freezer has put there: the
+    address of a context for the module's functions, and its twins by name.
     """
     global _needed
     del own["__define__"], own["__join__"]
-    shared, is_imported = _tables[table], own["__name__"] != _needed
+    is_imported = own["__name__"] != _needed
     for number in needs[:-1]:  # This is a loop, as a board has no stack for nested imports.
         if not _is_defined[number]:
             _needed = _modules[number]
@@ -43,9 +51,11 @@ def join(
             finally:
                 _needed = ""
     if not _is_defined[needs[-1]]:
-        _share_globals(define, own, shared)
-        define(_tables, _trim)
+        context, twins = place[1:] if len(place) > 2 else (0, {})
+        _share_globals(define, own, place[0], context)
+        define(_tables, lambda made: _shrink(made, twins))
         _is_defined[needs[-1]] = True
+    shared = _tables[place[0]]
     for export in exports.split() if is_imported else ():
         name, _, number_text = export.partition("=")
         names = name.split(":")
@@ -66,28 +76,66 @@ def import_briefly(name: str, *details: "Any") -> object:
     return module
 
 
-def _share_globals(function: object, own: "Table", shared: "Table") -> None:
+def _share_globals(function: object, own: "Table", table: int, address: int) -> None:
     """Make a function, and all that it defines, use other globals. Python has no way to say so.
 
     A function's second word points at its module's context (py/objfun.h), whose four words are
-    a type, the globals, the names and the constants (py/bc.h). The function gets a copy of that.
+    a type, the globals, the names and the constants (py/bc.h). The function gets another context.
     """
-    word = calcsize("P")
-    pointer = memoryview(_four_words(pack("O", function)))[word : 2 * word]
-    context: Any = array("O", _four_words(pointer))
+    words = unpack("4P", _four_words(id(function)))
+    context: Any = array("O", _four_words(words[1]))
     if context[1] is not own:
         raise ImportError("this MicroPython cannot run Midge's linked build; install it with mip")
-    context[1] = shared
-    pointer[:] = pack("P", addressof(context))
+    if address:
+        _move_table(table, unpack("4P", _four_words(address))[1])
+    else:
+        context[1] = _tables[table]
+        address = addressof(context)
+    _four_words(id(function))[_WORD : 2 * _WORD] = pack("P", address)
 
 
-def _trim(members: "Table") -> None:
-    """Give a class a table with no empty slots. A dict cannot shrink, so it becomes another."""
-    del members["__module__"], members["__qualname__"]
-    exact = dict.fromkeys(members)
-    exact.update(members)
-    _four_words(pack("O", members))[:] = _four_words(pack("O", exact))
+def _move_table(table: int, address: int) -> None:
+    """Rebuild a table where functions in flash expect it, so large that it never has to grow.
+
+    A dict's four words are a type, flags and a count, a size, and the slots (py/obj.h).
+    """
+    if id(_tables[table]) != address:
+        slots = array("O", bytes(2 * _WORD * _sizes[table]))
+        _slots.append(slots)
+        has_only_names = 1
+        _four_words(address)[:] = pack(
+            "O3P", dict, has_only_names, len(slots) // 2, addressof(slots)
+        )
+        (moved,) = unpack("O", pack("P", address))
+        moved.update(_tables[table])
+        _tables[table] = moved
 
 
-def _four_words(pointer: "bytes | memoryview") -> "Any":
-    return bytearray_at(unpack("P", pointer)[0], 4 * calcsize("P"))
+def _shrink(made: "Any", twins: "Table") -> object:
+    """Return the twin of a new function, or make the members of a new class take less heap."""
+    if not isinstance(made, dict):
+        twin = twins.get(getattr(made, "__name__", ""), made)
+        return twin if _are_same(made, twin) else made
+    del made["__module__"]
+    twins, count = twins.get(made.pop("__qualname__"), {}), 0
+    for name in made:
+        if name in twins and _are_same(made[name], twins[name]):
+            made[name] = twins[name]
+            count += 1
+    if not count == len(made) == len(twins):
+        twins = dict.fromkeys(made)  # Unlike a dict that has grown, this has no empty slots.
+        twins.update(made)
+    _four_words(id(made))[:] = _four_words(id(twins))
+    return None
+
+
+def _are_same(made: object, twin: object) -> bool:
+    """A function's twin ends where its bytecode starts, at which its fourth word points."""
+    if made is twin or not (type(made) is type(twin) and callable(made)):
+        return made is twin
+    size = unpack("4P", _four_words(id(twin)))[3] - id(twin)
+    return bool(bytearray_at(id(made), size) == bytearray_at(id(twin), size))
+
+
+def _four_words(address: int) -> "Any":
+    return bytearray_at(address, 4 * _WORD)

@@ -19,6 +19,7 @@ FILES = {"esp32": ESP32FirmwareImage, "esp32c3": ESP32C3FirmwareImage}
 DATA = rp2.FLASH_ADDRESS + 0x20
 TEXT = {"esp32": 0x400D0020, "esp32c3": 0x42000020}
 RAM = {"esp32": 0x3FFB0000, "esp32c3": 0x3FC90000}
+VARIABLE_BYTES = 0x9000  # after which the system heap starts
 # What the text refers to, 16 bytes apart. The last is another symbol with the value of the second.
 REFERENCES = {"start": 0, "end": 1, "pool": 4, "names": 5, "modules": 6, "same as the end": 7}
 MEM_FREE, GC_INFO, MAX_NEW_SPLIT, LOOKALIKE, LARGEST_BLOCK = 0x100, 0x200, 0x600, 0x620, 0x640
@@ -37,7 +38,9 @@ def map_the_picos_flash(monkeypatch, chip):
 def _tables():
     program = install.firmware().read_bytes()
     program = rp2.from_uf2(program) if program.startswith(b"UF2\n") else program
-    data = Segment(DATA, bytearray(program[0x20:] + bytes(-len(program) % 4 + 4)))
+    reserved = [at for start in RAM.values() for at in (start, start + VARIABLE_BYTES)]
+    padding = bytes(-len(program) % 4 + 4)
+    data = Segment(DATA, bytearray(program[0x20:] + padding + pack_words(*reserved)))
     interpreter = Interpreter(Image([data]))
     frozen = interpreter.frozen
     tables = interpreter.last_pool, frozen.names_address, frozen.modules_address

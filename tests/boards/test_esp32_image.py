@@ -17,6 +17,7 @@ from tests.boards.esp32_image import (
     MAX_NEW_SPLIT,
     RAM,
     TEXT,
+    VARIABLE_BYTES,
     assemble,
     loaded_address,
 )
@@ -108,7 +109,9 @@ class TestAroundRealTables:
             placed.append(text.data.index(machine_code, 0x1000))
             return text.address + placed[-1]
 
-        expected = freezer.freeze(esp32.as_image(plain), modules(), old["end"], find_in_text)
+        ram = RAM[chip] + VARIABLE_BYTES
+        expected = freezer.freeze(esp32.as_image(plain), modules(), old["end"], ram, find_in_text)
+        assert len(list(image.find_word(RAM[chip], ram + freezer.RAM_BYTES))) == 1
         assert placed and not any(offset % 4 for offset in placed)
         assert image.read(old["end"], len(expected.data)) == expected.data
         data_end = next(each.end for each in image.segments if each.address == DATA)

@@ -7,7 +7,7 @@ from functools import cache
 
 import pytest
 
-from midge_host.build import firmware, rp2
+from midge_host.build import firmware, freezer, rp2
 from midge_host.build.image import Refused, pack_words
 from midge_host.build.interpreter import Interpreter
 from midge_host.common.paths import FIRMWARE
@@ -80,7 +80,7 @@ def test_midge_frozen_in_is_the_same_as_midge_compiled_in(board):
     assert our_results == their_results
     assert len(our_results[0]) == 20 and our_results[1] == "<function>"  # Bytecode shows its name.
     assert ours[1:] == theirs[1:] and len(ours) > len(names)
-    assert our_heap < their_heap + 512
+    assert our_heap < their_heap - 16_000  # Its functions are in flash.
 
 
 SAMPLE = r"""
@@ -127,7 +127,7 @@ def test_every_kind_of_constant_and_function_is_as_it_would_be_from_a_file():
     assert run(rp2.freeze(plain(), {"sample.py": code}), EXAMINATION) == from_file
 
 
-def test_only_the_words_that_lead_to_three_tables_change():
+def test_only_the_words_that_lead_to_three_tables_and_the_heap_change():
     image = rp2.as_image(plain())
     interpreter = Interpreter(image)
     frozen = interpreter.frozen
@@ -136,8 +136,10 @@ def test_only_the_words_that_lead_to_three_tables_change():
         *(each.words(rp2.FLASH_ADDRESS, len(plain()) // 4) for each in (image, edited)), strict=True
     )
     replaced = [old for old, new in pairs if old != new]
-    assert set(replaced) == {interpreter.last_pool, frozen.names_address, frozen.modules_address}
-    assert len(replaced) <= 6
+    tables = interpreter.last_pool, frozen.names_address, frozen.modules_address
+    heap = rp2.python_heap(image).memory
+    assert set(replaced) == {*tables, heap.start} and len(replaced) <= 8
+    assert rp2.python_heap(edited).memory == heap[freezer.RAM_BYTES :]
 
 
 def test_midge_fits_the_tightest_official_image():

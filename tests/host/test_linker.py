@@ -2,11 +2,14 @@
 
 import ast
 import re
+import subprocess
 
 import pytest
 
-from midge_host.build import firmware, linker
+from midge_host.build import bytecode, firmware, linker
+from midge_host.build.interpreter import Interpreter, int_object
 from midge_host.common.paths import FIRMWARE
+from tools.bench.frozen import with_modules
 from tools.kit.processes import board_build, run_micropython
 
 LOADER = (FIRMWARE / "loader.py").read_bytes()
@@ -56,10 +59,12 @@ try:
     from nowhere import pack
 except ImportError as _calls:
     pack = None
+
 def helper(size=W):
     counter.add()
     dial.level = 5
     return "high", size, other(), sum([_SECRET, low.WIDTH]), count, counter.count, dial.read()
+
 def shadow(low):
     return low.real, [W for W in range(W)], (lambda KIND: KIND)(1), low.imag if not low else pack
 class Thing(Base):
@@ -70,6 +75,64 @@ class Thing(Base):
         raise NotImplementedError
     def run(self):
         return W, self.W, self.twice, self.KIND, low.KIND, self._topic, self.step.__name__
+    def below(self):
+        return super().step()
+''',
+    "midge.plain": '''"""Has all that the freezer can put in flash, and some that it cannot."""
+
+from midge.low import Thing
+
+
+def defaults(a=-17, b=100000, c="text", d=b"bytes", e=(1, None), f=True, g=2.5):
+    return a, b, c, d, e, f, g
+
+
+def counting(limit=3):
+    yield from (lambda: range(limit))()
+
+
+def listing(items=[], *, end=0):
+    items.append(end)
+    return items
+
+
+BY_FUNCTION = {defaults: "found"}
+
+
+class Constant(Thing):
+    low = high = -1
+    text = "a text that is too long to have a number"
+
+    def step(self, times=2):
+        return super().step() * times
+
+    def steps(self):
+        if self.low:
+            yield super().step()
+
+
+class Mixed:
+    def method(self):
+        return "method"
+
+    same = [method]
+
+    @property
+    def size(self):
+        return 3
+
+
+class Changed:
+    count = 0
+
+    def add(self):
+        Changed.count += 1
+        return self.count
+
+
+class Made:
+    def __new__(cls):
+        return "made"
 ''',
     "midge.optional": '''"""Imports late."""
 
@@ -81,6 +144,7 @@ def run():
 }
 USE = """
 import sys
+class Number: real = 2
 from midge import low, named, optional, parts
 try:
     optional.run()
@@ -91,6 +155,14 @@ print(high.helper(size=1), high.Thing(topic="t").run(), high.Part is parts.Part,
 print(low.WIDTH, low.KIND, high.KIND, low.sum([]), hasattr(low, "shadow"), high.shadow(Number))
 for each in low.Thing, high.Thing, low.helper, high.helper:
     print(each.__name__)
+import gc
+from midge.plain import *
+gc.collect()
+print(defaults(), list(counting()), listing(), listing(end=1), BY_FUNCTION[defaults])
+class Own(Constant):
+    low = 1
+print(Own().step(), list(Own().steps()), Own.high, Own.text, high.Thing().below())
+print(Mixed().method(), Mixed.same[0] is Mixed.method, Mixed().size, Changed().add(), Made())
 """
 
 
@@ -99,8 +171,7 @@ def run(modules, folder):
         path = folder.joinpath(*name.split(".")).with_suffix(".py")
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text)
-    script = f"class Number: real = 2\n{USE}"
-    return run_micropython(script, path=[folder]).replace(f"{folder}/", "")
+    return run_micropython(USE, path=[folder]).replace(f"{folder}/", "")
 
 
 @pytest.mark.parametrize("names_in_a_table", [1, 200])
@@ -109,8 +180,44 @@ def test_a_linked_program_does_and_says_the_same(tmp_path, monkeypatch, names_in
     linked = linker.link({name: text.encode() for name, text in PROGRAM.items()}, LOADER)
     assert "__join__" in linked["midge.parts.high"] and "WIDTH" not in linked["midge.parts.high"]
     expected = run(PROGRAM, tmp_path / "source")
-    assert 'File "midge/parts/high.py", line 28, in step' in expected
+    assert 'File "midge/parts/high.py", line 30, in step' in expected
     assert run(linked, tmp_path / "linked") == expected
+
+
+def run_frozen(script):
+    linked = linker.link({name: text.encode() for name, text in PROGRAM.items()}, LOADER)
+    paths = {name.replace(".", "/") + ".py": text.encode() for name, text in linked.items()}
+    modules = {path: firmware.compile_module(path, text, "") for path, text in paths.items()}
+    return subprocess.check_output(
+        [with_modules(modules), "-c", script], text=True, cwd="/"
+    ).strip()
+
+
+IN_FLASH = """
+from midge.plain import *
+things = defaults, counting, Constant.step, Constant.__dict__["text"], listing, Mixed.method
+print([id(each) < 1 << 28 for each in things])
+"""
+
+
+@pytest.mark.bits32
+def test_a_frozen_program_does_the_same_with_its_constant_parts_in_flash(tmp_path):
+    assert run_frozen(USE) == run(PROGRAM, tmp_path)
+    assert run_frozen(IN_FLASH) == "[True, True, True, True, False, False]"
+
+
+@pytest.mark.bits32
+@pytest.mark.parametrize("mistake", ["type", "default"])
+def test_a_twin_that_differs_is_not_used(tmp_path, monkeypatch, mistake):
+    if mistake == "type":
+        types = Interpreter._function_types
+        monkeypatch.setattr(Interpreter, "_function_types", lambda self: types(self)[::-1])
+    else:
+        wrong = {opcode: int_object(7) for opcode in range(0x70, 0xB0)} | {0x52: int_object(7)}
+        monkeypatch.setattr(bytecode, "_PLAIN_LOADS", bytecode._PLAIN_LOADS | wrong)
+    monkeypatch.setitem(PROGRAM, "midge.mistake", f"KIND = {mistake!r}")  # Builds are cached.
+    assert run_frozen(USE) == run(PROGRAM, tmp_path)
+    assert run_frozen(IN_FLASH) == "[False, False, False, True, False, False]"
 
 
 def test_every_module_that_needs_no_board_imports_by_its_own_name():

@@ -28,6 +28,7 @@ _PARTITION = struct.Struct("<2sBxII16s4x")
 _PARTITION_MAGIC = b"\xaaP"
 _APPLICATION = 0
 _EVERYWHERE = range(1 << 32)
+_MOST_CLEARED_BYTES = 128 << 10  # of variables that start as zero
 _BESIDE_BYTES = 24  # between two references that one expression makes
 
 _Search = Callable[[Image, int, range], Iterator[Reference]]
@@ -80,7 +81,7 @@ def freeze(firmware: bytes, modules: Mapping[str, bytes]) -> bytes:
         return address
 
     application.chip.bound_heap(image, place_native)
-    frozen = freezer.freeze(image, modules, data.end, place_native)
+    frozen = freezer.freeze(image, modules, data.end, _take_ram(application), place_native)
     room = max(0, -text.end % _PAGE_BYTES - _PREFETCH_BYTES)
     if len(machine_code) > room:
         raise NoRoomForMachineCode(
@@ -99,6 +100,26 @@ def freeze(firmware: bytes, modules: Mapping[str, bytes]) -> bytes:
     data.data += added
     text.data += machine_code
     return application.save()
+
+
+def _take_ram(application: "_Application") -> int:
+    """Lengthen the program's variables, and return the address of what they gain.
+
+    ESP-IDF lists the regions that its heap must leave alone. One starts with the variables that
+    have initial values, and ends some way after them.
+    """
+    data, variables = Image([application.mapped("DROM")]), application.segments("DRAM")
+    if not variables:
+        raise Refused("it has no variables in RAM")
+    start, loaded = min(each.address for each in variables), max(each.end for each in variables)
+    ends = (at + 4 for at in data.find_word(start))
+    place = only(
+        (at for at in ends if loaded < data.word(at) < loaded + _MOST_CLEARED_BYTES),
+        "the start of the system heap",
+    )
+    address = data.word(place)
+    data.set_word(place, address + freezer.RAM_BYTES)
+    return address
 
 
 def _reserved_ends(image: Image, search: _Search, data: Segment) -> list[Reference]:
@@ -143,14 +164,14 @@ class _Application:
             if each.addr  # Padding has no address.
         )
 
-    def mapped(self, kind: str) -> Segment:
-        """Return the one segment in a region that esptool knows as DROM or as IROM."""
+    def segments(self, kind: str) -> list[Segment]:
+        """Return those in a region that esptool knows as DRAM, DROM or IROM."""
         regions = self._file.ROM_LOADER.MEMORY_MAP
         ranges = [range(start, end) for start, end, name in regions if name == kind]
-        return only(
-            (each for each in self.image.segments if any(each.address in at for at in ranges)),
-            f"the {kind} segment",
-        )
+        return [each for each in self.image.segments if any(each.address in at for at in ranges)]
+
+    def mapped(self, kind: str) -> Segment:
+        return only(self.segments(kind), f"the {kind} segment")
 
     def save(self) -> bytes:
         self._file.segments = [

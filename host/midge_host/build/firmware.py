@@ -51,15 +51,20 @@ def build(architecture: str, lean: bool = True) -> Path:
     return cached(f"firmware/{_digest(inputs)}", compile_all)
 
 
+def compiled_modules(architecture: str, package: str) -> dict[str, bytes]:
+    """Return the lean build of midge or of simulator, by the sources' paths."""
+    folder = build(architecture)
+    return {
+        path.relative_to(folder).with_suffix(".py").as_posix(): path.read_bytes()
+        for path in sorted(folder.glob(f"{package}/**/*.mpy"))
+    }
+
+
 def frozen_modules(
     architecture: str, constants: Mapping[str, int | str] | None = None
 ) -> dict[str, bytes]:
     """Return all of Midge for the freezer, and a module `midge_image` that holds constants."""
-    folder = build(architecture)
-    modules = {
-        path.relative_to(folder).with_suffix(".py").as_posix(): path.read_bytes()
-        for path in sorted(folder.glob("midge/**/*.mpy"))
-    }
+    modules = compiled_modules(architecture, "midge")
     about = "".join(f"{name} = {value!r}\n" for name, value in (constants or {}).items())
     return modules | {"midge_image.py": compile_module("midge_image.py", about.encode(), "")}
 

@@ -1,14 +1,16 @@
 """Lays out compiled modules as the read-only structures that MicroPython runs frozen code from.
 
-They are what MicroPython's own build would have compiled in. The image is only read here: its
-port appends the result, and makes three pointers lead to it. See docs/freezing.md.
+They are what MicroPython's own build would have compiled in, and also twins of the functions and
+classes' tables that it would make in the heap, for firmware/loader.py. The image is only read here:
+its port appends the result, and makes three pointers lead to it. See docs/freezing.md.
 """
 
 import struct
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from types import EllipsisType
 
-from midge_host.build import mpy
+from midge_host.build import bytecode, mpy
 from midge_host.build.image import Image, Refused, pack_words
 from midge_host.build.interpreter import (
     FALSE,
@@ -16,15 +18,24 @@ from midge_host.build.interpreter import (
     SORTED,
     TRUE,
     Interpreter,
+    fixed_dict_header,
+    int_object,
     long_int_header,
     name_object,
     text_hash,
 )
 
+RAM_BYTES = (
+    256  # which a port sets aside, as a function in flash has its globals at a fixed address
+)
+
+_DICT_BYTES = 16
 _INTERNED_BYTES = 25  # A longer string is not worth a number.
 _POOL_GROWTH = 10  # The first pool in the heap gets twice as many entries.
 _SMALL_INTS = range(-(1 << 30), 1 << 30)
 _RAW_BYTECODE, _RAW_VIPER = 2, 4
+# The loader deletes the first two from a class. MicroPython writes to a table that has the last.
+_LEFT_OUT = b"__module__", b"__qualname__", b"__new__"
 
 
 @dataclass(frozen=True)
@@ -33,15 +44,29 @@ class Frozen:
     moves: dict[int, int]  # the new address of each table that has been extended, by its old one
 
 
+@dataclass(frozen=True)
+class _Scope:
+    """What the functions of one module have in common."""
+
+    context: int  # MicroPython's mp_module_context_t
+    names: list[int]
+    constants: list[int]
+
+    def definitions(self, code: mpy.Code) -> bytecode.Definitions:
+        return bytecode.definitions(code.body, self.names, self.constants)
+
+
 def freeze(
     image: Image,
     modules: Mapping[str, bytes],
     origin: int,
+    ram: int,
     place_native: Callable[[bytes], int] | None = None,
 ) -> Frozen:
     """Return what to put at origin to add modules, which are .mpy files by their sources' paths.
 
     Machine code goes there too, unless `place_native` stores it and returns its address.
+    `ram` is the address of RAM_BYTES that nothing else uses.
     """
     interpreter = Interpreter(image)
     old = interpreter.frozen
@@ -49,12 +74,13 @@ def freeze(
     for path, module in added.items():
         _check(path, module, interpreter)
 
-    writer = _Writer(interpreter, origin, place_native)
+    writer = _Writer(interpreter, origin, ram, place_native)
+    file_names = writer.texts(*old.modules, *added, b"")
     pool = writer.pools(name for path, module in added.items() for name in _names(path, module))
     addresses = old.modules | {path: writer.module(module) for path, module in added.items()}
     moves = {
         interpreter.last_pool: pool,
-        old.names_address: writer.put(b"\0".join([*addresses, b"\0"])),
+        old.names_address: file_names,
         old.modules_address: writer.words(*addresses.values()),
     }
     return Frozen(bytes(writer.data), moves)
@@ -86,28 +112,50 @@ def _strings(constant: mpy.Constant) -> Iterator[bytes]:
             yield from _strings(item)
 
 
-def _is_generator(bytecode: bytes) -> bool:
-    """The flag is bit 6 of the signature's second byte, which exists if the first has bit 7."""
-    return bool(bytecode[0] & 0x80 and bytecode[1] & 0x40)
+def _place_for_twins(module: mpy.Module) -> tuple[int, int] | None:
+    """The linker leaves a constant `(table, ...)`. Return its index, and the table's number."""
+    for index, constant in enumerate(module.constants):
+        match constant:
+            case (int(table), EllipsisType()):
+                return index, table
+    return None
 
 
 class _Writer:
     """Each method appends one structure, and returns the word by which others refer to it."""
 
     def __init__(
-        self, interpreter: Interpreter, origin: int, place_native: Callable[[bytes], int] | None
+        self,
+        interpreter: Interpreter,
+        origin: int,
+        ram: int,
+        place_native: Callable[[bytes], int] | None,
     ) -> None:
         self.data = bytearray()
         self._interpreter = interpreter
-        self._origin = origin
+        self._origin, self._ram = origin, ram
         self._place_native = place_native or (lambda code: self.put(code, align=4))
         self._numbers = dict(interpreter.numbers)
+        self._names = list(interpreter.names)
+        self._endings: dict[bytes, int] = {}
+        self._constants: dict[str, int] = {}
 
     def put(self, data: bytes, align: int = 1) -> int:
         self.data += bytes(-(self._origin + len(self.data)) % align)
         address = self._origin + len(self.data)
         self.data += data
         return address
+
+    def texts(self, *texts: bytes) -> int:
+        """Append them one after another, each with a zero byte at its end."""
+        addresses = [self.put(text + b"\0") for text in texts]
+        for text, address in zip(texts, addresses, strict=True):
+            self._endings |= {text[at:]: address + at for at in range(len(text) + 1)}
+        return addresses[0]
+
+    def _text(self, text: bytes) -> int:
+        """A text that is the end of an earlier one takes no room."""
+        return self._endings.get(text) or self.texts(text)
 
     def words(self, *words: int) -> int:
         return self.put(pack_words(*words), align=4)
@@ -124,6 +172,7 @@ class _Writer:
             if texts:
                 pool = self._pool(texts, pool, total | order)
                 self._numbers |= {text: total + index for index, text in enumerate(texts)}
+                self._names += texts
                 total += len(texts)
         return pool
 
@@ -132,31 +181,114 @@ class _Writer:
         hashes = b"".join(text_hash(text, width).to_bytes(width, "little") for text in texts)
         # With a capacity no greater than its length the pool is full, so it is never written to.
         capacity = min(len(texts), _POOL_GROWTH)
+        addresses = {text: self._text(text) for text in sorted(texts, key=len, reverse=True)}
         return self.words(
             *(previous, total_and_order, capacity, len(texts)),
             self.put(hashes, align=width),
             self.put(bytes(map(len, texts))),
-            *(self.put(text + b"\0") for text in texts),
+            *(addresses[text] for text in texts),
         )
 
     def module(self, module: mpy.Module) -> int:
         numbers = [name if isinstance(name, int) else self._numbers[name] for name in module.names]
-        return self.words(
-            self.put(struct.pack(f"<{len(numbers)}H", *numbers), align=2),
-            self.words(*map(self._constant, module.constants)),
-            self._code(module.code),
-        )
+        names = self.put(struct.pack(f"<{len(numbers)}H", *numbers), align=2)
+        index, table = _place_for_twins(module) or (None, 0)
+        words = [self._constant(v) if at != index else 0 for at, v in enumerate(module.constants)]
+        constants = self.words(*words)
+        if index is None:
+            return self.words(names, constants, self._code(module.code))
 
-    def _code(self, code: mpy.Code) -> int:
+        if (table + 1) * _DICT_BYTES > RAM_BYTES:
+            raise Refused(
+                f"the modules have more than {RAM_BYTES // _DICT_BYTES} tables of globals"
+            )
+        context = self.words(0, self._ram + table * _DICT_BYTES, names, constants)
+        scope = _Scope(context, list(map(name_object, numbers)), words)
+        (define,) = module.code.children
+        children, twins = self._top_level(define, scope)
+        place = int_object(table), self._constant(context), twins
+        address = self.words(self._interpreter.types[tuple], len(place), *place)
+        struct.pack_into("<I", self.data, constants + 4 * index - self._origin, address)
+        return self.words(names, constants, self._code(module.code, [self._code(define, children)]))
+
+    def _top_level(self, define: mpy.Code, scope: _Scope) -> tuple[list[int], int]:
+        """Return the children of a module's code, and a dict of their twins by name."""
+        functions = {each.child: each for each in scope.definitions(define).functions}
+        children, twins = [], {}
+        twin: int | None
+        for index, code in enumerate(define.children):
+            if members := {} if code.is_viper else scope.definitions(code).members:
+                child, twin = self._class(code, members, scope)
+            else:
+                child, twin = self._function(code, functions.get(index), scope)
+            children.append(child)
+            if twin:
+                twins[scope.names[bytecode.name_index(code.body)]] = twin
+        return children, self._dict(twins, len(twins))
+
+    def _class(
+        self, body: mpy.Code, members: Mapping[int, int | bytecode.Function | None], scope: _Scope
+    ) -> tuple[int, int]:
+        """Return a class's body, and a dict of those members that are constant."""
+        methods = {m.child: m for m in members.values() if isinstance(m, bytecode.Function)}
+        made = [self._function(code, methods.get(n), scope) for n, code in enumerate(body.children)]
+        words = {
+            name: made[member.child][1] if isinstance(member, bytecode.Function) else member
+            for name, member in members.items()
+            if self._names[name >> 3] not in _LEFT_OUT
+        }
+        twins = {name: word for name, word in words.items() if word}
+        # Empty slots end the search for a member that is inherited.
+        twin = self._dict(twins, len(twins) * 5 // 4)
+        return self._code(body, [child for child, _ in made]), twin
+
+    def _function(
+        self, code: mpy.Code, function: bytecode.Function | None, scope: _Scope
+    ) -> tuple[int, int | None]:
+        """Return its code, and its twin if it has one. A twin ends where its bytecode starts."""
+        if code.is_viper or not function:
+            return self._code(code), None
+        types = self._interpreter.function_type, self._interpreter.generator_function_type
+        children = self._children(list(map(self._code, code.children)))
+        body = self.words() + 4 * (4 + len(function.defaults))
+        its_type = types[bytecode.is_generator(code.body)]
+        twin = self.words(its_type, scope.context, children, body, *function.defaults)
+        return self._raw_code(code, self.put(code.body), children), twin
+
+    def _dict(self, items: Mapping[int, int], size: int) -> int:
+        """Lay out a hash table as py/map.c would. Its keys are names."""
+        slots = [(0, 0)] * size
+        for name, value in items.items():
+            at = text_hash(self._names[name >> 3], self._interpreter.hash_bytes)
+            while slots[at % size][0]:
+                at += 1
+            slots[at % size] = name, value
+        table = self.words(*(word for slot in slots for word in slot))
+        return self.words(self._interpreter.types[dict], fixed_dict_header(len(items)), size, table)
+
+    def _code(self, code: mpy.Code, children: Sequence[int] = ()) -> int:
+        """Its children are written too, unless they are given."""
         body = self._place_native(code.body) if code.is_viper else self.put(code.body)
-        if not (code.is_viper or code.children):
+        table = self._children(children or list(map(self._code, code.children)))
+        return self._raw_code(code, body, table)
+
+    def _children(self, children: Sequence[int]) -> int:
+        return self.words(*children) if children else 0
+
+    def _raw_code(self, code: mpy.Code, body: int, children: int) -> int:
+        if not (code.is_viper or children):
             return body  # Bytecode never starts with the two zero bytes that mark the long form.
-        children = self.words(*map(self._code, code.children)) if code.children else 0
         kind = _RAW_VIPER if code.is_viper else _RAW_BYTECODE
-        is_generator = not code.is_viper and _is_generator(code.body)
+        is_generator = not code.is_viper and bytecode.is_generator(code.body)
         return self.words(kind << 16 | is_generator << 24, body, children)
 
     def _constant(self, value: mpy.Constant) -> int:
+        """Modules share equal constants. Their text tells 1 from True and from 1.0."""
+        if repr(value) not in self._constants:
+            self._constants[repr(value)] = self._new_constant(value)
+        return self._constants[repr(value)]
+
+    def _new_constant(self, value: mpy.Constant) -> int:
         types = self._interpreter.types
         match value:
             case None:
@@ -168,21 +300,21 @@ class _Writer:
             case str() if value.encode() in self._numbers:
                 return name_object(self._numbers[value.encode()])
             case str():
-                return self._text(types[str], value.encode())
+                return self._string(types[str], value.encode())
             case bytes():
-                return self._text(types[bytes], value)
+                return self._string(types[bytes], value)
             case tuple():
                 return self.words(types[tuple], len(value), *map(self._constant, value))
             case float():
                 return self.put(struct.pack("<If", types[float], value), align=4)
             case int() if value in _SMALL_INTS:
-                return (value << 1 | 1) & 0xFFFFFFFF
+                return int_object(value)
             case int():
                 count = -(-value.bit_length() // 16)
                 digits = self.put(abs(value).to_bytes(2 * count, "little"), align=2)
                 return self.words(types[int], *long_int_header(value, count), digits)
         raise Refused(f"a module has the constant {value!r}")
 
-    def _text(self, its_type: int, text: bytes) -> int:
+    def _string(self, its_type: int, text: bytes) -> int:
         its_hash = text_hash(text, self._interpreter.hash_bytes)
-        return self.words(its_type, its_hash, len(text), self.put(text + b"\0"))
+        return self.words(its_type, its_hash, len(text), self._text(text))

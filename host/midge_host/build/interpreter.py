@@ -18,7 +18,11 @@ SORTED = 1 << 31  # in a pool's second word, beside the number of names before i
 
 _FIRST_POOL = (0, 0, 10)  # no pool and no names before it, and the size that later ones grow from
 _POOL_WORDS = 6  # Pointers to the texts follow.
+_IS_ORDERED = 4  # in a dict's second word
+_BINDS_SELF = 0x20  # the only flag of the types of functions that are written in Python
+_CALL_SLOT, _ATTRIBUTE_SLOT = 10, 13  # the offsets in a type of the bytes that number its slots
 _STR_IN_FUNCTION_TABLE = 74  # The version of the .mpy format fixes each index.
+_BUILTIN_IN_FUNCTION_TABLE = 77  # the type of some built-in functions
 
 _Place = TypeVar("_Place")
 _Found = TypeVar("_Found")
@@ -26,6 +30,16 @@ _Found = TypeVar("_Found")
 
 def name_object(number: int) -> int:
     return number << 3 | 2
+
+
+def int_object(value: int) -> int:
+    return (value << 1 | 1) & 0xFFFFFFFF
+
+
+def fixed_dict_header(count: int) -> int:
+    """Return the word after the type of a read-only hash table whose keys are all names."""
+    has_only_names, is_fixed = 1, 2
+    return has_only_names | is_fixed | count << 3
 
 
 def long_int_header(value: int, digits: int) -> tuple[int, int]:
@@ -72,12 +86,15 @@ class Interpreter:
         self.hash_bytes = only(
             (width for width in (1, 2) if self._has_hashes(first, width)), "the width of a hash"
         )
-        self.types = {kind: self._type(kind.__name__) for kind in (str, bytes, tuple, float, int)}
+        kinds = str, bytes, tuple, dict, float, int
+        self.types = {kind: self._type(kind.__name__) for kind in kinds}
         self._check_numbers()
+        self._check_dicts()
         self.function_table = only(
             _passing(self._is_function_table, image.find_word(NONE, FALSE, TRUE)),
             "the table of functions for machine code",
         )
+        self.function_type, self.generator_function_type = self._function_types()
         self.implementation = only(
             _passing(self._implementation, self._mentions("micropython")), "sys.implementation"
         )
@@ -135,6 +152,42 @@ class Interpreter:
         self._global("pi", lambda at: image.read(at, len(pi)) == pi, "a single-precision float")
         maxsize = (self.types[int], *long_int_header(2**31 - 1, digits=2))
         self._global("maxsize", lambda at: image.words(at, 3) == maxsize, "a long integer")
+
+    def _check_dicts(self) -> None:
+        """A built-in module's table is a dict too, though an ordered one. `gc` has one."""
+
+        def is_module(address: int) -> bool:
+            its_type, header, count, table = self._image.words(self._image.word(address + 4), 4)
+            expected = self.types[dict], fixed_dict_header(count) | _IS_ORDERED
+            first = tuple(name_object(self.numbers[name]) for name in (b"__name__", b"gc"))
+            return (its_type, header) == expected and self._image.words(table, 2) == first
+
+        self._global("gc", is_module, "a module's dict")
+
+    def _function_types(self) -> tuple[int, int]:
+        """Return the types of a function in bytecode, and of one that makes generators.
+
+        Each has a look-alike for machine code. The loader checks the choice on the board.
+        """
+        image = self._image
+        types = list(image.find_word(image.word(self.types[str])))
+
+        def named(name: bytes) -> dict[int, bytes]:
+            flags_and_name = _BINDS_SELF | self.numbers[name] << 16
+            heads = {at: image.read(at, 20) for at in types if image.word(at + 4) == flags_and_name}
+            return {at: head for at, head in heads.items() if head[_ATTRIBUTE_SLOT]}
+
+        functions, generators = named(b"function"), named(b"generator")
+        if not functions:
+            raise Refused("it has no candidates for the type of functions")
+        builtin = image.word(self.function_table + 4 * _BUILTIN_IN_FUNCTION_TABLE)
+        return (
+            min(functions, key=lambda at: abs(at - builtin)),  # Its source is next to that.
+            only(
+                (at for at, head in generators.items() if head[_ATTRIBUTE_SLOT] < head[_CALL_SLOT]),
+                "the type of generator functions",
+            ),
+        )
 
     def _is_function_table(self, address: int) -> int | None:
         has_str = self._image.word(address + 4 * _STR_IN_FUNCTION_TABLE) == self.types[str]

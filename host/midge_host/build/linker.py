@@ -34,8 +34,9 @@ def link(sources: Mapping[str, bytes], loader: bytes) -> dict[str, str]:
     modules = {name: _Module(name, source) for name, source in sources.items()}
     program = _Program({module.name: module for module in modules.values()})
     linked = {name: _on_their_lines(program.rewrite(module)) for name, module in modules.items()}
-    table = ", ".join(f"{name!r}: {name}" for name in (*_BUSY_BUILTINS, "__name__"))
-    table += ", '__import__': import_briefly"
+    start = {name: name for name in (*_BUSY_BUILTINS, "__name__")}
+    start["__import__"] = "import_briefly"
+    table = ", ".join(f"{name!r}: {value}" for name, value in start.items())
     names = ", ".join([LOADER, *(module.name for module in modules.values())])
     linked[LOADER] = (
         f"{_on_their_lines(pruned(loader))}\n"
@@ -43,7 +44,8 @@ def link(sources: Mapping[str, bytes], loader: bytes) -> dict[str, str]:
         # These imports never run. They put each module's name in a frozen build's flash.
         f"if not _modules: import {names}; {names}\n"
         f"_is_defined = bytearray({len(program.joined)})\n"
-        f"_tables = tuple({{{table}}} for _ in range({len(program.tables)}))\n"
+        f"_tables = [{{{table}}} for _ in range({len(program.tables)})]\n"
+        f"_sizes = {tuple(len(names) + len(start) + 1 for names in program.tables)}\n"
     )
     return linked
 
@@ -220,6 +222,12 @@ class _Program:
                 if module.symbols[name][0] in self.joined:
                     del module.symbols[name]
         self._share_out()
+        self.changed = {  # the classes and other globals whose attributes are assigned to
+            self._resolve(module.symbols.get(_name(base), ("", "")))
+            for module in modules.values()
+            for attribute, base in module.attributes.items()
+            if not isinstance(attribute.ctx, ast.Load)
+        }
 
     def _resolve(self, symbol: Symbol) -> Symbol:
         """Follow a name that a module has itself imported to where it is defined."""
@@ -293,8 +301,9 @@ class _Program:
             if name in {*module.needs, module.name}
         )
         tree = ast.parse(
-            f"def __define__(__tables__, __trim__): pass\nfrom {LOADER} import join as __join__\n"
-            f"__join__(globals(), __define__, {module.table}, {needs!r}, {' '.join(exports)!r})"
+            f"def __define__(__tables__, __shrink__): pass\nfrom {LOADER} import join as __join__\n"
+            f"__join__(globals(), __define__, ({module.table}, ...), {needs!r}, "
+            f"{' '.join(exports)!r})"
         )
         shared = sorted(names[symbol] for symbol in {*module.symbols.values()} & names.keys())
         define = cast(ast.FunctionDef, tree.body[0])
@@ -311,6 +320,15 @@ def _clashes(name: str, symbol: Symbol, group: list[_Module]) -> bool:
         and (symbol in module.symbols.values() or hasattr(builtins, name))
         for module in group
     )
+
+
+def _name_class_for_super(method: ast.FunctionDef, name: str) -> None:
+    """super() reads the variable `__class__`. Without a local one, the method is a closure."""
+    for index, statement in enumerate(method.body):
+        if "super" in map(_name, ast.walk(statement)):
+            if not hasattr(statement, "body"):  # Only then can the two share a line.
+                method.body[index:index] = _statements(f"__class__ = {name}", statement)
+            return
 
 
 class _Rewriter(ast.NodeTransformer):
@@ -385,8 +403,14 @@ class _Rewriter(ast.NodeTransformer):
         shared = self._shared(node.name) if node in self._module.uses else node.name
         alias = _statements(f"{shared} = {node.name}") if shared != node.name else []
         self.generic_visit(node)
-        if isinstance(node, ast.ClassDef) and node in self._module.uses:
-            node.body += _statements("__trim__(locals())")
+        if node not in self._module.uses:
+            return [node]
+        if not isinstance(node, ast.ClassDef):
+            node.decorator_list = node.decorator_list or [ast.Name("__shrink__", ast.Load())]
+        elif self._module.symbols[node.name] not in self._program.changed:
+            for method in (each for each in node.body if isinstance(each, ast.FunctionDef)):
+                _name_class_for_super(method, shared)
+            node.body += _statements("__shrink__(locals())")
         return [node, *alias]
 
     visit_FunctionDef = visit_AsyncFunctionDef = visit_ClassDef = _visit_definition

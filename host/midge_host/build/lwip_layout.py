@@ -12,9 +12,7 @@ from itertools import count, takewhile
 from typing import NamedTuple
 
 from midge_host.build.image import Image, Refused, Unmapped, only
-from midge_host.build.rp2 import FLASH_ADDRESS
-
-RAM = range(0x20000000, 0x20040000)
+from midge_host.build.rp2 import RAM, python_heap
 
 
 class Shape(NamedTuple):
@@ -31,7 +29,6 @@ SEND_BYTES = 8000
 SEND_END_BYTES = 8  # An empty block follows the send memory.
 
 _DESCRIPTOR = struct.Struct("<HHII")  # struct memp_desc: size, num, base and tab
-_START_UP = range(FLASH_ADDRESS + 0x100, FLASH_ADDRESS + 0x400, 4)  # the vectors and crt0
 
 # Thumb's instructions with a constant in the low byte, and a register in the next three bits.
 _MOVS, _CMP = 0x2000, 0x2800
@@ -73,13 +70,6 @@ class ArpTable:
     bounds: list[int]  # instructions whose low byte is the number of entries, or one less
 
 
-@dataclass(frozen=True)
-class PythonHeap:
-    memory: range
-    pointer: int  # holds its start, for gc_init
-    cleared_until: int  # holds the same address, up to which crt0 clears RAM
-
-
 class Layout:
     def __init__(self, image: Image) -> None:
         self._image = image
@@ -89,7 +79,7 @@ class Layout:
         self.receive_buffers = self._pool(RECEIVE_BUFFERS, "lwIP's pool of receive buffers")
         self.send_memory = self._find_send_memory()
         self.arp_table = self._find_arp_table()
-        self.python_heap = self._find_python_heap()
+        self.python_heap = python_heap(image)
 
         parts: list[Pool | SendMemory | ArpTable] = [*self.pools, self.send_memory, self.arp_table]
         self.memory = sorted((part.memory for part in parts), key=lambda memory: memory.start)
@@ -179,17 +169,6 @@ class Layout:
             return None
         memory = range(address, address + entries * ARP_TABLE.item_bytes)
         return ArpTable(memory, pointers, loads + comparisons)
-
-    def _find_python_heap(self) -> PythonHeap:
-        """The heap runs from the end of what crt0 clears to the end of RAM."""
-        candidates = (
-            PythonHeap(range(start, RAM.stop), pointer, cleared_until)
-            for cleared_until in _START_UP
-            if (start := self._image.word(cleared_until)) in RAM
-            for pointer in self._image.find_word(start, RAM.stop)
-            if pointer not in _START_UP
-        )
-        return only(candidates, "the start of Python's heap")
 
     def _instructions(self, code: range, *wanted: int) -> list[int]:
         return [place for place in code if self._image.half(place) & _WITHOUT_REGISTER in wanted]

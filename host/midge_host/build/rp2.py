@@ -2,11 +2,13 @@
 
 import struct
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 
 from midge_host.build import freezer
 from midge_host.build.image import Image, Refused, Segment, only
 
 FLASH_ADDRESS = 0x10000000
+RAM = range(0x20000000, 0x20040000)  # an RP2040's
 FAMILIES = {"rp2040": {0xE48BFF56}, "rp2350": {0xE48BFF59, 0xE48BFF5A}}  # Arm and RISC-V
 
 # magic, flags, address, length, block number, number of blocks, family, data, magic
@@ -17,7 +19,15 @@ _PAGE_BYTES = 256
 _SECTOR_BYTES = 4096
 _MOST_FLASH_BYTES = 16 << 20
 _BLOCK_DEVICE = b"\x07\x00MP"  # the type and tag of an entry in what picotool calls binary info
+_START_UP = range(FLASH_ADDRESS + 0x100, FLASH_ADDRESS + 0x400, 4)  # the vectors and crt0
 _LOAD_LITERAL = 0x48  # Thumb's `ldr rN, [pc, #4 * n]`, with N in the low bits and n in a byte
+
+
+@dataclass(frozen=True)
+class PythonHeap:
+    memory: range
+    pointer: int  # holds its start, for gc_init
+    cleared_until: int  # holds the same address, up to which crt0 clears RAM
 
 
 def from_uf2(uf2: bytes, chip: str = "rp2040") -> bytes:
@@ -76,11 +86,24 @@ def filesystem(program: bytes) -> range:
     return only(declared(), "the place of the filesystem")
 
 
+def python_heap(image: Image) -> PythonHeap:
+    """The heap runs from the end of what crt0 clears to the end of RAM."""
+    candidates = (
+        PythonHeap(range(start, RAM.stop), pointer, cleared_until)
+        for cleared_until in _START_UP
+        if (start := image.word(cleared_until)) in RAM
+        for pointer in image.find_word(start, RAM.stop)
+        if pointer not in _START_UP
+    )
+    return only(candidates, "the start of Python's heap")
+
+
 def freeze(program: bytes, modules: Mapping[str, bytes]) -> bytes:
     """Return an RP2040's program with modules frozen in. It ends before the filesystem starts."""
     image = as_image(program)
     start = len(program) + -len(program) % _SECTOR_BYTES
-    frozen = freezer.freeze(image, modules, FLASH_ADDRESS + start)
+    heap = python_heap(image)
+    frozen = freezer.freeze(image, modules, FLASH_ADDRESS + start, heap.memory.start)
     room = filesystem(program).start - start
     if len(frozen.data) > room:
         raise Refused(
@@ -94,6 +117,8 @@ def freeze(program: bytes, modules: Mapping[str, bytes]) -> bytes:
             raise Refused(f"it refers to the table at {old:#x} in a way that is not understood")
         for place in places:
             image.set_word(place, frozen.moves[old])
+    for place in heap.pointer, heap.cleared_until:
+        image.set_word(place, heap.memory.start + freezer.RAM_BYTES)
     return bytes(image.segments[0].data).ljust(start, b"\xff") + frozen.data
 
 
