@@ -37,8 +37,8 @@ def join(
 
     Then give the module's `own` globals the names that it exports: each is a name, `name=number`
     for a constant, or `name:other` if the shared table knows it by another name.
-    `place` is the number of that table, and then `...` or what the freezer has put there: the
-    address of a context for the module's functions, and its twins by name.
+    `place` ends with the number of that table. Before that, the freezer may have put the address
+    of a context for the module's functions, and its twins by name.
     """
     global _needed
     del own["__define__"], own["__join__"]
@@ -51,11 +51,11 @@ def join(
             finally:
                 _needed = ""
     if not _is_defined[needs[-1]]:
-        context, twins = place[1:] if len(place) > 2 else (0, {})
-        _share_globals(define, own, place[0], context)
+        context, twins = place[:2] if len(place) > 2 else (0, {})
+        _share_globals(define, own, place[-1], context)
         define(_tables, lambda made: _shrink(made, twins))
         _is_defined[needs[-1]] = True
-    shared = _tables[place[0]]
+    shared = _tables[place[-1]]
     for export in exports.split() if is_imported else ():
         name, _, number_text = export.partition("=")
         names = name.split(":")

@@ -109,8 +109,8 @@ class TestAroundRealTables:
             placed.append(text.data.index(machine_code, 0x1000))
             return text.address + placed[-1]
 
-        ram = RAM[chip] + VARIABLE_BYTES
-        expected = freezer.freeze(esp32.as_image(plain), modules(), old["end"], ram, find_in_text)
+        ram, before = RAM[chip] + VARIABLE_BYTES, esp32.as_image(plain)
+        expected = freezer.freeze(before, modules(), old["end"], 1 << 20, ram, find_in_text)
         assert len(list(image.find_word(RAM[chip], ram + freezer.RAM_BYTES))) == 1
         assert placed and not any(offset % 4 for offset in placed)
         assert image.read(old["end"], len(expected.data)) == expected.data

@@ -142,9 +142,37 @@ def test_only_the_words_that_lead_to_three_tables_and_the_heap_change():
     assert rp2.python_heap(edited).memory == heap[freezer.RAM_BYTES :]
 
 
-def test_midge_fits_the_tightest_official_image():
-    """The ESP32's leaves 325 KiB of its partition. A Pico W's leaves 344 KiB."""
-    assert len(rp2.freeze(plain(), firmware.frozen_modules("armv6m"))) - len(plain()) < 320 << 10
+USUAL_HEAP = """
+import gc
+from midge import broker, launch
+from midge.features import access, admin, snapshot
+from midge.features.health import reporter
+from midge.io import serial, tcp, udp
+from midge.mesh import uplink
+from midge.mqtt import fast_path
+gc.collect()
+print(gc.mem_alloc())
+"""
+
+
+def usual_heap(room_kibibytes):
+    """Return the heap that the usual modules take, if the image has so much flash for Midge."""
+    program = plain("pico-w")
+    padded = program.ljust(rp2.filesystem(program).start - (room_kibibytes << 10), b"\xff")
+    return int(run(rp2.freeze(padded, firmware.frozen_modules("armv6m")), USUAL_HEAP, "pico-w"))
+
+
+def test_midge_fits_the_official_images_and_the_smallest_heap_keeps_its_twins():
+    """The Pico's image leaves 308 KiB, and the ESP32's as good as 320. A Pico W's leaves 344."""
+    least = usual_heap(600)
+    assert usual_heap(320) < least + 500
+    assert usual_heap(308) < least + 24_000
+
+
+def test_twins_give_way_when_flash_is_short():
+    program, modules = plain("pico-w"), firmware.frozen_modules("armv6m")
+    whole = len(rp2.freeze(program, modules)) - len(program) >> 10
+    assert usual_heap(whole - 20) > usual_heap(whole + 4) + 2000
 
 
 def with_a_copy_of(address_of, size):
@@ -164,7 +192,8 @@ def with_a_stray_pointer(program, interpreter):
 
 
 DOUBTFUL = {
-    "no candidates for the first names": lambda program, _: bytes(len(program)),
+    "no candidates for the first names": replacing(b"__dir__", bytes(7)),
+    "no candidates for the start of Python's heap": replacing(pack_words(rp2.RAM.stop), bytes(4)),
     "2 candidates for the table of functions": with_a_copy_of(lambda i: i.function_table, 400),
     "2 candidates for the next pool": with_a_copy_of(lambda i: i.last_pool, 24),
     "2 candidates for the tables of frozen": with_a_copy_of(lambda i: i.frozen.names_address, 999),

@@ -21,6 +21,7 @@ from midge_host.build.image import Image, NoRoomForMachineCode, Refused, Segment
 
 _PAGE_BYTES = 1 << 16
 _PREFETCH_BYTES = 16  # The processor may read this far past the last instruction.
+_MACHINE_CODE_BYTES = 9 << 10  # Midge has a little less.
 _MOST_SEGMENTS = 16  # that the bootloader takes
 _CHIP_AT = 12  # in a program's header
 _TABLE_ADDRESS, _TABLE_BYTES = 0x8000, 0xC00
@@ -81,7 +82,8 @@ def freeze(firmware: bytes, modules: Mapping[str, bytes]) -> bytes:
         return address
 
     application.chip.bound_heap(image, place_native)
-    frozen = freezer.freeze(image, modules, data.end, _take_ram(application), place_native)
+    spare, ram = application.spare_bytes - _MACHINE_CODE_BYTES, _take_ram(application)
+    frozen = freezer.freeze(image, modules, data.end, spare, ram, place_native)
     room = max(0, -text.end % _PAGE_BYTES - _PREFETCH_BYTES)
     if len(machine_code) > room:
         raise NoRoomForMachineCode(
@@ -157,6 +159,7 @@ class _Application:
         )
         start = self._partition.address - self.chip.offset
         self._before = firmware[:start]
+        self.spare_bytes = start + self._partition.size - len(firmware)
         self._file = self._load(firmware[start:])
         self.image = Image(
             Segment(each.addr, bytearray(each.data))

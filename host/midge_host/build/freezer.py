@@ -8,9 +8,9 @@ its port appends the result, and makes three pointers lead to it. See docs/freez
 import struct
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from types import EllipsisType
+from functools import cache
 
-from midge_host.build import bytecode, mpy
+from midge_host.build import bytecode, linker, mpy
 from midge_host.build.image import Image, Refused, pack_words
 from midge_host.build.interpreter import (
     FALSE,
@@ -45,6 +45,14 @@ class Frozen:
 
 
 @dataclass(frozen=True)
+class _Place:
+    """Where the linker has left a constant, `(PLACE, table)`, for the freezer to replace."""
+
+    constant: int  # its index
+    table: int  # the number of the module's table of globals
+
+
+@dataclass(frozen=True)
 class _Scope:
     """What the functions of one module have in common."""
 
@@ -60,13 +68,15 @@ def freeze(
     image: Image,
     modules: Mapping[str, bytes],
     origin: int,
+    room: int,
     ram: int,
     place_native: Callable[[bytes], int] | None = None,
 ) -> Frozen:
     """Return what to put at origin to add modules, which are .mpy files by their sources' paths.
 
     Machine code goes there too, unless `place_native` stores it and returns its address.
-    `ram` is the address of RAM_BYTES that nothing else uses.
+    `ram` is the address of RAM_BYTES that nothing else uses. If the result would be longer than
+    `room`, the last modules get no twins. It may be too long even so.
     """
     interpreter = Interpreter(image)
     old = interpreter.frozen
@@ -74,15 +84,29 @@ def freeze(
     for path, module in added.items():
         _check(path, module, interpreter)
 
-    writer = _Writer(interpreter, origin, ram, place_native)
-    file_names = writer.texts(*old.modules, *added, b"")
-    pool = writer.pools(name for path, module in added.items() for name in _names(path, module))
-    addresses = old.modules | {path: writer.module(module) for path, module in added.items()}
-    moves = {
-        interpreter.last_pool: pool,
-        old.names_address: file_names,
-        old.modules_address: writer.words(*addresses.values()),
-    }
+    places = {path: _place_for_twins(module) for path, module in added.items()}
+    tables = len({place.table for place in places.values() if place})
+    if tables * _DICT_BYTES > RAM_BYTES:
+        raise Refused(f"the modules have {tables} tables of globals, which is too many")
+
+    place_once = place_native and cache(place_native)
+    for first_in_heap in range(tables, -1, -1):
+        writer = _Writer(interpreter, origin, place_once)
+        file_names = writer.texts(*old.modules, *added, b"")
+        pool = writer.pools(name for path, module in added.items() for name in _names(path, module))
+        addresses = list(old.modules.values())
+        for module, place in zip(added.values(), places.values(), strict=True):
+            if place and place.table < first_in_heap:
+                addresses.append(writer.with_twins(module, place, ram + place.table * _DICT_BYTES))
+            else:
+                addresses.append(writer.module(module))
+        moves = {
+            interpreter.last_pool: pool,
+            old.names_address: file_names,
+            old.modules_address: writer.words(*addresses),
+        }
+        if len(writer.data) <= room:
+            break
     return Frozen(bytes(writer.data), moves)
 
 
@@ -112,12 +136,11 @@ def _strings(constant: mpy.Constant) -> Iterator[bytes]:
             yield from _strings(item)
 
 
-def _place_for_twins(module: mpy.Module) -> tuple[int, int] | None:
-    """The linker leaves a constant `(table, ...)`. Return its index, and the table's number."""
+def _place_for_twins(module: mpy.Module) -> _Place | None:
     for index, constant in enumerate(module.constants):
         match constant:
-            case (int(table), EllipsisType()):
-                return index, table
+            case (linker.PLACE, int(table)):
+                return _Place(index, table)
     return None
 
 
@@ -125,15 +148,11 @@ class _Writer:
     """Each method appends one structure, and returns the word by which others refer to it."""
 
     def __init__(
-        self,
-        interpreter: Interpreter,
-        origin: int,
-        ram: int,
-        place_native: Callable[[bytes], int] | None,
+        self, interpreter: Interpreter, origin: int, place_native: Callable[[bytes], int] | None
     ) -> None:
         self.data = bytearray()
         self._interpreter = interpreter
-        self._origin, self._ram = origin, ram
+        self._origin = origin
         self._place_native = place_native or (lambda code: self.put(code, align=4))
         self._numbers = dict(interpreter.numbers)
         self._names = list(interpreter.names)
@@ -190,26 +209,27 @@ class _Writer:
         )
 
     def module(self, module: mpy.Module) -> int:
-        numbers = [name if isinstance(name, int) else self._numbers[name] for name in module.names]
-        names = self.put(struct.pack(f"<{len(numbers)}H", *numbers), align=2)
-        index, table = _place_for_twins(module) or (None, 0)
-        words = [self._constant(v) if at != index else 0 for at, v in enumerate(module.constants)]
-        constants = self.words(*words)
-        if index is None:
-            return self.words(names, constants, self._code(module.code))
+        constants = self.words(*map(self._constant, module.constants))
+        return self.words(self._name_table(module), constants, self._code(module.code))
 
-        if (table + 1) * _DICT_BYTES > RAM_BYTES:
-            raise Refused(
-                f"the modules have more than {RAM_BYTES // _DICT_BYTES} tables of globals"
-            )
-        context = self.words(0, self._ram + table * _DICT_BYTES, names, constants)
-        scope = _Scope(context, list(map(name_object, numbers)), words)
+    def with_twins(self, module: mpy.Module, place: _Place, its_globals: int) -> int:
+        """Write a linked module, and fill in the place that it has for its context and twins."""
+        words = list(map(self._constant, module.constants))
+        names, constants = self._name_table(module), self.words(*words)
+        context = self.words(0, its_globals, names, constants)
+        scope = _Scope(context, list(map(name_object, self._numbered(module))), words)
         (define,) = module.code.children
         children, twins = self._top_level(define, scope)
-        place = int_object(table), self._constant(context), twins
-        address = self.words(self._interpreter.types[tuple], len(place), *place)
-        struct.pack_into("<I", self.data, constants + 4 * index - self._origin, address)
+        items = self._constant(context), twins, int_object(place.table)
+        filled = self.words(self._interpreter.types[tuple], len(items), *items)
+        struct.pack_into("<I", self.data, constants + 4 * place.constant - self._origin, filled)
         return self.words(names, constants, self._code(module.code, [self._code(define, children)]))
+
+    def _numbered(self, module: mpy.Module) -> list[int]:
+        return [name if isinstance(name, int) else self._numbers[name] for name in module.names]
+
+    def _name_table(self, module: mpy.Module) -> int:
+        return self.put(struct.pack(f"<{len(module.names)}H", *self._numbered(module)), align=2)
 
     def _top_level(self, define: mpy.Code, scope: _Scope) -> tuple[list[int], int]:
         """Return the children of a module's code, and a dict of their twins by name."""

@@ -14,7 +14,10 @@ from graphlib import TopologicalSorter
 from typing import cast
 
 LOADER = "midge.loader"
+PLACE = "__twins__"  # marks the constant in which the freezer hands the loader what is in flash
 _ALWAYS_LOADED = "midge.broker"
+# These get the last tables, which stay in the heap if an image has too little flash for all.
+_SELDOM_LOADED = "midge.features.messaging.", "midge.features.access.vpn", "midge.mesh.downlinks"
 # With the builtins, these fill a dict of 223. The next size is slow with an rp2's 8-bit hashes.
 _NAMES_IN_A_TABLE = 212
 _KNOWN = {"TYPE_CHECKING": False, "ON_MICROPYTHON": True}
@@ -263,12 +266,14 @@ class _Program:
     def _share_out(self) -> None:
         """Fill each table in turn. Modules that are loaded together come next to each other."""
         always = self.joined[_ALWAYS_LOADED].needs if _ALWAYS_LOADED in self.joined else set()
+        seldom = sorted(name for name in self.joined if name.startswith(_SELDOM_LOADED))
+        usual = sorted(self.joined.keys() - seldom, key=lambda name: (name not in always, name))
         groups: list[list[_Module]] = [[]]
         symbols: set[Symbol] = set()
-        for name in sorted(self.joined, key=lambda name: (name not in always, name)):
+        for name in usual + seldom:
             module = self.joined[name]
             own = set(module.symbols.values()) - self.constants.keys()
-            if len(symbols | own) > _NAMES_IN_A_TABLE:
+            if len(symbols | own) > _NAMES_IN_A_TABLE or name in seldom[:1]:
                 groups.append([])
                 symbols = set()
             symbols |= own
@@ -302,7 +307,7 @@ class _Program:
         )
         tree = ast.parse(
             f"def __define__(__tables__, __shrink__): pass\nfrom {LOADER} import join as __join__\n"
-            f"__join__(globals(), __define__, ({module.table}, ...), {needs!r}, "
+            f"__join__(globals(), __define__, {PLACE, module.table}, {needs!r}, "
             f"{' '.join(exports)!r})"
         )
         shared = sorted(names[symbol] for symbol in {*module.symbols.values()} & names.keys())

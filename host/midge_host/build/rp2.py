@@ -102,9 +102,8 @@ def freeze(program: bytes, modules: Mapping[str, bytes]) -> bytes:
     """Return an RP2040's program with modules frozen in. It ends before the filesystem starts."""
     image = as_image(program)
     start = len(program) + -len(program) % _SECTOR_BYTES
-    heap = python_heap(image)
-    frozen = freezer.freeze(image, modules, FLASH_ADDRESS + start, heap.memory.start)
-    room = filesystem(program).start - start
+    room, heap = filesystem(program).start - start, python_heap(image)
+    frozen = freezer.freeze(image, modules, FLASH_ADDRESS + start, room, heap.memory.start)
     if len(frozen.data) > room:
         raise Refused(
             f"Midge takes {len(frozen.data) >> 10} KiB, and it leaves {room >> 10} KiB "
