@@ -2,6 +2,7 @@
 
 import gc
 import io
+import os
 import sys
 
 from midge.board import heap
@@ -81,6 +82,12 @@ def boot() -> None:
 
 def swap_files(board: Board) -> None:
     """Put a deployed change in place, or roll back one that was not kept."""
+    # After a power cut amid a rename, littlefs hides the file whose name comes next, until some
+    # write has made it finish the rename. Trying to remove a file that is not there is enough.
+    try:
+        os.remove(board.root + "/midge-none")
+    except OSError:
+        pass
     if _exists(board.root + _PLAN) or _exists(board.root + _TRIED):
         from midge.board import change
 

@@ -77,7 +77,7 @@ def test_mistakes_are_refused_before_any_board_changes(fleet):
     fleet.chain("north", "gate")
     (fleet.folder / "bad.toml").write_text('name = "gate"\nlisteners = [{ host = "0.0.0.0" }]')
     both = "--node", "north", "--node", "gate"
-    assert "SyntaxError" in fleet.deploy(*both, app="def setup(broker:\n", code=Exit.FAILED)
+    assert "app.py, line 1" in fleet.deploy(*both, app="def setup(broker:\n", code=Exit.FAILED)
     assert "must define setup" in fleet.deploy(*both, app="x = 1", code=Exit.FAILED)
     assert "open to the network" in fleet.deploy("north.toml", "bad.toml", code=Exit.FAILED)
     assert "is for north" in fleet.deploy("north.toml", "--node", "gate", code=Exit.USAGE)

@@ -8,6 +8,7 @@ power cut need no handling of their own. Each step is one rename, which littlefs
     midge-change.plan   The change is due. Removing this file keeps it.
     midge-change.tried  The swap has begun. The file holds the reason, once the trial has failed.
     midge-change.old.N  What the Nth file has replaced.
+    midge-change.none.N It has replaced nothing.
 """
 
 import json
@@ -21,6 +22,8 @@ _PREFIX = const("/midge-change.")
 _PLAN = const("/midge-change.plan")  # launch.py looks for this name and the next.
 _TRIED = const("/midge-change.tried")
 _UNDONE = const("/midge-undone.txt")  # why the last change was rolled back
+# A cut rename hides the next name in its folder (see launch.py), which must never be main.py.
+_OURS = const(("/midge", "/lib/midge"))
 _CUT_SHORT = const("the board hung, restarted or lost power before the change was kept")
 
 
@@ -51,7 +54,8 @@ def schedule(root: str, digest: str) -> None:
     draft = _name(root, "new", 0)
     _check(draft, digest)
     for number, (path, expected) in enumerate(_load(draft)["files"], 1):
-        if check_path(path).startswith(_PREFIX) or files.size_of(root + path) == -1:
+        is_ours = any(map(check_path(path).startswith, _OURS)) and not path.startswith(_PREFIX)
+        if not is_ours or files.size_of(root + path) == -1:
             raise MidgeError("%r cannot be replaced" % path)
         if expected:
             _check(_name(root, "new", number), expected)
@@ -114,6 +118,8 @@ def _swap(root: str, rows: list[Any]) -> None:
     for number, (path, digest) in enumerate(rows, 1):
         if files.exists(root + path):
             os.rename(root + path, _name(root, "old", number))
+        else:
+            files.write_text(_name(root, "none", number), "")
         if digest:
             files.make_parents(root, path)
             os.rename(_name(root, "new", number), root + path)
@@ -121,17 +127,13 @@ def _swap(root: str, rows: list[Any]) -> None:
 
 
 def _swap_back(root: str, rows: list[Any]) -> None:
-    """Undo each rename that has been made. This is safe to repeat."""
-    for number, (path, digest) in enumerate(rows, 1):
-        new, old = _name(root, "new", number), _name(root, "old", number)
-        if digest and not files.exists(new):
-            if files.exists(root + path):
-                os.rename(root + path, new)
-            else:  # The application has removed it.
-                files.write_text(new, "")
-        if files.exists(old):
+    """Undo as much as has been done. This is safe to repeat."""
+    for number, (path, _) in enumerate(rows, 1):
+        if files.exists(_name(root, "old", number)):
             files.make_parents(root, path)
-            os.rename(old, root + path)
+            os.rename(_name(root, "old", number), root + path)
+        elif files.exists(_name(root, "none", number)) and files.exists(root + path):
+            os.remove(root + path)
         files.remove_empty_parents(root, path)
 
 
