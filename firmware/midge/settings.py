@@ -35,6 +35,7 @@ if TYPE_CHECKING:
         replay: NotRequired[Table]
         uplink: NotRequired[Table]
         downlinks: NotRequired[list[Table]]
+        upstreams: NotRequired[list[Table]]  # Each has the defaults of _complete_upstream().
 
 
 # A rule is a tuple that starts with its kind. The comments say what follows the kind.
@@ -50,6 +51,8 @@ _FLAG = const(("flag",))
 _NAME = const(("name",))
 _FILTER = const(("filter",))
 _DEVICE = const(("device",))  # a path, or an open file's descriptor
+_URL = const(("url",))
+_PREFIX = const(("prefix",))
 _ANYTHING = const(("anything",))
 
 _COUNT = const((_NUMBER, 0, None))
@@ -125,6 +128,18 @@ _UPLINK = const((
     ("via", (_LIST, (_BY_TYPE, _CONSOLE, _UART, _SERIAL, _UDP_PARENT, _READY_MADE))),
     ("export", _FILTERS), ("state", _FILTERS), ("quota", _POSITIVE), ("when_full", _WHEN_FULL),
 ))
+_UPSTREAM = const((
+    _TABLE, "url",
+    ("name", _NAME), ("url", _URL), ("fallbacks", (_LIST, _URL)),
+    ("protocol", (_CHOICE, "5", "3.1.1")), ("client_id", (_TEXT, 1, 200)),
+    ("keepalive", (_NUMBER, 1, 65535)), ("username", _WORDS), ("password", (_TEXT, 0, 65535)),
+    ("ca_file", _WORDS), ("cert_file", _WORDS), ("key_file", _WORDS),
+    ("export", _FILTERS), ("import", _FILTERS), ("follow_subscriptions", _FLAG),
+    ("prefix", _PREFIX), ("presence", _FLAG),
+    ("rewrite", (_LIST, (_TABLE, "local remote", ("local", _PREFIX), ("remote", _PREFIX)))),
+    ("window", (_NUMBER, 1, 1000)), ("drain_rate", (_NUMBER, 0, 1_000_000)),
+    ("quota", _POSITIVE), ("when_full", _WHEN_FULL),
+))
 
 SCHEMA: "Rule" = (
     _TABLE, "",
@@ -145,8 +160,42 @@ SCHEMA: "Rule" = (
     ("replay", (_TABLE, "filters", ("filters", _FILTERS), ("quota", _POSITIVE))),
     ("uplink", _UPLINK),
     ("downlinks", (_LIST, (_BY_TYPE, _UART, _SERIAL, _UDP_CHILDREN, _READY_MADE))),
+    ("upstreams", (_LIST, _UPSTREAM)),
 )
 # fmt: on
+
+
+class Address:
+    """An upstream broker's URL, taken apart. It prints without its login."""
+
+    def __init__(self, url: str) -> None:
+        scheme, _, rest = url.partition("://")
+        self.url, self.scheme = url, scheme.lower()
+        place = rest.split("/")[0].split("?")[0]
+        self.path = rest[len(place) :]
+        login, _, place = place.rpartition("@")
+        self.username, _, self.password = [_unquote(part) for part in login.partition(":")]
+        host, _, port = place[1:].partition("]") if place[:1] == "[" else place.partition(":")
+        self.host, port = host.lower(), port.lstrip(":")
+        self.uses_tls = self.scheme in ("mqtts", "wss")
+        default = {"mqtt": 1883, "mqtts": 8883, "ws": 80, "wss": 443}.get(self.scheme, 0)
+        self.port = int(port) if port.isdigit() else 0 if port else default
+        has_path = "#" in rest or (self.scheme[:1] == "m" and self.path not in ("", "/"))
+        has_host = all(0 < len(label) < 64 for label in host.rstrip(".").split("."))
+        if has_path or not (default and has_host and 0 < self.port < 65536):
+            raise ValueError("write it as mqtt://HOST:PORT, or with mqtts://, ws:// or wss://")
+
+    def __repr__(self) -> str:
+        host = "[%s]" % self.host if ":" in self.host else self.host
+        return "%s://%s:%d" % (self.scheme, host, self.port)
+
+
+def _unquote(text: str) -> str:
+    plain, *escaped = text.encode().split(b"%")
+    for part in escaped:
+        is_code = len(part) > 1 and not part[:2].strip(b"0123456789abcdefABCDEF")
+        plain += bytes((int(part[:2].decode(), 16),)) + part[2:] if is_code else b"%" + part
+    return plain.decode()
 
 
 def normalise(given: Mapping[str, Any]) -> "Settings":
@@ -169,10 +218,59 @@ def normalise(given: Mapping[str, Any]) -> "Settings":
         _require("ssid" in wifi or "access_point" in wifi, "wifi.ssid", "missing; add it")
         if "ntp" in wifi:
             settings["ntp"] = wifi["ntp"]
+    if settings.get("upstreams"):
+        settings["upstreams"] = [
+            _complete_upstream(each, settings) for each in settings["upstreams"]
+        ]
+        _names(settings, "upstreams")
     port = settings.get("ntp", "").partition(":")[2] or "123"
     _require(port.isdigit() and 0 < int(port) < 65536, "ntp", "must be HOST or HOST:PORT")
     _check_access(settings)
     return settings  # type: ignore[no-any-return]
+
+
+def _complete_upstream(given: "Table", settings: "Table") -> "Table":
+    table: Table = {"name": "upstream", "fallbacks": [], "keepalive": 30, "window": 100}
+    table.update({"export": ["#"], "import": [], "follow_subscriptions": True, "presence": True})
+    table.update({"prefix": "", "rewrite": [], "drain_rate": 400})
+    for key, value in given.items():
+        table[key] = list(value) if isinstance(value, tuple) else value
+    place, first = "upstreams." + table["name"], Address(table["url"])
+    _require(table["prefix"][:1] != "$", place, "a prefix cannot start with $; use rewrite")
+    table["prefix"] = _as_levels(table["prefix"])
+    table["rewrite"] = [
+        {side: _as_levels(rule[side]) for side in rule} for rule in table["rewrite"]
+    ]
+    rules = table["rewrite"] + [{"local": "", "remote": table["prefix"]}]
+    for side in "local", "remote":
+        is_clear = len({rule[side] for rule in rules}) == len(rules)
+        _require(is_clear, place, "prefix and each rewrite need a %s prefix of their own" % side)
+    has_username = "username" in table or first.username
+    _require(has_username or "password" not in table, place, "a password needs a username")
+    _require("cert_file" in table or "key_file" not in table, place, "key_file needs cert_file")
+    if not first.uses_tls and ("ca_file" in table or "cert_file" in table):
+        _refuse(place, "certificates need a url that starts with mqtts:// or wss://")
+    for address in [first] + [Address(url) for url in table["fallbacks"]]:
+        _require(
+            address.uses_tls or not first.uses_tls,
+            place,
+            "url uses TLS, so every fallback must too",
+        )
+        if settings["role"] == "board":
+            _require(address.scheme[:1] == "m", place, "only a bridge speaks WebSocket")
+            _require("ca_file" in table or not address.uses_tls, place, "mqtts:// needs a ca_file")
+            if address.uses_tls and "ssid" in settings.get("wifi", ()):
+                settings.setdefault("ntp", "pool.ntp.org")  # Certificates have dates.
+    uplink = settings.get("uplink", {"export": []})
+    is_cable = uplink.get("export") == [] and all(
+        via["type"] != "udp" for via in uplink.get("via", ())
+    )
+    _require(is_cable, place, "only the root of a mesh has upstreams; remove [uplink]")
+    return table
+
+
+def _as_levels(prefix: str) -> str:
+    return prefix + "/" if prefix and not prefix.endswith("/") else prefix
 
 
 def _check_access(settings: Mapping[str, Any]) -> None:
@@ -235,7 +333,7 @@ def _check_table(table: "Table", rule: "Rule", prefix: str) -> None:
         if rule[0] == _MAP:
             _check(key, _NAME, place)
             _check(value, rule[1], place)
-        elif place in ("upstreams", "web", "zeromq"):
+        elif place in ("web", "zeromq"):
             _refuse(place, "only `midge bridge` has this")
         elif not (has_type and key == "type"):
             _check(value, _look_up(key, rule[2:], place, "unknown key; use "), place)
@@ -272,9 +370,11 @@ def _fault_in(value: Any, rule: "Rule") -> str:
         return "has %d bytes, but must have %d to %d" % (len(value.encode()), rule[1], rule[2])
     elif rule == _NAME and not is_name(value):
         return "use up to 32 letters, digits, '-', '_' or '.', starting with no sign"
-    elif rule == _FILTER:
+    elif rule == _PREFIX and any(sign in value for sign in "+#\0"):
+        return 'give plain topic levels, such as "site/north"'
+    elif rule in (_FILTER, _URL):
         try:
-            compile_filter(value.encode(), EITHER)
+            Address(value) if rule == _URL else compile_filter(value.encode(), EITHER)
         except ValueError as error:
             return str(error)
     return ""

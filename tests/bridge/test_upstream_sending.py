@@ -255,6 +255,7 @@ def test_the_newest_value_is_still_owed_after_a_crash(start, mosquitto, connect,
     history = subscriber(connect, mosquitto, "history/#")
     live = subscriber(connect, mosquitto, "temperature")
     table = f'[[upstreams]]\nurl = "{mosquitto.url}"\npreset = "home-assistant"'
+    table += '\nstate = ["temperature"]'
     bridge = start("bridge", "--device", tmp_path / "usb", settings=table)
     history.wait_for(2)
     sensor = connect(bridge.port)

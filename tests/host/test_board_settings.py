@@ -12,6 +12,7 @@ from midge.limits import Limits
 from midge.settings import SCHEMA, normalise
 from midge_host.settings.fields import Section
 from midge_host.settings.root import Settings
+from midge_host.settings.upstreams import BRIDGE_ONLY
 from midge_host.sim import runtimes
 
 USER = {"name": "ann", "password": "pbkdf2-sha256:1:00:00"}
@@ -37,7 +38,15 @@ MISTAKES = [
     ({"queues": [{"name": "q", "vpn": "b"}]}, "queues[1]: there is no VPN called b"),
     ({"users": [USER, USER]}, "users: give each a name of its own"),
     ({"name": "a/b"}, "name: use up to 32 letters"),
-    ({"upstreams": []}, "upstreams: only `midge bridge` has this"),
+    ({"web": {}}, "web: only `midge bridge` has this"),
+    ({"upstreams": [{"url": "mqtt://me:hunter2"}]}, "upstreams[1].url: write it as mqtt://"),
+    ({"upstreams": [{"url": "wss://a"}]}, "only a bridge speaks WebSocket"),
+    ({"upstreams": [{"url": "mqtts://me:hunter2@a"}]}, "mqtts:// needs a ca_file"),
+    ({"upstreams": [{"url": "mqtt://a"}], "uplink": {}}, "only the root of a mesh"),
+    (
+        {"upstreams": [{"url": "mqtt://a", "rewrite": [{"local": "a", "remote": ""}]}]},
+        "need a remote prefix of their own",
+    ),
 ]
 
 
@@ -93,7 +102,7 @@ def keys_in_a_file(kind, prefix=""):
         if "type" in fields:
             prefix += get_args(fields.pop("type").annotation)[0] + "."
         for key, field in fields.items():
-            yield prefix + key
+            yield prefix + (field.alias or key)
             yield from keys_in_a_file(field.annotation, f"{prefix}{key}.")
     for inner in get_args(kind)[: 1 if get_origin(kind) is Annotated else None]:
         yield from keys_in_a_file(inner, prefix)
@@ -103,7 +112,7 @@ def test_the_board_and_the_file_have_the_same_keys():
     board, file = set(keys_on_a_board(SCHEMA)), set(keys_in_a_file(Settings))
     made = {"role", "ntp", "uplink.via.link.link", "downlinks.link.link", "downlinks.udp.old_keys"}
     assert board - file == made
-    bridge_only = ("upstreams", "web", "zeromq", "listeners.tls.")
+    bridge_only = ("web", "zeromq", "listeners.tls.", *(f"upstreams.{k}" for k in BRIDGE_ONLY))
     assert {key for key in file - board if not key.startswith(bridge_only)} == set()
     limits = {f"limits.{name}" for name, value in vars(Limits).items() if type(value) is int}
     assert limits == {key for key in board if key.startswith("limits.")}

@@ -40,7 +40,7 @@ def add_dead_letter(
     message.expiry = -1
     qos = message.qos = int(cause != EXPIRED)
     try:
-        queue = _find_queue(router, address)
+        queue = find_queue(router, address)
         if queue.backlog.count and not router.admission.admits(queue, message, qos):
             return not qos
         targets = {queue.backlog: qos}
@@ -74,7 +74,7 @@ def _string_at(data: bytes, at: int) -> tuple[bytes, int]:
     return data[at + 2 : end], end
 
 
-def _find_queue(router: Router, address: bytes) -> Destination:
+def find_queue(router: Router, address: bytes) -> Destination:
     """Return the queue at an address, which is created if there is none."""
     quota, makers = router.store.size // 8, router.hooks.queue_makers
     options: dict[str, object] = {"for_dead": True, "quota": quota}

@@ -98,6 +98,10 @@ class Destination(Worker):
     def on_requeued(self, topic: bytes) -> None:
         """Be told that an administrator has given one of its dead letters another chance."""
 
+    def exports_by_name(self, compiled: bytes) -> bool:
+        """Tell whether a filter of its own is wanted from this node's children at all times."""
+        return False
+
     def gap_topic(self) -> bytes:
         """Return the topic on which its consumer is told what it has missed, if there is one."""
         return b""

@@ -174,6 +174,11 @@ class Forwarder(Subscriber):
         self.deleted_at = self.router.store.last_seq() + 1
         return 0
 
+    def exports_by_name(self, compiled: bytes) -> bool:
+        """A bare # names nothing, and leaves each child to its own export."""
+        is_bare = compiled in (b"\xfd", b"\xfc/\xfd") or compiled.startswith(b"$SYS/mesh/")
+        return compiled in self.export and not is_bare
+
     def gap_topic(self) -> bytes:
         return GAP + self.node_name
 

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
         id: int
         router: Router
         hop: bytes
+        leads_up: bool
         unasked: Sequence[bytes] | None
 
         def drop_copy(self, topic: bytes) -> None: ...
@@ -201,6 +202,8 @@ class Interest:
         destination = self._router.destinations.get(hit >> 8)
         if not destination or destination.id == self._neighbour.id or not destination.spreads:
             return 0
+        if not self._neighbour.leads_up and destination.exports_by_name(compiled):
+            return DURABLE
         if destination in self._router.neighbours:  # A neighbour's tag is the filter's level.
             return (self._router.trie.get(compiled, destination.id) or (0, 0))[1]
         return DIRECT if not hit & 3 else DURABLE if destination.backlog.kind else CONNECTED

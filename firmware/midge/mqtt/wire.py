@@ -16,7 +16,6 @@ TOPIC_ALIAS = const(0x23)
 STAMP = const(0x7F)  # Midge's own property, which only its nodes exchange.
 
 _PASSING = b"\x01\x03\x08\x09\x26"
-_USER_PROPERTY = const(0x26)
 # The type of each property: a 0-or-1 Flag, 2 or 4 bytes, Varint, Text, Pair of texts, Binary.
 _TYPES = b".F4T....TB.V.....4T2.TBF4FT.T..T.222FFP4FFF"
 
@@ -103,7 +102,7 @@ class Reader:
             raise ProtocolError(PROTOCOL_ERROR)
         return packet_id
 
-    def properties(self, allowed: bytes) -> dict[int, Any]:
+    def properties(self, allowed: bytes, repeatable: bytes = b"\x26") -> dict[int, Any]:
         found: dict[int, Any] = {}
         end = self.varint() + self.at
         passed = b""
@@ -111,9 +110,9 @@ class Reader:
             start, key = self.at, self.byte()
             if key not in allowed:  # 2.2.2.2
                 raise ProtocolError(MALFORMED)
-            if key in found and key != _USER_PROPERTY:
+            if key in found and key not in repeatable:
                 raise ProtocolError(PROTOCOL_ERROR)
-            found[key] = self._value(_TYPES[key : key + 1])
+            found[key] = self.value(key)
             if key in _PASSING:
                 passed += self.buffer[start : self.at]
         if self.at != end:
@@ -122,7 +121,9 @@ class Reader:
             found[PASSED] = passed
         return found
 
-    def _value(self, kind: bytes) -> int | bytes:
+    def value(self, key: int) -> int | bytes:
+        """Read the value of a property."""
+        kind = _TYPES[key : key + 1]
         if kind == b"F":
             flag = self.byte()
             if flag > 1:

@@ -10,6 +10,7 @@ import sys
 import time
 from collections.abc import Coroutine
 from contextlib import AsyncExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from midge.broker import Broker
 from midge.clock import EPOCH
 from midge.mesh.downlinks import Downlinks
 from midge.mesh.peer import Peer
+from midge.settings import Address
 from midge_host.bridge.cables import Cable
 from midge_host.bridge.keys import Keyring
 from midge_host.bridge.udp import UdpPort
@@ -26,9 +28,10 @@ from midge_host.health.roster import Roster
 from midge_host.settings.for_bridge import for_bridge
 from midge_host.settings.links import Serial, UdpChildren
 from midge_host.settings.root import Settings
+from midge_host.settings.upstreams import BRIDGE_ONLY
 from midge_host.upstream.connector import Connector
-from midge_host.upstream.presence import Presence
-from midge_host.upstream.spools import open_spools
+from midge_host.upstream.migration import take_over_notes
+from midge_host.upstream.spools import open_waiting_spool
 
 _FAREWELL_SECONDS = 0.05
 
@@ -72,7 +75,7 @@ class Bridge:
 
     async def __aexit__(self, *_: object) -> None:
         if self._turns and not self._turns.done():
-            await self._leave_boards()
+            await self._leave_neighbours()
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
@@ -94,14 +97,16 @@ class Bridge:
         # A computer sleeps, and learns the time late after a boot.
         node.hooks.chores.append(self._follow_the_clock)
 
-        self.spools = open_spools(node, settings.upstreams)
+        self.folder = folder = Path(core["store"]["path"])
+        for table, upstream in zip(core.get("upstreams", ()), settings.upstreams, strict=True):
+            take_over_notes(node, folder, table["name"], table["prefix"])
+            self.upstreams.append(
+                Connector(broker, table | upstream.model_dump(include=BRIDGE_ONLY))
+            )
+        self.spools = open_waiting_spool(node, [each.forwarder for each in self.upstreams])
         self.downlinks = Downlinks(node)
         self.downlinks.on_change = self._report_board
         self.roster = Roster(node)
-        self.presence = Presence(broker)
-        self.folder = folder = Path(core["store"]["path"])
-        for upstream, spool in zip(settings.upstreams, self.spools, strict=False):
-            self.upstreams.append(Connector(broker, upstream, spool, self.presence, folder))
 
         usb = UsbFollower()
         for downlink in settings.downlinks or ():
@@ -128,7 +133,7 @@ class Bridge:
         for cable in self.cables:
             self.spawn(cable.run())
         for upstream in self.upstreams:
-            self.spawn(upstream.run())
+            upstream.dial = partial(self._dial, upstream)
         await self._ended
 
     def spawn(self, work: Coroutine[Any, Any, object]) -> None:
@@ -150,8 +155,13 @@ class Bridge:
         task.add_done_callback(check)
         return task
 
-    async def _leave_boards(self) -> None:
-        """Tell them that we are going, so that they spool their Direct messages from now on."""
+    def _dial(self, upstream: Connector, address: Address) -> None:
+        self.spawn(upstream.visit(address))
+
+    async def _leave_neighbours(self) -> None:
+        """Tell them that we are going, so that boards spool their Direct messages from now on."""
+        for upstream in self.upstreams:
+            upstream.leave()
         for child in self.downlinks.children.values():
             if isinstance(child.connection, Peer):
                 child.connection.close()

@@ -3,87 +3,33 @@
 import asyncio
 import logging
 import ssl
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from http import HTTPStatus
 from ipaddress import ip_address
-from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
-from websockets import ConnectionClosed, Request, Response, Subprotocol
+from websockets import Request, Response, Subprotocol
 from websockets.asyncio.server import ServerConnection, serve
 
 from midge import Broker
+from midge_host.common.carrier import (
+    FAREWELL_SECONDS,
+    WAITING_BYTES_MAX,
+    Carrier,
+    over_stream,
+    over_websocket,
+)
 from midge_host.common.errors import CommandError
 from midge_host.settings.listeners import Listener, Tls
 
-if TYPE_CHECKING:
-    from midge.compat import Buffer
-
-_WAITING_BYTES_MAX = 64 * 1024
-_UNREAD_BYTES_MAX = 4 * _WAITING_BYTES_MAX
-_FAREWELL_SECONDS = 2
+_UNREAD_BYTES_MAX = 4 * WAITING_BYTES_MAX
 _SUBPROTOCOLS = [Subprotocol("mqtt"), Subprotocol("mqttv3.1")]
 
 
-class _Carrier:
-    """One client's stream: the core writes to it without waiting, and a task passes that on."""
-
-    def __init__(self, broker: Broker, listener: Listener) -> None:
-        self._broker = broker
-        self._waiting = bytearray()
-        self._has_news = asyncio.Event()
-        self._closed = asyncio.Event()
-        broker.node.clock.update()
-        self._client = broker.server.accept(self, listener.model_dump(exclude_none=True))
-
-    def write(self, buffer: "Buffer", count: int) -> int:
-        count = min(count, _WAITING_BYTES_MAX - len(self._waiting))
-        self._waiting += buffer[:count]
-        self._has_news.set()
-        return count
-
-    def close(self) -> None:
-        self._closed.set()
-        self._has_news.set()
-
-    async def carry(
-        self, receive: Callable[[], Awaitable[bytes]], send: Callable[[bytes], Awaitable[None]]
-    ) -> None:
-        """Move bytes until either side closes. receive() returns nothing at the end."""
-        reader = asyncio.create_task(self._guard(self._read(receive)))
-        writer = asyncio.create_task(self._guard(self._write(send)))
-        try:
-            await self._closed.wait()
-            await asyncio.wait([writer], timeout=_FAREWELL_SECONDS)
-        finally:
-            reader.cancel()
-            writer.cancel()
-
-    async def _guard(self, work: Awaitable[None]) -> None:
-        try:
-            with suppress(OSError, ConnectionClosed):
-                await work
-        finally:
-            self._client.close()
-            self._broker.wake()
-
-    async def _read(self, receive: Callable[[], Awaitable[bytes]]) -> None:
-        while (data := await receive()) and self._broker.is_open:
-            self._broker.node.clock.update()
-            self._client.feed(data)
-            self._broker.wake()
-            await asyncio.sleep(0)  # A flood must not keep the broker from its turn.
-
-    async def _write(self, send: Callable[[bytes], Awaitable[None]]) -> None:
-        while self._waiting or not self._closed.is_set():
-            await self._has_news.wait()
-            self._has_news.clear()
-            if self._waiting:
-                data, self._waiting = bytes(self._waiting), bytearray()
-                await send(data)
-                self._client.writable()
-                self._broker.wake()
+def _carrier(broker: Broker, listener: Listener) -> Carrier:
+    settings = listener.model_dump(exclude_none=True)
+    return Carrier(broker, lambda stream: broker.server.accept(stream, settings))
 
 
 class _WebSocket(ServerConnection):
@@ -130,13 +76,9 @@ async def _serve_tls(
     broker: Broker, listener: Listener, context: ssl.SSLContext | None
 ) -> Callable[[], None]:
     async def handle(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        async def send(data: bytes) -> None:
-            writer.write(data)
-            await writer.drain()
-
         try:
             with suppress(asyncio.CancelledError):  # Python 3.11 logs it as an error.
-                await _Carrier(broker, listener).carry(lambda: reader.read(1 << 16), send)
+                await _carrier(broker, listener).carry(*over_stream(reader, writer))
         finally:
             writer.close()
 
@@ -146,7 +88,7 @@ async def _serve_tls(
         listener.port,
         ssl=context,
         ssl_handshake_timeout=broker.node.limits.connect_seconds,
-        ssl_shutdown_timeout=_FAREWELL_SECONDS,
+        ssl_shutdown_timeout=FAREWELL_SECONDS,
     )
     return server.close
 
@@ -166,12 +108,7 @@ async def _serve_websocket(
         return None
 
     async def handle(connection: ServerConnection) -> None:
-        async def receive() -> bytes:
-            while (frame := await connection.recv()) == b"":
-                pass
-            return frame if isinstance(frame, bytes) else b""  # MQTT 5, 6.0: text ends it.
-
-        await _Carrier(broker, listener).carry(receive, connection.send)
+        await _carrier(broker, listener).carry(*over_websocket(connection))
         if connection.transport.get_write_buffer_size():  # The library would wait for ever.
             connection.transport.abort()
 
@@ -187,9 +124,9 @@ async def _serve_websocket(
         process_request=check_origin,
         compression=None,
         open_timeout=limits.connect_seconds,
-        close_timeout=_FAREWELL_SECONDS,
+        close_timeout=FAREWELL_SECONDS,
         ping_interval=None,  # MQTT has a keepalive of its own.
-        max_size=limits.packet_bytes + _WAITING_BYTES_MAX,
+        max_size=limits.packet_bytes + WAITING_BYTES_MAX,
         max_queue=4,
         logger=logger,
     )

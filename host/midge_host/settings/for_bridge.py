@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from midge.settings import normalise
+from midge.settings import Address, normalise
 from midge_host.common.errors import CommandError
 from midge_host.common.paths import DATA
 from midge_host.settings import NodeSettings
@@ -13,7 +13,7 @@ from midge_host.settings.listeners import Listener
 from midge_host.settings.load import load_settings
 from midge_host.settings.local_admin import add_local_admin
 from midge_host.settings.root import Settings, Store
-from midge_host.settings.upstreams import Address, Upstream
+from midge_host.settings.upstreams import Upstream
 
 DEFAULT_PORT = 1884  # 1883 is likely to be the upstream broker's
 
@@ -73,7 +73,7 @@ def bridge_settings(
 
 def _upstream(url: str, taken: set[str]) -> Upstream:
     try:
-        Address.parse(url)
+        Address(url)
     except ValueError as error:
         raise CommandError(f"--upstream: {error}", 2) from None
     names = (f"upstream-{n}" if n > 1 else "upstream" for n in range(1, len(taken) + 2))

@@ -13,10 +13,15 @@ from midge_host.settings.health import Web
 from midge_host.settings.links import Downlink, Uplink
 from midge_host.settings.listeners import Listener
 from midge_host.settings.messaging import ZeroMQ
-from midge_host.settings.upstreams import Upstream
+from midge_host.settings.upstreams import BRIDGE_ONLY, Upstream
 from midge_host.settings.wifi import Wifi
 
-_HOST_ONLY = {"board", "upstreams", "web", "zeromq"}
+_HOST_ONLY: dict[str, Any] = {
+    "board": True,
+    "web": True,
+    "zeromq": True,
+    "upstreams": {"__all__": BRIDGE_ONLY},
+}
 
 
 class Store(Section):
@@ -46,29 +51,32 @@ class Settings(Section):
 
     @model_validator(mode="after")
     def _check_across_sections(self) -> Self:
-        for key in ("upstreams", "web", "zeromq"):
+        for key in ("web", "zeromq"):
             if self.board and getattr(self, key):
                 raise ValueError(f"{key}: only a bridge has this; give it a file of its own")
         if self.board and not all(listener.is_plain for listener in self.listeners or ()):
             raise ValueError("listeners: only a bridge serves TLS and WebSocket")
-        names = [upstream.name for upstream in self.upstreams]
-        if len(set(names)) < len(names):
-            raise ValueError("give each of the [[upstreams]] a name of its own")
+        for upstream in self.upstreams if self.board else ():
+            for key in sorted(upstream.model_fields_set & BRIDGE_ONLY):
+                raise ValueError(f"upstreams.{upstream.name}: only a bridge has {key}")
         self._check_as_a_node_would()
         return self
 
     def _check_as_a_node_would(self) -> None:
         """The links are left out, as a board's profile has yet to give them their pins."""
         secure = {"__all__": {"tls", "websocket"}}
-        left_out = dict.fromkeys([*_HOST_ONLY, "uplink", "downlinks"], True) | {"listeners": secure}
+        left_out = _HOST_ONLY | {"uplink": True, "downlinks": True, "listeners": secure}
         try:
-            normalise(self.model_dump(mode="json", exclude_none=True, exclude=left_out))
+            given = self.model_dump(mode="json", by_alias=True, exclude_none=True, exclude=left_out)
+            normalise(given | {"role": "board" if self.board else "bridge"})
         except MidgeError as error:
             raise ValueError(str(error)) from None
 
     def for_broker(self) -> dict[str, Any]:
         """Return the plain dictionary that Broker takes. It holds the secrets in the clear."""
         core = self.model_dump(mode="json", by_alias=True, exclude_none=True, exclude=_HOST_ONLY)
+        if not self.upstreams:
+            del core["upstreams"]
         if self.listeners:  # The core would serve a TLS listener in the clear.
             tables = zip(core["listeners"], self.listeners, strict=True)
             core["listeners"] = [table for table, listener in tables if listener.is_plain]

@@ -1,114 +1,79 @@
-"""Keeps one upstream broker connected, for as long as the bridge runs."""
+"""The bridge's way to an upstream broker: TCP, with TLS and WebSocket from its libraries."""
 
 import asyncio
-import logging
-from pathlib import Path
+import socket
+import ssl
+from contextlib import AsyncExitStack
+from typing import Any
+
+from websockets import Subprotocol, WebSocketException
+from websockets.asyncio.client import connect
 
 from midge.broker import Broker
-from midge_host.settings.upstreams import Address, Upstream
-from midge_host.upstream.client import tls_context
-from midge_host.upstream.presence import Presence
-from midge_host.upstream.session import Session
-from midge_host.upstream.spools import Spool
-from midge_host.upstream.state import UpstreamState
+from midge.settings import Address
+from midge.upstream.upstream import Upstream
+from midge_host.common.blocking import in_thread
+from midge_host.common.carrier import Carrier, Receive, Send, over_stream, over_websocket
+from midge_host.common.errors import CommandError
+from midge_host.upstream.spools import BridgeSpool
 
-_FIRST_PAUSE_SECONDS = 0.1
-_LONGEST_PAUSE_SECONDS = 2.0  # while nothing answers, which costs the broker nothing
-_REFUSED_PAUSE_SECONDS = 30.0  # for a broker that turns us away, or keeps hanging up
-_STEADY_SECONDS = 1.0
-_IDLE_MS = 60_000
-_UNSUPPORTED_VERSION = 0x84
-_UNSUPPORTED_WILL = (0x9A, 0x9B)  # retained, or at QoS 1
-
-log = logging.getLogger("midge")
+_OPEN_SECONDS = 10
 
 
-class Connector(UpstreamState):
-    """`address` is the one in use or tried last. `problem` says why it is not connected."""
+class Connector(Upstream):
+    spool_class = BridgeSpool
 
-    def __init__(
-        self, broker: Broker, settings: Upstream, spool: Spool, presence: Presence, folder: Path
-    ) -> None:
-        self._tls = tls_context(settings)
-        super().__init__(broker, settings, spool, presence, folder)
-        self.address = settings.url
-        self.problem: str | None = None
-        self._session: Session | None = None
-        self._takes_full_will = True
-        self._have_accepted: set[Address] = set()  # the protocol that is tried first
-        self._reported: dict[Address, str] = {}
-        broker.node.hooks.services.append(self)
-        presence.on_change.append(self._announce)
+    def __init__(self, broker: Broker, settings: dict[str, Any]) -> None:
+        self._tls = _tls_context(settings)
+        super().__init__(broker.node, settings)
+        self._broker = broker
 
-    @property
-    def connected(self) -> bool:
-        return bool(self._session and self._session.is_open)
+    def on_accepted(self) -> None:
+        ourselves = self._broker.server.sessions.get(self.client_id)
+        if self.client and ourselves and ourselves.online:
+            return self.client.end("it is this bridge's own listener")
+        super().on_accepted()
 
-    def tick(self, now: int) -> int:
-        return self._session.tick(now) if self._session and self._session.is_open else _IDLE_MS
+    async def visit(self, address: Address) -> None:
+        """Answer one dial, and serve the connection to its end."""
+        async with AsyncExitStack() as stack:
+            try:
+                async with asyncio.timeout(_OPEN_SECONDS):
+                    ends = await self._open(address, stack)
+            except ssl.SSLCertVerificationError as error:
+                self.on_failed(f"its certificate is refused: {error.verify_message}")
+            except (OSError, UnicodeError, WebSocketException) as error:
+                self.on_failed(getattr(error, "strerror", "") or str(error) or "it did not answer")
+            else:
+                await Carrier(self._broker, self.on_connected).carry(*ends)
 
-    async def run(self) -> None:
-        loop = asyncio.get_running_loop()
-        pause = _FIRST_PAUSE_SECONDS
-        while True:
-            longest = _LONGEST_PAUSE_SECONDS
-            for address in self.settings.addresses:
-                self.address, started = address, loop.time()
-                session = await self._negotiate()
-                if session.was_accepted and loop.time() - started >= _STEADY_SECONDS:
-                    pause = _FIRST_PAUSE_SECONDS
-                    break  # The first address gets the first try again.
-                if session.was_accepted or session.client.reason is not None:
-                    longest = _REFUSED_PAUSE_SECONDS
-            await asyncio.sleep(min(pause, longest))
-            pause = min(2 * pause, longest)
+    async def _open(self, address: Address, stack: AsyncExitStack) -> tuple[Receive, Send]:
+        place = address.host, address.port
+        options: dict[str, Any] = {"ssl": self._tls, "server_hostname": address.host}
+        options = options if address.uses_tls else {}
+        options["sock"] = await in_thread(lambda: socket.create_connection(place, _OPEN_SECONDS))
+        if address.scheme.startswith("mqtt"):
+            reader, writer = await asyncio.open_connection(**options)
+            stack.callback(writer.transport.abort)
+            return over_stream(reader, writer)
+        options |= {"compression": None, "ping_interval": None, "max_size": None}
+        url = f"{address}{address.path or '/mqtt'}"
+        websocket = await connect(url, subprotocols=[Subprotocol("mqtt")], **options)
+        stack.callback(websocket.transport.abort)
+        return over_websocket(websocket)
 
-    async def _negotiate(self) -> Session:
-        """Serve a connection to its end, in MQTT 5 unless the broker cannot speak it."""
-        session = await self._serve(self.settings.protocol != "3.1.1")
-        client = session.client
-        if session.was_accepted:
-            self._have_accepted.add(self.address)
-        elif client.reached:
-            code = None if client.reason is None else client.reason.value
-            # An older broker says so, or just hangs up, as any may while it restarts.
-            is_older = code is None and self.address not in self._have_accepted
-            if code in _UNSUPPORTED_WILL:
-                self._takes_full_will = False
-            elif self.settings.protocol is None and (is_older or code == _UNSUPPORTED_VERSION):
-                session = await self._serve(False)
-        self._report(session)
-        return session
 
-    async def _serve(self, mqtt5: bool) -> Session:
-        self._session = session = Session(self, mqtt5)
-        client, node = session.client, self.broker.node
-        status = self.status(node.name, False)
-        full = self._takes_full_will
-        will = (status.topic, status.payload, int(full), full) if self.settings.presence else None
-        try:
-            await client.connect(self.address, self._tls, will)
-            self.problem = None
-            self._reported.clear()
-            text = f"{self.name}: connected to {self.address} (MQTT {'5' if mqtt5 else '3.1.1'})"
-            node.monitor.event("upstream/up", text, True)
-            if not client.allowance.qos:
-                log.warning("%s: it acknowledges nothing, so a break can lose messages", self.name)
-            await asyncio.shield(client.closed)
-        except ConnectionError as error:
-            client.abort(str(error))
-        finally:
-            session.close()
-        return session
-
-    def _report(self, session: Session) -> None:
-        self.problem = problem = session.client.closed.result()
-        if self._reported.get(self.address) != problem:
-            self._reported[self.address] = problem
-            text = f"{self.name}: waiting for {self.address}: {problem}"
-            self.broker.node.monitor.event("upstream/down", text, True)
-            self.broker.wake()
-
-    def _announce(self) -> None:
-        if self._session and self._session.is_open:
-            self._session.announce()
+def _tls_context(settings: dict[str, Any]) -> ssl.SSLContext | None:
+    """Return a context that verifies the broker's certificate and name, if any address needs it."""
+    if not any(Address(url).uses_tls for url in [settings["url"], *settings["fallbacks"]]):
+        return None
+    key = "ca_file"
+    try:
+        context = ssl.create_default_context(cafile=settings.get("ca_file"))
+        key = "cert_file and key_file"
+        if "cert_file" in settings:
+            context.load_cert_chain(settings["cert_file"], settings.get("key_file"), password="")
+    except OSError as error:
+        cause = "not unencrypted PEM" if isinstance(error, ssl.SSLError) else error.strerror
+        raise CommandError(f"upstream {settings['name']}: cannot load {key}: {cause}") from None
+    return context

@@ -1,101 +1,93 @@
 """The home-assistant preset, for consumers that treat whatever arrives as live.
 
-An old reading goes under the history prefix. Its topic gets only the newest one: before the
-backlog if that is already on the bridge, or else when the board has stopped sending old ones.
-That newest value is pending, and stays on disk until the broker has it.
+An old message goes under the history prefix, and an old event goes nowhere else. A state's topic
+also gets its newest value: before the backlog if that is already on the bridge, or else when the
+board has stopped sending old ones. That value is pending, and is noted until the broker has it.
 """
 
-from midge.compat import ticks_diff
-from midge.core.node import Node
 from midge.forward import stamp
 from midge.forward.forwarder import GAP
 from midge.message import Message
-from midge.store.backlog import Backlog
-from midge.store.log import Cursor
 from midge.store.records import read_message
-from midge_host.upstream.memory import PendingValues
-from midge_host.upstream.spools import in_full, keeping_stamp
+from midge.upstream.spool import Spool
+from midge_host.upstream.translation import matcher
 
 _QUIET_MS = 2000
 _RECORDS_PER_TURN = 1024
-_TOPICS_MAX = 100_000  # Beyond these, an old reading goes only to the history.
 
 
 class History:
-    def __init__(
-        self, node: Node, backlog: Backlog, pending: PendingValues, after_seconds: int
-    ) -> None:
-        self._node = node
-        self._backlog = backlog
-        self._after_seconds = after_seconds
-        self._pending = pending  # the newest value, for the topic itself
-        self._unsent: set[bytes] = set()  # of those, on this connection
-        self._told: dict[bytes, int] = {}  # topic -> number of a spooled value that went ahead
-        self._ahead: Cursor | None = None
-        self._old_at: int | None = None  # when the last old message passed
+    def __init__(self, spool: Spool) -> None:
+        self._spool, self._clock, self._settings = spool, spool.node.clock, spool.settings
+        self._is_state = matcher(spool.settings["state"])
+        self._pending = spool.notes.table("pending")
+        for topic, (_, _, is_retained, *_) in list(self._pending.values.items()):
+            if not (is_retained or self._is_state(topic)):
+                self._pending.put(topic, 0)
 
     def start(self) -> None:
         """Begin a connection, with a rewound spool."""
-        self._told.clear()
-        self._unsent = set(self._pending.messages)
-        self._ahead = self._node.store.cursor(self._backlog.cursor.seq)
-        self._old_at = None
+        self._told: dict[bytes, int] = {}  # For each topic, the number of a value that went ahead.
+        self._unsent = dict.fromkeys(self._pending.values)
+        self._ahead = self._spool.node.store.cursor(self._spool.backlog.cursor.seq)
+        self._has_looked_ahead = False
+        self._old_at = self._clock.now - _QUIET_MS  # when the last old state passed
 
-    def look_ahead(self) -> bool:
-        """Read on through the spool. Return False once its end has been seen."""
-        cursor = self._ahead
-        if not cursor:
-            return False
-        for _ in range(_RECORDS_PER_TURN):
-            record = cursor.read(self._backlog.newest)
-            if not record:
-                self._ahead = None
-                return False
-            if self._backlog.options_in(record, cursor.seq) >= 0:
-                message = read_message(record, self._node.clock)
-                is_pending = message.topic in self._unsent or self._is_old(message)
-                if is_pending and self._keep_pending(in_full(self._node, message)):
+    def prepare(self, owed: dict[bytes, None]) -> bool:
+        """Read on through the spool, and return True until its end has been seen."""
+        backlog, cursor = self._spool.backlog, self._ahead
+        for _ in range(0 if self._has_looked_ahead else _RECORDS_PER_TURN):
+            if not (record := cursor.read(backlog.newest)):
+                break
+            if backlog.options_in(record, cursor.seq) >= 0:
+                message = read_message(record, self._clock)
+                if (message.topic in self._unsent or self._is_old(message)) and self._keep(message):
                     self._told[message.topic] = message.seq
-        return True
+        else:
+            if not self._has_looked_ahead:
+                return True
+        is_quiet = self._clock.now - self._old_at >= _QUIET_MS and not backlog.unread()
+        if is_quiet or not self._has_looked_ahead:
+            owed |= self._unsent
+            self._unsent, self._has_looked_ahead = {}, True
+        return False
 
-    def is_due(self) -> bool:
-        """Tell whether a value is to be sent on its own topic now."""
-        if not self._unsent or self._old_at is None:
-            return bool(self._unsent)
-        is_quiet = ticks_diff(self._node.clock.now, self._old_at) >= _QUIET_MS
-        return is_quiet and not self._backlog.unread()
+    def topic_for(self, message: Message) -> bytes:
+        """Return the history's topic for a message that is about to be sent, or nothing."""
+        is_state = message.retain or self._is_state(message.topic)
+        if not (is_state and 0 < message.seq <= self._told.get(message.topic, 0)):
+            if not self._is_old(message):
+                if is_state:
+                    self._pending.put(message.topic, 0)
+                    self._unsent.pop(message.topic, None)
+                return b""
+            if self._keep(message):
+                self._old_at = self._clock.now
+        return f"{self._settings['history_prefix'].rstrip('/')}/".encode() + message.topic
 
-    def take_pending(self) -> Message:
-        """Return a value to send. Until on_done() is called, each new connection sends it again."""
-        return self._pending.messages[self._unsent.pop()]
+    def state_of(self, topic: bytes) -> Message | None:
+        if not (fields := self._pending.get(topic)):
+            return None
+        state = Message(topic, *fields[:3])
+        state.properties, state.expiry, state.stamp = fields[3:]
+        return state
 
-    def on_done(self, message: Message) -> None:
-        if self._pending.messages.get(message.topic) is message:
-            self._pending.discard(message.topic)
+    def on_state_sent(self, state: Message) -> None:
+        if self._pending.get(state.topic) == self._fields(state):
+            self._pending.put(state.topic, 0)
 
-    def takes(self, message: Message) -> bool:
-        """Tell whether a message that is about to be sent belongs in the history."""
-        if 0 < message.seq <= self._told.get(message.topic, 0):
-            return True
-        if not self._is_old(message):
-            self._pending.discard(message.topic)
-            self._unsent.discard(message.topic)
-            return False
-        self._keep_pending(message)
-        self._old_at = self._node.clock.now
-        return True
+    def _keep(self, message: Message) -> bool:
+        if is_state := message.retain or self._is_state(message.topic):
+            self._pending.put(message.topic, self._fields(message))
+            self._unsent[message.topic] = None
+        return is_state
 
-    def _keep_pending(self, message: Message) -> bool:
-        has_room = (
-            message.topic in self._pending.messages or len(self._pending.messages) < _TOPICS_MAX
-        )
-        if has_room:
-            self._pending.put(keeping_stamp(self._node, message))
-            self._unsent.add(message.topic)
-        return has_room
+    def _fields(self, message: Message) -> list[object]:
+        origin = stamp.make(*stamp.read(message, self._clock))
+        payload = self._spool.node.store.payload(message)
+        return [payload, message.qos, message.retain, message.properties, message.expiry, origin]
 
     def _is_old(self, message: Message) -> bool:
-        clock = self._node.clock
-        date = stamp.read(message, clock)[2]
-        is_reading = not message.topic.startswith(GAP)
-        return is_reading and (not date or clock.date() - date > self._after_seconds)
+        date = stamp.read(message, self._clock)[2]
+        is_old = not date or self._clock.date() - date > self._settings["history_after"]
+        return is_old and not message.topic.startswith(GAP)

@@ -1,88 +1,85 @@
-"""Finds the retained values that a broker deleted while the bridge was not listening.
+"""Drops the copies of retained values that a broker deleted while the bridge was not listening.
 
 MQTT says nothing of a value that is gone. So one that a subscription does not bring is asked for
-by name, as brokers drop part of a long answer, and only a second silence is believed.
+by name, as brokers drop part of a long answer, and only a second silence is believed. This never
+touches a value that the mesh published.
 """
 
-from binascii import crc32
-from collections.abc import Iterator
 from itertools import islice
 
-from midge.compat import ticks_diff
+from midge.forward import stamp
 from midge.message import Message
-from midge.topics.filters import matches
-from midge_host.upstream.memory import Notes
-from midge_host.upstream.own_retained import OwnRetained
-from midge_host.upstream.subscriptions import ASKED_AT_ONCE, Subscriptions
-from midge_host.upstream.translation import Filters
+from midge.topics.filters import is_exact, matches
+from midge.topics.trie import Trie
+from midge.upstream.client import Client
 
 _SILENCE_MS = 2000
+_ASKED_AT_ONCE = 200
 
 
 class Mirror:
-    def __init__(
-        self, topics: Notes, ours: OwnRetained, subscriptions: Subscriptions, window: int, now: int
-    ) -> None:
-        self._topics = topics  # checksums of the values that the broker gave us in this session
-        self._ours = ours
-        self._subscriptions = subscriptions
-        self._window = window
-        self._heard: set[bytes] = set()  # since the subscriptions that are yet to be checked
-        self._missing: set[bytes] = set()
-        self._asked: set[bytes] = set()
-        self._arrivals = 0
-        self._since = now
-        subscriptions.on_withdrawn = self._on_withdrawn
+    """It lasts as long as one connection."""
 
-    def _on_withdrawn(self, wide: bytes) -> None:
-        """What was heard through a filter says nothing about its next subscription."""
-        covers = self._subscriptions.covers
-        self._heard = {each for each in self._heard if covers(each) or not matches(wide, each)}
+    def __init__(self, client: Client) -> None:
+        self._client, self._spool, self._clock = client, client.spool, client.node.clock
+        self._granted = Trie()  # These filters are yet to be checked.
+        self._heard: dict[bytes, None] = {}  # since then, by the broker's names for them
+        self._missing: dict[bytes, None] = {}
+        self._asked: dict[bytes, bool] = {}  # True once the broker has granted the question.
+        self._arrivals, self._since = 0, self._clock.now
+        for topic, checksum in [] if client.has_session else list(self._spool.heard.values.items()):
+            self._spool.heard.put(topic, -abs(checksum))  # What it has forgotten, nobody deleted.
 
-    def count_arrival(self) -> None:
-        self._arrivals += 1
-
-    def note(self, theirs: Message) -> bool:
-        """Take a retained value or deletion from the broker. Return whether it has changed."""
-        topic, checksum = theirs.topic, theirs.size and crc32(theirs.payload) + 1
-        is_changed = checksum != self._topics.get(topic)
-        self._topics.put(topic, checksum)
-        self.hear(topic)
-        return is_changed
-
-    def hear(self, topic: bytes) -> None:
-        """The broker has said what it holds for a topic, so that one is not missing."""
-        self._missing.discard(topic)
-        self._asked.discard(topic)
-        if self._subscriptions.granted:
-            self._heard.add(topic)
-
-    def forget(self, topic: bytes) -> None:
-        """The broker has our value for this topic, or none."""
-        self._topics.put(topic, 0)
-        self.hear(topic)
-
-    def deleted(self, now: int, is_backed_up: bool) -> Iterator[bytes]:
-        """Yield the topics that have turned out to be gone. Call it every second or so."""
-        subscriptions = self._subscriptions
-        # The broker may still have more to say.
-        if is_backed_up or subscriptions.is_asking or self._arrivals >= self._window:
-            self._since, self._arrivals = now, 0
-        if ticks_diff(now, self._since) < _SILENCE_MS:
+    def on_granted(self, remote: bytes) -> None:
+        self._since = self._clock.now
+        if remote in self._asked:
+            self._asked[remote] = True
             return
-        self._since, self._arrivals = now, 0
-        self._ours.on_silence()
-        yield from self._asked & subscriptions.granted_by_name
-        subscriptions.granted_by_name.clear()
-        if subscriptions.granted:
-            answered = Filters.of(subscriptions.granted)
-            unheard = (
-                self._topics.values.keys() | self._ours.confirmed.values.keys()
-            ) - self._heard
-            self._missing.update(filter(answered.match, unheard))
-        subscriptions.granted.clear()
-        self._heard.clear()
-        self._asked = set(islice(self._missing, ASKED_AT_ONCE))
-        self._missing -= self._asked
-        for topic in self._asked:
-            subscriptions.ask_for_retained(topic)
+        self._granted.add(remote, 0, 0)
+        for topic in (
+            [remote] if is_exact(remote) else [t for t in self._heard if matches(remote, t)]
+        ):
+            self._heard.pop(topic, None)
+
+    def on_heard(self, message: Message) -> None:
+        self._arrivals += 1
+        if message.retain:
+            self._missing.pop(message.topic, None)
+            self._asked.pop(message.topic, None)
+            if self._granted.count:
+                self._heard[message.topic] = None
+
+    def each_second(self) -> None:
+        client, spool, subscriptions = self._client, self._spool, self._client.subscriptions
+        is_busy = client.inbound.waiting or subscriptions.asked or subscriptions.due
+        if is_busy or self._arrivals >= client.window:  # The broker may still have more to say.
+            self._since, self._arrivals = self._clock.now, 0
+        if self._clock.now - self._since < _SILENCE_MS:
+            return
+        self._since, self._arrivals = self._clock.now, 0
+        for remote in [remote for remote, is_granted in self._asked.items() if is_granted]:
+            self._delete(spool.translator.local_topic(remote))
+        for topic, checksum in spool.heard.values.items() if self._granted.count else ():
+            remote = spool.translator.remote_topic(topic)
+            if (
+                checksum > 0
+                and remote not in self._heard
+                and self._granted.match(remote, 0, len(remote))
+            ):
+                self._missing[remote] = None
+        self._granted, self._heard = Trie(), {}
+        self._asked = dict.fromkeys(islice(self._missing, _ASKED_AT_ONCE), False)
+        for remote in self._asked:
+            del self._missing[remote]
+            subscriptions.ask(remote)
+
+    def _delete(self, topic: bytes) -> None:
+        spool, inbound = self._spool, self._client.inbound
+        local, orphans = spool.router.retainer.get(topic), spool.notes.table("orphan")
+        if stamp.came_from(local, spool.hop) if local else orphans.get(topic):
+            deletion = inbound.stamped(Message(topic, b"", 1, True))
+            deletion.audience = None if local else []  # Then only the boards have had the value.
+            inbound.take(deletion, 0)
+        if not inbound.waiting:  # The notes are stored after the deletion.
+            orphans.put(topic, 0)
+            spool.heard.put(topic, 0)

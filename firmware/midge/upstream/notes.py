@@ -1,0 +1,105 @@
+"""What a node must remember about an upstream broker, apart from the spool.
+
+The notes are small dictionaries in RAM. Each change is also a message in a backlog of their own,
+so it shares the turn's commit, and the next start reads the dictionaries back.
+"""
+
+from midge.cbor import dumps, loads
+from midge.compat import ON_MICROPYTHON, Any, const
+from midge.core.kinds import NOTES
+from midge.core.node import Node
+from midge.errors import StoreError
+from midge.message import Message
+from midge.store.records import read_message
+
+TOPICS_MAX = 32 if ON_MICROPYTHON else 200_000  # in a table that has an entry for each topic
+_STALE_MAX = const(16)  # The backlog may hold this many changes, and two for each entry.
+
+
+class Table:
+    """A dictionary in which 0 means absent. When it is full, any entry gives way."""
+
+    def __init__(self, name: str, notes: "Notes | None") -> None:
+        self.name, self._notes = name, notes
+        self.most = TOPICS_MAX
+        self.values: dict[Any, Any] = {}
+
+    def get(self, key: object) -> Any:
+        return self.values.get(key, 0)
+
+    def put(self, key: object, value: object) -> None:
+        values = self.values
+        if value != values.get(key, 0):
+            if len(values) >= self.most and key not in values:
+                self.put(next(iter(values)), 0)
+            if self._notes:
+                self._notes.note_change(self, key)
+            values[key] = value
+            if not value:
+                del values[key]
+
+    def clear(self) -> None:
+        for key in list(self.values):
+            self.put(key, 0)
+
+
+class Notes:
+    def __init__(self, node: Node, name: bytes) -> None:
+        self._node, store = node, node.store
+        self._tables: dict[str, Table] = {}
+        self._changed: dict[tuple[Table, object], None] = {}
+        found = [backlog for backlog in node.backlogs(NOTES) if backlog.name == name]
+        self._backlog = backlog = found[0] if found else store.catalog.create(node.router.new_id())
+        store.define(backlog, NOTES, name, b"", True)
+        cursor = store.cursor(backlog.position)
+        while record := cursor.read(backlog.newest):
+            if backlog.options_in(record, cursor.seq) >= 0:
+                table, key, value = self._read(record)
+                table.values[key] = value
+                if not value:
+                    del table.values[key]
+
+    def table(self, name: str) -> Table:
+        if name not in self._tables:
+            self._tables[name] = Table(name, self)
+        return self._tables[name]
+
+    def note_change(self, table: Table, key: object) -> None:
+        """This touches only RAM, so it may be called during routing."""
+        if not self._changed:
+            self._node.agenda.later(self.save)
+        self._changed[table, key] = None
+
+    def save(self) -> bool:
+        """Have the next commit hold every change. Return False if there was none."""
+        changed, backlog, has_changes = self._changed, self._backlog, bool(self._changed)
+        try:
+            for change in list(changed) if changed else ():
+                self._write(*change)
+                del changed[change]
+                for _ in range(2):
+                    entries = sum([len(table.values) for table in self._tables.values()])
+                    if backlog.count > 2 * entries + _STALE_MAX:
+                        self._retire_oldest()
+        except StoreError:  # The store has reported it, and the spool must still drain.
+            changed.clear()
+        return has_changes
+
+    def _write(self, table: Table, key: object) -> None:
+        change = Message(b"$note", dumps((table.name, key, table.get(key))), 1)
+        self._node.store.add(change, {self._backlog: 1})
+
+    def _read(self, record: memoryview) -> tuple[Table, object, object]:
+        change, store = read_message(record), self._node.store
+        name, key, value = loads(store.payload(change)) if store.is_intact(change) else ("", 0, 0)
+        return self.table(name), key, value
+
+    def _retire_oldest(self) -> None:
+        """Let go of the oldest change, having written it again if it still holds."""
+        backlog = self._backlog
+        backlog.rewind()
+        if record := backlog.next(self._node.store.last_seq(), 0, False):
+            table, key, value = self._read(record)
+            if value and value == table.get(key):
+                self._write(table, key)
+            backlog.release(backlog.cursor.seq, True)

@@ -1,0 +1,144 @@
+"""How topics, filters and messages look on either side of an upstream connection."""
+
+import time
+from binascii import crc32
+
+from midge.clock import EPOCH
+from midge.compat import Any, const
+from midge.core.node import Node
+from midge.forward import stamp
+from midge.forward.forwarder import GAP
+from midge.message import Message, user_property
+from midge.topics.covers import covers
+
+_OWN_LEVELS = const((b"$SYS/", b"$vpn/", b"$inbox/"))  # Other $ topics are the broker's own.
+_SEAL = const(b"\x26\0\5midge")
+_YEAR_2000 = const(946684800)  # An ESP32 counts seconds from then.
+
+
+def _replace_start(topic: bytes, rules: list[tuple[bytes, bytes]]) -> bytes:
+    for old, new in rules:
+        if topic.startswith(old):
+            return new + topic[len(old) :]
+    return b""
+
+
+def _within(levels: list[bytes], prefix: bytes) -> list[bytes]:
+    """Return the levels of a filter that follow a prefix; none if it matches nothing there."""
+    start = prefix.split(b"/")[:-1]
+    for place, level in enumerate(levels[: len(start)]):
+        is_wild = level >= b"\xfc" and (place > 0 or prefix[:1] != b"$")
+        if not (is_wild or level == start[place]):
+            return []
+        if level == b"\xfd":
+            return [level]
+    return levels[len(start) :]
+
+
+class Translator:
+    _date, _time = 0, b""  # Many messages in a row have the same date.
+
+    def __init__(self, node: Node, settings: dict[str, Any], identity: int) -> None:
+        self.node, self.identity = node, identity
+        rules = {b"": settings["prefix"].encode()}
+        for text in settings["export"] + settings["import"] if settings["prefix"] else ():
+            level = text.encode().split(b"/")[0] + b"/"
+            if level[:1] == b"$" and level not in _OWN_LEVELS:
+                rules[level] = level
+        for rule in settings["rewrite"]:
+            rules[rule["local"].encode()] = rule["remote"].encode()
+        # The longest prefix is tried first.
+        self._upward = sorted(rules.items(), reverse=True)
+        self._downward = sorted([(remote, local) for local, remote in rules.items()], reverse=True)
+
+    def remote_topic(self, topic: bytes) -> bytes:
+        if topic.startswith(GAP):
+            topic = b"midge/" + topic[len(GAP) :] + b"/gap"
+        return _replace_start(topic, self._upward)
+
+    def local_topic(self, remote: bytes) -> bytes:
+        """Return the topic that would go up as this one, or nothing."""
+        topic = _replace_start(remote, self._downward)
+        return topic if _replace_start(topic, self._upward) == remote else b""
+
+    def remote_filters(self, compiled: bytes) -> list[bytes]:
+        """Return the compiled filters that bring down all that a filter matches."""
+        # MQTT has no `abc*`, so that asks for the whole level.
+        levels = [b"\xfc" if level[-1:] == b"\xfc" else level for level in compiled.split(b"/")]
+        found = []
+        for local, remote in self._upward:
+            if rest := _within(levels, local):
+                found.append(remote + b"/".join(rest))
+                if compiled.startswith(local):
+                    break
+        return [f for f in found if not any(wide != f and covers(wide, f) for wide in found)]
+
+    def checksum(self, message: Message, start: int = 0) -> int:
+        """Return a small number for a payload, and 0 only for an empty one."""
+        if message.first_chunk > 0:
+            for piece in self.node.store.chunks(message):
+                start = crc32(piece, start)
+        return message.size and crc32(message.payload, start) >> 2 | 1
+
+    def digest(self, message: Message) -> bytes:
+        """Return what tells a message of ours again, given as the broker has it."""
+        start = crc32(message.topic, self.identity)
+        return ("%08x" % (self.checksum(message, start) or start)).encode()
+
+    def seal(self, message: Message) -> bytes:
+        """Return the user property that marks a message as ours.
+
+        No Local is not enough: it lets a retained copy back in, and one that went round by way of
+        another upstream. The digest keeps a reply that copies our properties from being mistaken.
+        """
+        return user_property(b"midge", self.digest(message))
+
+    def is_ours(self, message: Message) -> bool:
+        return _SEAL in message.properties and self.seal(message) in message.properties
+
+    def has_been_up(self, message: Message) -> bool:
+        """Tell whether we sent this up before, and a broker has published it back to us."""
+        topic = rest = message.topic
+        try:
+            while rest and _SEAL in message.properties and not self.is_ours(message):
+                message.topic = rest = rest.partition(b"/")[2]  # The broker may have a prefix.
+            return bool(rest) and self.is_ours(message)
+        finally:
+            message.topic = topic
+
+    def upward(self, message: Message, is_state: bool) -> Message:
+        """Return a new message for the broker. A state is a topic's value, sent out of turn."""
+        sent = Message(self.remote_topic(message.topic), message.payload, min(message.qos, 1))
+        # AWS IoT hangs up on a retained message for one of its own topics.
+        sent.retain = message.retain and not sent.topic.startswith(b"$aws/")
+        sent.properties = message.properties
+        if message.expiry >= 0:
+            sent.expiry = max(1, message.expiry - message.age)
+        if message.first_chunk:
+            sent.size, sent.first_chunk, sent.seq = message.size, message.first_chunk, message.seq
+        return sent
+
+    def whole(self, message: Message) -> Message:
+        """Return a copy that holds all of its payload, and stays valid whatever the store does."""
+        copy = Message(message.topic, self.node.store.payload(message), message.qos, message.retain)
+        copy.properties, copy.expiry, copy.stamp = message.properties, message.expiry, message.stamp
+        return copy
+
+    def downward(self, message: Message) -> Message:
+        """Return what to route for a message from the broker, which has its local topic by now."""
+        return message
+
+    def stamp_properties(self, message: Message) -> bytes:
+        """Return where and when a message began. Only a Guaranteed message has a number."""
+        boot, uptime, date, seq, route = stamp.read(message, self.node.clock)
+        if date and date != self._date:
+            moment = time.gmtime(EPOCH + date - (time.gmtime(0)[0] == 2000) * _YEAR_2000)[:6]
+            self._time = ("%04d-%02d-%02dT%02d:%02d:%02dZ" % moment).encode()
+            self._date = date
+        return (
+            user_property(b"origin", route or self.node.name.encode())
+            + user_property(b"boot", ("%08x" % boot).encode())
+            + user_property(b"uptime", str(uptime).encode())
+            + (user_property(b"seq", str(seq).encode()) if seq and message.qos else b"")
+            + (user_property(b"time", self._time) if date else b"")
+        )
