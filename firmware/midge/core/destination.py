@@ -83,6 +83,10 @@ class Destination(Worker):
         """Take a message that plan() wanted NOW. Must not route, and must not keep the payload."""
         raise NotImplementedError
 
+    def direct_bytes_max(self) -> int:
+        """Return how long a plain Direct packet it takes by the fast path just now, or 0."""
+        return 0
+
     def tombstone(self, message: Message) -> int:
         """Return the options with which to keep a retained deletion whatever the filters, or 0."""
         return 0

@@ -15,6 +15,7 @@ from midge.message import Message
 
 PARENT = b".."  # This stands for the parent in a route.
 UPSTREAM = b"@"  # This starts the name of an upstream broker.
+UNCHANGED = b"\0\x80\x80"  # This is the short form of a Direct stamp that equals the last.
 
 _STAMP = const("<IIIHI")  # It packs boot id, uptime, date, and a sequence number in two parts.
 _ROUTE_AT = const(18)

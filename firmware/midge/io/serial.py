@@ -41,6 +41,8 @@ def open_links(node: Node, loop: Loop, settings: "Settings", attach: "Attach") -
 
 
 class SerialCarrier:
+    may_block = True  # Otherwise a read takes what is there, and a write what fits.
+
     def __init__(
         self, node: Node, loop: Loop, settings: "Settings", source: "Stream", sink: "Stream"
     ) -> None:
@@ -67,7 +69,9 @@ class SerialCarrier:
     def _read(self, events: int) -> None:
         source, inbox, byte, count = self._source, self._inbox, self._byte, 0
         try:
-            if hasattr(source, "any"):
+            if not self.may_block:
+                count = source.readinto(inbox) or 0
+            elif hasattr(source, "any"):
                 count = source.readinto(inbox[: max(1, source.any())]) or 0
             else:
                 # A console's read waits until it is full, and a poll promises just one byte.
@@ -87,10 +91,13 @@ class SerialCarrier:
             self._loop.forget(source)
 
     def _write(self, frame: bytes) -> None:
-        is_ready = any(self._writable.ipoll(self._wait_ms))
-        self._wait_ms = _WRITE_WAIT_MS * is_ready  # A host that is not reading costs one wait.
         try:
-            if is_ready:
+            if not self.may_block or self._is_writable():
                 self._sink.write(frame)
         except OSError:
             pass  # The link sends the frame again.
+
+    def _is_writable(self) -> bool:
+        is_ready = any(self._writable.ipoll(self._wait_ms))
+        self._wait_ms = _WRITE_WAIT_MS * is_ready  # A host that is not reading costs one wait.
+        return is_ready

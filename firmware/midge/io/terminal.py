@@ -32,6 +32,7 @@ def _open_raw(path: str | int) -> "BinaryIO":
 class Terminal(SerialCarrier):
     def __init__(self, node: Node, loop: Loop, settings: "Settings") -> None:
         self._path, self._is_new = settings["device"], True
+        self.may_block = isinstance(self._path, str)  # A descriptor is lent non-blocking.
         device = _open_raw(self._path)
         super().__init__(node, loop, settings, device, device)
         node.hooks.on_close.append(self._close)

@@ -139,9 +139,7 @@ class Link:
                 and last[_SENT_AT] is not None
                 and 0 < len(last[_DATA]) < self._frame_bytes
             ):
-                # Only frames that wait for a lost one may take the queue past one window.
-                unconfirmed = sum(frame[_ORDER] != _ARRIVED for frame in queue)
-                if unconfirmed > self._frames or len(queue) >= 2 * self._frames:
+                if len(queue) > self._frames and self._is_window_full():
                     if channel not in self._blocked:
                         self._blocked.append(channel)
                     break
@@ -152,6 +150,11 @@ class Link:
                 queue.append(last)
             taken += len(piece)
         return taken
+
+    def _is_window_full(self) -> bool:
+        """Only frames that wait for a lost one may take the queue past one window."""
+        unconfirmed = sum(frame[_ORDER] != _ARRIVED for frame in self.queue)
+        return unconfirmed > self._frames or len(self.queue) >= 2 * self._frames
 
     def receive(self, frame: bytes, now: int) -> None:
         """Take one frame from the carrier."""
@@ -288,7 +291,7 @@ class Link:
             for frame in queue:
                 if _WAITING < frame[_ORDER] < newest:  # An overtaken frame is presumed lost.
                     frame[_ORDER], frame[_SENT_AT] = _WAITING, None
-        if newest or delivered:
+        if self._blocked and (newest or delivered):
             # The channel that was served first goes last next time, so none starves.
             blocked, self._blocked = self._blocked, []
             for channel in blocked:
@@ -303,24 +306,42 @@ class Link:
         self.round_trip_ms = max(1, sample - error * 3 // 4)
 
     def _transmit(self, now: int) -> int:
-        flying = [frame for frame in self.queue if frame[_ORDER] > _WAITING]
+        """Send what the window allows, and return the time until a resend is due."""
         patience = (self.round_trip_ms or _PROBE_MS) + 4 * self._jitter_ms + self.slack_ms
-        patience = max(patience, min(patience << (self._timeouts >> 1), _RESEND_MS))
+        if self._timeouts > 1:
+            patience = max(patience, min(patience << (self._timeouts >> 1), _RESEND_MS))
+        flying = self._count_flying()
         if not flying:
             self._waiting_since = now
             self._order &= _NONCE
         elif ticks_diff(now, self._waiting_since) >= patience:
-            # One frame is enough: its acknowledgement shows which others were lost.
-            self._waiting_since = now
-            self._timeouts = min(self._timeouts + 1, 16)
-            # An end whose heap has no gap for a frame may have one for a hello. A reset frees it.
-            self._futile += 1
-            self.must_reset |= self._futile >= _FUTILE_RESENDS
-            frame = flying.pop(0)
-            frame[_ORDER], frame[_SENT_AT] = _WAITING, None
-        room = self._frames - len(flying)
-        for index, frame in enumerate(self.queue[: 2 * self._frames]):
-            if room and frame[_ORDER] == _WAITING:
+            self._presume_lost(now)
+            flying -= 1
+        if flying < len(self.queue):
+            self._send_waiting(self._frames - flying, now)
+        return patience - ticks_diff(now, self._waiting_since)
+
+    def _count_flying(self) -> int:
+        count = 0
+        for frame in self.queue:
+            count += frame[_ORDER] > _WAITING
+        return count
+
+    def _presume_lost(self, now: int) -> None:
+        """Have one frame sent again. Its acknowledgement shows which others were lost."""
+        self._waiting_since = now
+        self._timeouts = min(self._timeouts + 1, 16)
+        # An end whose heap has no gap for a frame may have one for a hello. A reset frees it.
+        self._futile += 1
+        self.must_reset |= self._futile >= _FUTILE_RESENDS
+        frame = next(frame for frame in self.queue if frame[_ORDER] > _WAITING)
+        frame[_ORDER], frame[_SENT_AT] = _WAITING, None
+
+    def _send_waiting(self, room: int, now: int) -> None:
+        index = 0
+        while room and index < len(self.queue) and index < 2 * self._frames:
+            frame = self.queue[index]
+            if frame[_ORDER] == _WAITING:
                 room -= 1
                 self._order = frame[_ORDER] = self._order + 1
                 self.frames_sent += 1
@@ -329,7 +350,7 @@ class Link:
                 else:
                     frame[_SENT_AT] = now
                 self._emit(frame[_NUMBER], (self._first + index) & _SEQUENCE, frame[_DATA])
-        return patience - ticks_diff(now, self._waiting_since)
+            index += 1
 
     def _emit(self, kind: int, sequence: int, data: bytes) -> None:
         early = 0

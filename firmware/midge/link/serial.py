@@ -5,19 +5,61 @@ clears a REPL's line. So Ctrl-C and mpremote keep working, and no payload can
 run as code. Whatever arrives between frames is the console's text.
 """
 
-from midge.compat import Callable, const
+# ruff: noqa: RUF046 (in viper, int() is the cast from a Python value to a machine word)
+
+from midge.compat import TYPE_CHECKING, Any, Callable, const, micropython, ptr8
 from midge.link.link import Link
+
+if TYPE_CHECKING:
+    from typing import Any as object  # Viper has no other annotation for a Python value.
 
 _START = const(b"\x1e")
 _END = const(b"\x15")
-# Each of these bytes is sent as 0x1F and itself plus 0x40. A few replace() calls beat a loop
-# on every runtime, and copy nothing when there is nothing to replace.
-_ESCAPES = [
-    (bytes((byte,)), bytes((0x1F, byte + 0x40)))
-    for byte in b"\x1f\x1e\x15\x1b\r\n\x01\x02\x03\x04\x05\x06"
-]
+_ESCAPE = const(0x1F)  # An unsafe byte is sent as this one, and then itself plus 0x40.
+_IS_UNSAFE = bytes(byte in b"\x1f\x1e\x15\x1b\r\n\x01\x02\x03\x04\x05\x06" for byte in range(32))
 _OVERHEAD = const(12)  # A frame has 11 bytes besides its data, and one counts for the delimiters.
 _FRAME_BYTES = const(512)
+
+
+@micropython.viper
+def _escape(frame: object, line: object) -> int:
+    """Return a frame's length on the line. Write it between the delimiters, if line is not empty."""
+    source, is_unsafe = ptr8(frame), ptr8(_IS_UNSAFE)
+    size = int(len(frame))
+    length = size + 2
+    if not int(len(line)):
+        for at in range(size):
+            if source[at] < 32:
+                length += is_unsafe[source[at]]
+        return length
+    target = ptr8(line)
+    length = 1
+    for at in range(size):
+        byte = source[at]
+        if byte < 32 and is_unsafe[byte]:
+            target[length] = _ESCAPE
+            length += 1
+            byte += 0x40
+        target[length] = byte
+        length += 1
+    return length + 1
+
+
+@micropython.viper
+def _unescape(frame: object) -> int:
+    """Undo the escapes in place, and return the new length."""
+    data = ptr8(frame)
+    size = int(len(frame))
+    length = at = 0
+    while at < size:
+        byte = data[at]
+        at += 1
+        if byte == _ESCAPE and at < size:
+            byte = data[at] ^ 0x40
+            at += 1
+        data[length] = byte
+        length += 1
+    return length
 
 
 class SerialLink(Link):
@@ -32,7 +74,7 @@ class SerialLink(Link):
 
     def __init__(
         self,
-        write: Callable[[bytes], object],
+        write: Callable[[Any], object],
         baud: int = 115200,
         on_text: Callable[[bytes], None] | None = None,
         ring: int = 0,
@@ -48,20 +90,24 @@ class SerialLink(Link):
         self._partial = b""
 
     def _send_escaped(self, frame: bytes) -> None:
-        for plain, escaped in _ESCAPES:
-            frame = frame.replace(plain, escaped)
-        self._write(_START + frame + _END)
+        line = bytearray(_escape(frame, b""))
+        _escape(frame, line)
+        line[0], line[-1] = _START[0], _END[0]
+        self._write(line)
 
     def feed(self, data: bytes | memoryview, now: int) -> None:
         """Take bytes from the line, in pieces of any size."""
         pieces = (self._partial + data).split(_END)
         rest = pieces.pop()
         for piece in pieces:
-            self._text(piece, max(piece.find(_START), piece.rfind(b"\n") + 1))
-            frame = piece[piece.rfind(_START) + 1 :]
-            for plain, escaped in reversed(_ESCAPES):
-                frame = frame.replace(escaped, plain)
-            self.receive(frame, now)
+            start = piece.rfind(_START)
+            if start:
+                self._text(piece, max(piece.find(_START), piece.rfind(b"\n") + 1))
+            frame = bytearray(memoryview(piece)[start + 1 :])
+            self.receive(bytes(memoryview(frame)[: _unescape(frame)]), now)
+        if not rest:
+            self._partial = rest
+            return
         # No frame holds a line feed or is this long.
         lines = rest.rfind(b"\n") + 1
         if len(rest) - lines > 2 * (_FRAME_BYTES + _OVERHEAD):

@@ -18,7 +18,7 @@ from midge.core.destination import Destination
 from midge.core.node import Node
 from midge.core.router import FULL
 from midge.forward.interest import DURABLE, may_cross
-from midge.forward.stamp import Coder
+from midge.forward.stamp import UNCHANGED, Coder
 from midge.kernels import check_text
 from midge.link.link import Link
 from midge.mesh.reconciler import Reconciler
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 
     from midge.mesh.overflow import Overflow
     from midge.mesh.spool import PeerSpool
+    from midge.mqtt.fast_path import FastPath
     from midge.mqtt.outbox import Stream
 
     class Owner(Protocol):
@@ -52,6 +53,8 @@ _REPAIR = const(3)  # In place of a QoS, this marks a retained value that the re
 _PASS = const("sweep")  # This control packet begins or ends a pass over all filters.
 _HEAD_BYTES = const(61)  # A PUBLISH has at most this much besides its topic, route and properties.
 _LIMIT_MAX = const(0x3FFFFFFF)
+_PLAIN = Message(b"", b"")
+_SAME_STAMP = pack(">BBH", 3 + len(UNCHANGED), STAMP, len(UNCHANGED)) + UNCHANGED
 
 
 def _check_filter(compiled: bytes) -> None:
@@ -99,7 +102,11 @@ class Peer(Connection):
         # A parent gets every filter, since a wide one may go no further or be refused upstream.
         self.merges = not forwarder.leads_up
         self._bounds = bounds = [bounds[n] & _LIMIT_MAX for n in range(4)]
-        self.aliases_max = min(aliases, self.node.limits.topic_aliases)
+        limits = self.node.limits
+        # The fast path checks topics only against our own limits.
+        is_as_wide = min(bounds[1] - _HEAD_BYTES, bounds[2]) >= limits.topic_bytes
+        self.direct_bytes_max = bounds[0] * (is_as_wide and bounds[3] >= limits.topic_levels)
+        self.aliases_max = min(aliases, limits.topic_aliases)
         self._unanswered: list[int] = []  # These are sequence numbers, in the order of sending.
         self._encoder, self._decoder = Coder(), Coder()
         delivered_to = max(self._find(*mark) if mark else 0 for mark in marks)
@@ -178,6 +185,15 @@ class Peer(Connection):
                 if set_aside(self.forwarder, message, spooled, is_repair, fits) and spooled:
                     self._stuck = False
         except MemoryError:  # The stamps and aliases of the two ends may differ now.
+            self.starve()
+
+    def forward_run(self, run: "FastPath") -> None:
+        """Send the fast path's run of Direct messages, which were all published just now."""
+        try:
+            stamp = self._encoder.encode(_PLAIN, self.node.clock, 0, False)
+            lists = pack(">BBH", 3 + len(stamp), STAMP, len(stamp)) + stamp + _SAME_STAMP
+            self.send_from(run.stage, run.restate(lists))
+        except MemoryError:  # The stamps of the two ends may differ now.
             self.starve()
 
     def _publish(self, message: Message, spooled: bool, is_repair: bool) -> None:

@@ -1,6 +1,6 @@
 """The forwarder of a parent or a child, which can also compare retained values with it."""
 
-from midge.compat import Sequence
+from midge.compat import Any, Sequence
 from midge.forward.forwarder import LASTING, Forwarder
 from midge.forward.stamp import came_from
 from midge.mesh.reconciler import Reconciler
@@ -16,6 +16,17 @@ class PeerSpool(Forwarder):
     def disconnect(self) -> None:
         self.reconciler = None
         super().disconnect()
+
+    def direct_bytes_max(self) -> int:
+        """plan() would send such a message at once, whichever filter it matched."""
+        peer: Any = self.connection
+        # New filters go first, as a reply may depend on one.
+        is_ready = self.interest and self.interest.is_idle() and not peer.link.is_stalled()
+        return (
+            peer.direct_bytes_max
+            if is_ready and self.takes_now(0) and not self.backlog.unread()
+            else 0
+        )
 
     def offer_instead(self, repair: Message) -> bool:
         if not (self.backlog.settings and (self.leads_up or came_from(repair, self.hop))):

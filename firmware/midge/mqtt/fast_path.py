@@ -1,27 +1,36 @@
-"""The fast path: relays a run of plain PUBLISH packets at once, allocating nothing.
+"""The fast path: relays a run of plain PUBLISH packets at once, with no allocation for clients.
 
 A run is packets in a row that match the same filters, so the router's questions are asked once
-for all of them. It is relayed only when every subscriber is an MQTT client that would be sent each
-message straight away, and routed otherwise. Anything else, every error included, is left to the
-ordinary path. So a broker behaves the same without this module, which it loads unless
-limits.burst_bytes is 0.
+for all of them. It is relayed only when every subscriber would be sent each message straight away,
+and is an MQTT client or, for Direct messages, a neighbouring node. Otherwise it is routed. Anything
+else, every error included, is left to the ordinary path. So a broker behaves the same without this
+module, which it loads unless limits.burst_bytes is 0.
 
 No function on the way of a relayed run has more than 11 words of frame: see docs/contributing.md.
 """
 
 from midge.compat import Any, const
 from midge.core.agenda import CROWDED
-from midge.core.destination import ECHO, TAGGED
+from midge.core.destination import ECHO, TAGGED, Destination
 from midge.core.node import Node
 from midge.message import Message
 from midge.mqtt.client import Client
-from midge.mqtt.runs import MATCHED_MAX, NUMBERED, PROPERTIES, RUN_MAX, extend_run, reshape
+from midge.mqtt.runs import (
+    GROWTH_BYTES,
+    MATCHED_MAX,
+    NUMBERED,
+    PROPERTIES,
+    RUN_MAX,
+    extend_run,
+    reshape,
+)
 from midge.mqtt.session import Session
 from midge.topics.tree import zeros
 
+_NO_PROPERTIES = const(b"\0")
 _PUBACK = const(0x40)
 _HEADER_BYTES = const(4)  # This is the most, with the byte that MQTT 5 adds.
-_SIZE_MAX = const(16382)  # A length then takes at most two bytes, in any shape.
+_SIZE_MAX = const(16336)  # A length then takes at most two bytes, in any shape.
 
 
 class FastPath:
@@ -32,13 +41,13 @@ class FastPath:
         # The rest is shared with the kernels. The current run is inbox[start:stop].
         self.start = self.stop = self.end = self.shape = self.count = 0
         self.most = self.size_max = 0  # The receivers take so many packets, of this size.
-        self.hit_count = 0
+        self.hit_count = self.content_bytes = 0  # The bytes are those of topics and payloads.
         self.inbox = node.inbox
         self.trie = node.router.trie
         self.topic_max = limits.topic_bytes
         self.levels_max = limits.topic_levels
         self.matched = zeros(MATCHED_MAX + 1)
-        self.stage = bytearray(min(limits.burst_bytes, limits.buffer_bytes) + 2 * RUN_MAX)
+        self.stage = bytearray(min(limits.burst_bytes, limits.buffer_bytes) + GROWTH_BYTES)
         self.acknowledgements = bytearray(b"\x40\x02\0\0" * RUN_MAX)
 
     def take(self, client: Client, at: int, end: int) -> int:
@@ -71,7 +80,8 @@ class FastPath:
 
     def _relay(self, client: Client) -> bool:
         self.shape = self.inbox[self.start] & NUMBERED | (client.version == 5) * PROPERTIES
-        self.count, self.size_max = 0, self._size_max
+        self.count = self.content_bytes = 0
+        self.size_max = self._size_max
         if not extend_run(self, 1):
             return False
         is_taken = self._choose(client.session) and self.stop - self.start <= self.size_max
@@ -86,7 +96,7 @@ class FastPath:
             client.send_from(self.acknowledgements, 4 * self.count)
         monitor = self._router.monitor
         monitor.received += self.count
-        monitor.received_bytes += self.stop - self.start
+        monitor.received_bytes += self.content_bytes
         monitor.sent += self.count * self.hit_count
         return True
 
@@ -128,8 +138,10 @@ class FastPath:
         session = self._router.destinations.get(hit >> 8)
         if session is origin and not hit & ECHO:
             return True
+        if not isinstance(session, Session):
+            return session is not None and self._enlist_neighbour(session, hit)
         qos = 1 if hit & 3 and self.shape & NUMBERED else 0
-        if not isinstance(session, Session) or hit & TAGGED or not session.takes_now(qos):
+        if hit & TAGGED or not session.takes_now(qos):
             return False
         connection = session.connection
         if connection is None or connection.aliases_max:
@@ -142,14 +154,32 @@ class FastPath:
         self.hit_count += 1
         return True
 
+    def _enlist_neighbour(self, destination: Destination, hit: int) -> bool:
+        size_max = 0 if self.shape & NUMBERED else destination.direct_bytes_max()
+        if size_max < self.size_max:
+            self.size_max = size_max
+        self.trie.hits[self.hit_count] = hit
+        self.hit_count += 1
+        return size_max > 0
+
+    def restate(self, lists: bytes) -> int:
+        """Stage the run as MQTT 5 with these lists of properties, and return its length."""
+        return reshape(self, PROPERTIES, 0, lists)
+
     def _send(self, hit: int) -> None:
         session: Any = self._router.destinations[hit >> 8]
+        if not isinstance(session, Session):
+            return session.connection.forward_run(self)  # type: ignore[no-any-return]
+        self._send_to_client(session, hit)
+
+    def _send_to_client(self, session: Any, hit: int) -> None:
         shape = (session.connection.version == 5) * PROPERTIES
         if hit & 3:
             shape |= self.shape & NUMBERED
         if shape == self.shape < NUMBERED and not self.start:
             session.connection.send_from(self.inbox, self.stop)
         else:
-            session.connection.send_from(self.stage, reshape(self, shape, session.last_id))
+            size = reshape(self, shape, session.last_id, _NO_PROPERTIES)
+            session.connection.send_from(self.stage, size)
             if shape & NUMBERED:
                 session.count_sent(self.count)

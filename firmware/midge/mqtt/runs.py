@@ -1,7 +1,4 @@
-"""The fast path's kernels, under the same rules as those in kernels.py.
-
-They are apart because machine code takes heap on a Pico, and a Pico W has no fast path.
-"""
+"""The fast path's kernels, under the same rules as those in kernels.py."""
 
 # ruff: noqa: RUF046 (in viper, int() is the cast from a Python value to a machine word)
 
@@ -17,6 +14,7 @@ PROPERTIES = const(1)  # This is MQTT 5's empty list of properties.
 NUMBERED = const(2)  # A packet id takes two bytes, and 2 is also the flag for QoS 1.
 RUN_MAX = const(32)  # A run has at most so many packets.
 MATCHED_MAX = const(15)  # Its packets match at most so many filters.
+GROWTH_BYTES = const(8 * RUN_MAX + 32)  # Stamps make a run at most this much longer.
 _PUBLISH = const(0x30)
 _DOLLAR = const(0x24)
 
@@ -35,7 +33,7 @@ def extend_run(run: object, most: int) -> int:
     end = int(run.end)
     if at < 0 or end > int(len(inbox)) or most > RUN_MAX:
         raise IndexError
-    staged_to = int(run.start) + int(len(run.stage)) - 2 * RUN_MAX
+    staged_to = int(run.start) + int(len(run.stage)) - GROWTH_BYTES
     if end > staged_to:
         end = staged_to
     data = ptr8(inbox)
@@ -47,6 +45,7 @@ def extend_run(run: object, most: int) -> int:
     topic_max = int(run.topic_max)
     slashes_max = int(run.levels_max) - 1
     count = int(run.count)
+    content = int(run.content_bytes)
     while count < most and at + 5 <= end and data[at] == _PUBLISH | shape & NUMBERED:
         size = data[at + 1]
         topic = at + 4
@@ -89,25 +88,30 @@ def extend_run(run: object, most: int) -> int:
             matched[found] = 0
             run.hit_count = gather(run.trie, tree.trail, used)
         count += 1
+        content += size - 2 - shape
         at = stop
     run.count = count
+    run.content_bytes = content
     run.stop = at
     return count
 
 
 @micropython.viper
-def reshape(run: object, shape: int, packet_id: int) -> int:
+def reshape(run: object, shape: int, packet_id: int, lists: object) -> int:
     """Write a run's packets to run.stage in another shape, and return their length.
 
-    Their ids count up from packet_id in the upper half of the range. Trusts extend_run's work,
-    and that the stage has room for them to grow by two bytes each.
+    Their ids count up from packet_id in the upper half of the range. With PROPERTIES, each gets the
+    next of some short lists of properties, and the last list serves all that are left.
+    Trusts extend_run's work, and that the stage has room for GROWTH_BYTES more.
     """
     data = ptr8(run.inbox)
     stage = ptr8(run.stage)
     old_shape = int(run.shape)
     at = int(run.start)
     end = int(run.stop)
-    to = 0
+    properties = ptr8(lists)
+    lists_end = int(len(lists))
+    to = listed = 0
     while at < end:
         size = data[at + 1]
         at += 2
@@ -115,7 +119,8 @@ def reshape(run: object, shape: int, packet_id: int) -> int:
             size += (data[at] - 1) << 7
             at += 1
         stop = at + size
-        size += shape - old_shape
+        list_end = listed + (shape & PROPERTIES) + properties[listed]
+        size += (shape & NUMBERED) + list_end - listed - old_shape
         stage[to] = _PUBLISH | shape & NUMBERED
         to += 1
         if size >= 0x80:
@@ -133,9 +138,12 @@ def reshape(run: object, shape: int, packet_id: int) -> int:
             packet_id += 1
             stage[to] = packet_id >> 8 & 0xFF | 0x80
             stage[to + 1] = packet_id & 0xFF
-        to += shape
-        if shape & PROPERTIES:
-            stage[to - 1] = 0
+            to += 2
+        for place in range(listed, list_end):
+            stage[to] = properties[place]
+            to += 1
+        if list_end < lists_end:
+            listed = list_end
         at += old_shape
         while at < stop:
             stage[to] = data[at]
