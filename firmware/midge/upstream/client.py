@@ -198,7 +198,7 @@ class Client(Dialogue):
             if spool.interest and spool.interest.is_idle() and outbound.is_free():
                 self.subscriptions.withdraw_unwanted()
             for _ in range(self.node.limits.turn_records):
-                if outbound.sent or not outbound.seek_witness():
+                if outbound.sent or self.subscriptions.asked or not outbound.seek_witness():
                     break
                 more = True
             outbound.ping_if_needed()
@@ -289,12 +289,14 @@ class Client(Dialogue):
             self._fact = LOST if spool.facts.get(LOST) else SKIPPED_FROM
             first = 0 if self._fact == LOST else spool.facts.get(SKIPPED_FROM)
             self._restoring = spool.owed_topics(first, self.node.store.last_seq())
-        for topic in self._restoring if self.retains else ():
+        topics, self._restoring = self._restoring, None  # After an exception it starts again.
+        for topic in topics if self.retains else ():
             if topic:
                 self._owed[topic] = None
+            self._restoring = topics
             return True
         if self.outbound.has_states():
+            self._restoring = topics
             return False
         spool.facts.put(self._fact, 0)
-        self._restoring = None
         return True

@@ -128,7 +128,8 @@ class Outbound:
         spool, suspect = self._spool, self._failing
         if not (self._search and suspect):
             return False
-        witness = next(self._search)
+        search, self._search = self._search, None  # A generator does not outlive an exception.
+        witness, self._search = next(search), search
         if not witness:
             return True
         if witness is self._failed:  # There is none yet, so the suspect goes again in its time.

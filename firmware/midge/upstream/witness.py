@@ -29,6 +29,7 @@ def seek_witness(spool: Spool, failing: Message) -> Iterator[Message | None]:
             if best:
                 break
             yield failing
+            continue
         if message and _may_testify(spool, message, failing):
             suspect = suspects.find(message.topic, message.size)
             rank = suspect.strikes if suspect else 0, _shared_bytes(message.topic, failing.topic)
@@ -48,7 +49,8 @@ def _may_testify(spool: Spool, message: Message, failing: Message) -> bool:
         return True
     # A queue that is full refuses a whole topic for a while, so that topic is the last resort.
     may_be_too_large = failing.size > max(message.size, suspects.largest)
-    return may_be_too_large or suspects.known[failing.topic].strikes >= _PATIENCE_STRIKES
+    suspect = suspects.find(failing.topic, failing.size)
+    return may_be_too_large or (suspect is not None and suspect.strikes >= _PATIENCE_STRIKES)
 
 
 def _shared_bytes(one: bytes, other: bytes) -> int:

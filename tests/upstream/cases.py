@@ -1,0 +1,248 @@
+"""The upstream client on a board, against a scripted broker. These run on both interpreters."""
+
+from midge.upstream.notes import Notes
+from tests.upstream.remote import Site
+from tools.kit.rig import Rig
+
+
+def numbers(count):
+    return [str(number).encode() for number in range(count)]
+
+
+def listen(site, text, name=b"device", durable=False):
+    device = site.rig.connect(name, durable=durable)
+    device.subscribe(text, 1)
+    return device
+
+
+def said(site, text):
+    return any(text in line for line in site.events)
+
+
+def case_a_filter_that_the_broker_hangs_up_on_costs_others_nothing():
+    for version in 4, 5:
+        site = Site(version)
+        site.hangs_up_on = lambda topic, payload: topic.startswith(b"secret/")
+        valve = listen(site, b"valve", b"valve")
+        site.run(1)
+        listen(site, b"secret/#")
+        listen(site, b"relay/\tset", b"other")
+        for payload in numbers(60):
+            site.publish("direct", payload, 0)
+            site.publish("guaranteed", payload)
+            site.command(b"valve", payload)
+            site.run(0.05)
+        site.run(30)
+        assert site.payloads(b"direct") == site.payloads(b"guaranteed") == numbers(60)
+        heard = []
+        while more := valve.payloads():
+            heard += more
+        assert set(heard) == set(numbers(60))
+        assert said(site, "'secret/#'") and said(site, "relay/\\tset")
+        assert (site.hang_ups, site.dead()) == (3, 0)
+        site.hangs_up_on = lambda topic, payload: False
+        site.run(40)
+        assert b"secret/#" in site.filters
+
+
+def case_a_topic_that_the_broker_hangs_up_on_costs_others_nothing():
+    for bad_qos in 0, 1:
+        for good_qos in 0, 1:
+            site = Site()
+            site.hangs_up_on = lambda topic, payload: topic == b"secret"
+            site.run(1)
+            for payload in numbers(100):
+                site.publish("secret", payload, bad_qos)
+                site.publish("good", payload, good_qos)
+                site.run(0.1)
+            site.run(2)
+            assert site.payloads(b"good") == numbers(100)
+            assert said(site, "'secret'") and site.hang_ups <= 7
+            assert site.dead() == 100 * bad_qos
+
+
+def case_several_bad_topics_ahead_of_a_good_one_do_not_block_it():
+    site = Site()
+    site.hangs_up_on = lambda topic, payload: topic.startswith(b"site/secret/")
+    site.cut()
+    for number in range(60):
+        site.publish("site/secret/%d" % (number % 6), "x")
+    for payload in numbers(30):
+        site.publish("site/good", payload)
+    site.is_up = True
+    site.run(15)
+    assert site.payloads(b"site/good") == numbers(30) and site.dead() == 60
+
+
+def case_a_message_that_is_too_large_leaves_its_topic_open():
+    site = Site(4)
+    site.hangs_up_on = lambda topic, payload: len(payload) > 1000
+    for payload in numbers(10):
+        site.publish("t", bytes(3000))
+        site.publish("t", payload)
+    site.run(10)
+    assert site.payloads(b"t") == numbers(10) and site.dead() == 10
+
+
+def case_a_full_broker_kills_no_message():
+    for topic in "t", "t/%d":
+        for takes_presence in False, True:
+            site = Site(4)
+            site.run(1)
+            site.hangs_up_on = lambda each, _, takes=takes_presence: each[:1] == b"t" or not takes
+            for number in range(20):
+                site.publish(topic.replace("%d", str(number)), str(number))
+            site.run(30)
+            site.hangs_up_on = lambda topic, payload: False
+            site.run(10)
+            assert site.payloads(b"t") == numbers(20) and not site.dead()
+            assert not said(site, "set aside")
+
+
+def case_a_forbidden_presence_topic_blocks_nothing():
+    site = Site()
+    site.hangs_up_on = lambda topic, payload: topic.startswith(b"midge/")
+    for payload in numbers(40):
+        site.publish("t", payload)
+        site.run(0.25)
+    assert site.payloads(b"t") == numbers(40) and said(site, "midge/midge/status")
+    assert site.hang_ups <= 6
+
+
+def case_a_connection_that_is_cut_again_and_again_keeps_its_short_pause():
+    site = Site()
+    site.cut_every = 5000
+    payloads = [number + bytes(400) for number in numbers(150)]
+    for payload in payloads:
+        site.publish("t", payload)
+    site.run(6)
+    assert site.payloads(b"t") == payloads and site.hang_ups > 10 and not site.dead()
+
+
+def case_a_backlog_keeps_its_pace_and_live_messages_come_on_top():
+    site = Site(drain_rate=50)
+    site.cut()
+    for payload in numbers(200):
+        site.publish("old", payload)
+    site.is_up = True
+    while not site.upstream.connected:
+        site.run(0.05)
+    site.run(2)
+    assert 90 <= len(site.payloads(b"old")) <= 110
+    for payload in numbers(300):
+        site.publish("live", payload)
+    site.run(2.5)
+    assert site.payloads(b"live") == numbers(300)
+
+
+def case_what_a_broker_drops_in_silence_goes_again_in_order():
+    site = Site()
+    site.run(1)
+    turns = iter(range(1000))
+    site.ignores = lambda: next(turns) == 3
+    for payload in numbers(10):
+        site.publish("t", payload)
+    site.run(12)
+    assert [payload for topic, payload, _ in site.taken if topic == b"t"][-7:] == numbers(10)[3:]
+
+
+def case_an_old_retained_command_comes_once():
+    for version in 4, 5:
+        for local_change in b"newer", b"":
+            site = Site(version, export=["sensors/#"])
+            site.command(b"valve/set", b"old", retain=True)
+            valve = listen(site, b"valve/#", durable=True)
+            site.run(1)
+            site.publish("valve/set", local_change, retain=True)
+            assert valve.payloads() == [b"old", local_change]
+            site.cut()
+            site.is_up = True
+            site.run(5)
+            assert valve.payloads() == []
+            site.power_cycle()
+            site.run(5)
+            valve = site.rig.connect(b"device", durable=True)
+            assert valve.payloads() == []
+            site.command(b"valve/set", b"old", retain=True)
+            site.run(1)
+            assert valve.payloads()[:1] == [b"old"]
+
+
+def case_prefixes_are_rewritten_both_ways():
+    rules = [
+        {"local": "sensors", "remote": "telemetry/a"},
+        {"local": "sensors/raw", "remote": "$aws/rules/raw"},
+        {"local": "set/", "remote": "commands/a/"},
+    ]
+    site = Site(
+        prefix="site", rewrite=rules, export=["#", "$aws/things/#"], **{"import": ["+/pump"]}
+    )
+    device = listen(site, b"#")
+    for topic in "sensors/t", "sensors/raw/t", "sensorsx", "$aws/things/a":
+        site.publish(topic, "x")
+    site.run(1)
+    remote = [b"telemetry/a/t", b"$aws/rules/raw/t", b"site/sensorsx", b"$aws/things/a"]
+    assert [each[0] for each in site.taken[1:]] == remote
+    assert sorted(site.filters) == [b"commands/a/pump", b"site/+/pump", b"telemetry/a/pump"]
+    device.take()
+    for topic in b"commands/a/pump", b"site/set/pump", b"site/b/pump":
+        site.command(topic, b"on")
+    site.run(1)
+    assert device.topics() == [b"set/pump", b"b/pump"]
+
+
+def case_large_messages_pass_both_ways_and_do_not_echo():
+    for version in 4, 5:
+        site = Site(version)
+        device = listen(site, b"big/#")
+        site.run(1)
+        site.publish("big/up", b"u" * 9000)
+        site.run(1)
+        site.command(b"big/down", b"d" * 9000, retain=True)
+        site.run(1)
+        assert site.payloads(b"big/") == [b"u" * 9000]
+        assert device.payloads() == [b"u" * 9000, b"d" * 9000]
+
+
+def case_what_is_beyond_the_limits_is_skipped_and_the_connection_stays():
+    site = Site()
+    device = listen(site, b"in/#")
+    site.run(1)
+    site.command(b"in/" + b"x" * 5000, b"long topic")
+    site.command(b"in/a", bytes(site.rig.node.limits.packet_bytes + 1))
+    site.command(b"in/a", b"properties", properties=b"\x09\x10\0" + bytes(4096))
+    site.command(b"in/a", b"fine")
+    site.run(1)
+    assert device.payloads() == [b"fine"] and not site.unacknowledged
+    assert site.rig.counters["dropped/upstream_limits"] == 3 and not said(site, "waiting for")
+
+
+def case_a_full_queue_makes_the_broker_wait_beyond_what_ram_holds():
+    site = Site()
+    site.rig.settings["queues"] = [{"name": "q", "filters": ["job"], "quota": 2000}]
+    site.power_cycle()
+    site.run(1)
+    jobs = [number + bytes(500) for number in numbers(12)]
+    for job in jobs:
+        site.command(b"job", job)
+    site.run(1)
+    assert len(site.unacknowledged) > 6
+    worker, done = listen(site, b"$queue/q"), []
+    for _ in range(40):
+        done += worker.payloads()
+        site.run(0.5)
+    assert done == jobs and not site.unacknowledged
+
+
+def case_notes_outlive_power_cuts_and_stay_small():
+    rig, expected = Rig(32), {}
+    for start in range(0, 1200, 300):
+        table = Notes(rig.node, b"a").table("t")
+        assert table.values == expected
+        for number in range(start, start + 300):
+            key = b"once" if number == 0 else str(number % 7).encode()
+            table.put(key, number % 5 or (number == 0))
+            rig.run_until_idle()
+        expected = dict(table.values)
+        assert b"once" in expected and rig.node.backlogs(b"N")[0].count < 40
+        rig.power_cycle()
