@@ -27,6 +27,7 @@ _tables: "list[Table]" = []
 _sizes: "tuple[int, ...]" = ()  # of the tables, once all their modules are defined
 _slots: "list[object]" = []  # of tables that have left the heap, where the collector cannot look
 _needed = ""  # the module that is being loaded only because another needs it
+_LEFT_OUT = "the image had no room for %s; ask for that part in the settings, and run `midge flash`"
 _WORD = calcsize("P")
 
 
@@ -66,7 +67,12 @@ def join(
 def import_briefly(name: str, *details: "Any") -> object:
     """Stands for __import__. The module's code stays, but its object and its packages' do not."""
     known = list(sys.modules)
-    module = __import__(name, *details)
+    try:
+        module = __import__(name, *details)
+    except ImportError as error:
+        if name in _modules and name in str(error):
+            raise ImportError(_LEFT_OUT % name) from None
+        raise
     while name in _modules and name not in known:
         if any(other.startswith(name + ".") for other in sys.modules):
             break

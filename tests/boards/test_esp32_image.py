@@ -110,7 +110,9 @@ class TestAroundRealTables:
             return text.address + placed[-1]
 
         ram, before = RAM[chip] + VARIABLE_BYTES, esp32.as_image(plain)
-        expected = freezer.freeze(before, modules(), old["end"], 1 << 20, ram, find_in_text)
+        expected = freezer.freeze(
+            before, modules(), freezer.Space(old["end"], 1 << 20, ram), (), find_in_text
+        )
         assert len(list(image.find_word(RAM[chip], ram + freezer.RAM_BYTES))) == 1
         assert placed and not any(offset % 4 for offset in placed)
         assert image.read(old["end"], len(expected.data)) == expected.data

@@ -7,7 +7,7 @@ from functools import cache
 
 import pytest
 
-from midge_host.build import firmware, freezer, rp2
+from midge_host.build import firmware, freezer, parts, rp2
 from midge_host.build.image import Refused, pack_words
 from midge_host.build.interpreter import Interpreter
 from midge_host.common.paths import FIRMWARE
@@ -21,6 +21,10 @@ pytestmark = [pytest.mark.pico, pytest.mark.timeout(900)]
 def plain(board="pico"):
     program = install.firmware(board).read_bytes()
     return rp2.from_uf2(program) if program.startswith(b"UF2\n") else program
+
+
+def frozen(program, unused=("computer", "esp32", "upstreams", "sockets", "downlinks")):
+    return rp2.freeze(program, firmware.frozen_modules("armv6m"), firmware.spare_modules(unused))
 
 
 def run(program, script, board="pico", files=None):
@@ -72,7 +76,7 @@ def test_midge_frozen_in_is_the_same_as_midge_compiled_in(board):
     names = sorted(f"midge.{path.parent.name}.{path.stem}" for path in paths)
     names.remove("midge.store.medium")  # only for type checkers
     script = f"NAMES = {names}\n{SITE}"
-    added = rp2.freeze(plain(board), firmware.frozen_modules("armv6m"))
+    added = frozen(plain(board))
     compiled = install.frozen_firmware(board).read_bytes()
     ours, theirs = (run(program, script, board).splitlines() for program in (added, compiled))
 
@@ -130,13 +134,13 @@ def test_every_kind_of_constant_and_function_is_as_it_would_be_from_a_file():
 def test_only_the_words_that_lead_to_three_tables_and_the_heap_change():
     image = rp2.as_image(plain())
     interpreter = Interpreter(image)
-    frozen = interpreter.frozen
-    edited = rp2.as_image(rp2.freeze(plain(), firmware.frozen_modules("armv6m")))
+    edited = rp2.as_image(frozen(plain()))
     pairs = zip(
         *(each.words(rp2.FLASH_ADDRESS, len(plain()) // 4) for each in (image, edited)), strict=True
     )
     replaced = [old for old, new in pairs if old != new]
-    tables = interpreter.last_pool, frozen.names_address, frozen.modules_address
+    lists = interpreter.frozen
+    tables = interpreter.last_pool, lists.names_address, lists.modules_address
     heap = rp2.python_heap(image).memory
     assert set(replaced) == {*tables, heap.start} and len(replaced) <= 8
     assert rp2.python_heap(edited).memory == heap[freezer.RAM_BYTES :]
@@ -155,24 +159,29 @@ print(gc.mem_alloc())
 """
 
 
-def usual_heap(room_kibibytes):
+def usual_heap(room_kibibytes, unused=()):
     """Return the heap that the usual modules take, if the image has so much flash for Midge."""
     program = plain("pico-w")
     padded = program.ljust(rp2.filesystem(program).start - (room_kibibytes << 10), b"\xff")
-    return int(run(rp2.freeze(padded, firmware.frozen_modules("armv6m")), USUAL_HEAP, "pico-w"))
+    return int(run(frozen(padded, unused), USUAL_HEAP, "pico-w"))
 
 
-def test_midge_fits_the_official_images_and_the_smallest_heap_keeps_its_twins():
-    """The Pico's image leaves 308 KiB, and the ESP32's as good as 320. A Pico W's leaves 344."""
+def test_what_the_settings_do_not_use_gives_way_before_the_heap_does():
+    """An ESP32's image leaves as good as 320 KiB, and a Pico W's 344."""
     least = usual_heap(600)
-    assert usual_heap(320) < least + 500
-    assert usual_heap(308) < least + 24_000
+    assert usual_heap(320, parts.unused("rp2", True, {})) < least + 500
 
 
 def test_twins_give_way_when_flash_is_short():
-    program, modules = plain("pico-w"), firmware.frozen_modules("armv6m")
-    whole = len(rp2.freeze(program, modules)) - len(program) >> 10
-    assert usual_heap(whole - 20) > usual_heap(whole + 4) + 2000
+    whole = len(frozen(plain("pico-w"), ())) - len(plain("pico-w")) >> 10
+    assert usual_heap(whole - 30) > usual_heap(whole + 4) + 2000
+
+
+def test_a_part_that_was_left_out_says_what_to_do():
+    padded = plain().ljust(rp2.filesystem(plain()).start - (260 << 10), b"\xff")
+    script = "from midge import Broker; Broker({'store': {'size': 65536}, 'messaging': True})"
+    with pytest.raises(RuntimeError, match=r"no room for midge.features.messaging.* `midge flash`"):
+        run(frozen(padded, parts.unused("rp2", False, {})), script)
 
 
 def with_a_copy_of(address_of, size):
@@ -209,7 +218,7 @@ DOUBTFUL = {
 def test_a_doubtful_image_is_refused(reason, change):
     program = change(plain(), Interpreter(rp2.as_image(plain())))
     with pytest.raises(Refused, match=reason):
-        rp2.freeze(program, firmware.frozen_modules("armv6m"))
+        frozen(program)
 
 
 @pytest.mark.parametrize(

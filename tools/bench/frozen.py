@@ -54,7 +54,9 @@ def with_modules(modules: Mapping[str, bytes]) -> Path:
         symbols = {row[2]: int(row[0], 16) for row in rows if len(row) == 3}
         program, origin = plain.read_bytes(), symbols["midge_rom"]
         image = Image([Segment(_ADDRESS, bytearray(program[: symbols["_edata"] - _ADDRESS]))])
-        frozen = freezer.freeze(image, modules, origin, _ROM_BYTES, symbols["midge_ram"])
+        frozen = freezer.freeze(
+            image, modules, freezer.Space(origin, _ROM_BYTES, symbols["midge_ram"])
+        )
         for old, new in frozen.moves.items():
             program = program.replace(pack_words(old), pack_words(new))
         start = origin - _ADDRESS

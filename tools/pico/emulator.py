@@ -17,7 +17,7 @@ from typing import Self
 
 from mpremote.transport_serial import SerialTransport
 
-from midge_host.build import firmware, rp2
+from midge_host.build import firmware, parts, rp2
 from midge_host.common.boards import load_board
 from midge_host.common.waiting import wait_until
 from midge_host.sim import runtimes
@@ -63,7 +63,8 @@ def flash_image(
 
 def frozen_program() -> bytes:
     """Return a Pico's MicroPython with Midge frozen into it, as `midge flash` leaves it."""
-    return rp2.freeze(install.firmware().read_bytes(), firmware.frozen_modules("armv6m"))
+    spare = firmware.spare_modules(parts.unused("rp2", False, {"messaging": True, "downlinks": 1}))
+    return rp2.freeze(install.firmware().read_bytes(), firmware.frozen_modules("armv6m"), spare)
 
 
 def with_program(flash: bytes, program: bytes) -> bytes:

@@ -62,7 +62,8 @@ def firmware(board: str = "pico") -> Path:
 
 def frozen_firmware(board: str = "pico") -> Path:
     """Return the same firmware with Midge, as it is now, frozen in."""
-    manifest = f"{_MANIFEST}include({str(FIRMWARE / 'manifest.py')!r})\n"
+    without = ["esp32", "upstreams", "sockets", "downlinks"] * (board == "pico")  # for lack of room
+    manifest = f"{_MANIFEST}include({str(FIRMWARE / 'manifest.py')!r}, {without=})\n"
     name = f"frozen-{_name(board)}/{frozen_digest()}"
     return cached(name, partial(_build, board, manifest)) / "firmware.bin"
 

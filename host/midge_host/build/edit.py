@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, Self
 
-from midge_host.build import esp32, firmware, pools, rp2
+from midge_host.build import esp32, firmware, parts, pools, rp2
 from midge_host.build.image import NoRoomForMachineCode, Refused
 from midge_host.common.boards import Board
 from midge_host.settings import NodeSettings
@@ -29,10 +29,11 @@ class Origin:
 
 
 def digest(board: Board, settings: NodeSettings, origin: Origin) -> str:
-    """Name the image that `edit` would make. Only the settings that size the pools count."""
+    """Name the image that `edit` would make. Only settings that choose pools or parts count."""
     modules = firmware.frozen_modules(board.architecture)
     tools = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
-    inputs = origin.sha256, origin.is_forced, _pools(board, settings), modules, tools
+    choices = _pools(board, settings), _unused(board, settings)
+    inputs = origin.sha256, origin.is_forced, choices, modules, tools
     return hashlib.sha256(repr(inputs).encode()).hexdigest()
 
 
@@ -41,16 +42,18 @@ def edit(
 ) -> tuple[bytes, list[str]]:
     """Return the file to install, and sentences for the user on how it has turned out."""
     record = origin.record() | {"DIGEST": digest(board, settings, origin)}
+    spare, notes = firmware.spare_modules(_unused(board, settings)), []
     if board.port == "esp32":
         try:
-            return esp32.freeze(plain, firmware.frozen_modules(board.architecture, record)), []
+            image = esp32.freeze(plain, firmware.frozen_modules(board.architecture, record), spare)
         except NoRoomForMachineCode:
-            note = "The image has no room for machine code, so the innermost loops run slower."
-            return esp32.freeze(plain, firmware.frozen_modules("", record)), [note]
+            notes = ["The image has no room for machine code, so the innermost loops run slower."]
+            image = esp32.freeze(plain, firmware.frozen_modules("", record), spare)
+        return image, notes + _absences(board, spare[-1], image)
     if board.chip != "rp2040":
         raise Refused(f"Midge does not edit images for the {board.chip.upper()}")
 
-    program, notes = rp2.from_uf2(plain), []
+    program = rp2.from_uf2(plain)
     try:
         if sizes := _pools(board, settings):
             if not (origin.is_forced or pools.is_known(program)):
@@ -60,7 +63,21 @@ def edit(
             notes = [f"The network's pools are sized for {sizes.clients} clients."]
     except Refused as refusal:
         notes = [f"The network keeps its pools, which admit only 4 clients, as {refusal}."]
-    return rp2.to_uf2(rp2.freeze(program, firmware.frozen_modules("armv6m", record))), notes
+    program = rp2.freeze(program, firmware.frozen_modules("armv6m", record), spare)
+    return rp2.to_uf2(program), notes + _absences(board, spare[-1], program)
+
+
+def _unused(board: Board, settings: NodeSettings) -> list[str]:
+    return parts.unused(board.port, board.has_wifi, settings)
+
+
+def _absences(board: Board, spare: set[str], program: bytes) -> list[str]:
+    """Name the settings that would need another image. A program lists its modules' files."""
+    keys = ("upstreams",) * board.has_wifi + ("uplink", "downlinks", "messaging")
+    files = {key: parts.PARTS[key][0].replace(".", "/") + ".py" for key in keys}
+    absent = [key for key, file in files.items() if file in spare and file.encode() not in program]
+    note = f"The image has no room for {' or '.join(absent)}, which the settings do not use."
+    return [f"{note} To use that later, run `midge flash` again."] if absent else []
 
 
 def _pools(board: Board, settings: NodeSettings) -> pools.Pools | None:

@@ -7,7 +7,7 @@ into what the text leaves of its last page. Nothing but the application changes.
 """
 
 import struct
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from itertools import takewhile
 from typing import Any, NamedTuple
 
@@ -69,7 +69,7 @@ def as_image(firmware: bytes) -> Image:
     return _Application(firmware).image
 
 
-def freeze(firmware: bytes, modules: Mapping[str, bytes]) -> bytes:
+def freeze(firmware: bytes, modules: Mapping[str, bytes], spare: Sequence[Set[str]] = ()) -> bytes:
     """Return the firmware with modules frozen in, and with a bound on the growth of its heap."""
     application = _Application(firmware)
     image, search = application.image, application.chip.references
@@ -82,8 +82,8 @@ def freeze(firmware: bytes, modules: Mapping[str, bytes]) -> bytes:
         return address
 
     application.chip.bound_heap(image, place_native)
-    spare, ram = application.spare_bytes - _MACHINE_CODE_BYTES, _take_ram(application)
-    frozen = freezer.freeze(image, modules, data.end, spare, ram, place_native)
+    space = freezer.Space(data.end, application.room - _MACHINE_CODE_BYTES, _take_ram(application))
+    frozen = freezer.freeze(image, modules, space, spare, place_native)
     room = max(0, -text.end % _PAGE_BYTES - _PREFETCH_BYTES)
     if len(machine_code) > room:
         raise NoRoomForMachineCode(
@@ -159,7 +159,7 @@ class _Application:
         )
         start = self._partition.address - self.chip.offset
         self._before = firmware[:start]
-        self.spare_bytes = start + self._partition.size - len(firmware)
+        self.room = start + self._partition.size - len(firmware)
         self._file = self._load(firmware[start:])
         self.image = Image(
             Segment(each.addr, bytearray(each.data))

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import mpy_cross
 
-from midge_host.build import linker
+from midge_host.build import linker, parts
 from midge_host.common.cache import cached
 from midge_host.common.errors import CommandError
 from midge_host.common.paths import FIRMWARE
@@ -67,6 +67,11 @@ def frozen_modules(
     modules = compiled_modules(architecture, "midge")
     about = "".join(f"{name} = {value!r}\n" for name, value in (constants or {}).items())
     return modules | {"midge_image.py": compile_module("midge_image.py", about.encode(), "")}
+
+
+def spare_modules(unused_parts: list[str]) -> list[set[str]]:
+    """Return ever larger sets of the files that the freezer may leave out."""
+    return parts.spare_files(sources("midge"), unused_parts)
 
 
 def rom_image(architecture: str) -> Path:

@@ -6,7 +6,7 @@ its port appends the result, and makes three pointers lead to it. See docs/freez
 """
 
 import struct
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from functools import cache
 
@@ -30,12 +30,22 @@ RAM_BYTES = (
 )
 
 _DICT_BYTES = 16
+_MODULES_A_STEP = 12  # that lose their twins together
 _INTERNED_BYTES = 25  # A longer string is not worth a number.
 _POOL_GROWTH = 10  # The first pool in the heap gets twice as many entries.
 _SMALL_INTS = range(-(1 << 30), 1 << 30)
 _RAW_BYTECODE, _RAW_VIPER = 2, 4
 # The loader deletes the first two from a class. MicroPython writes to a table that has the last.
 _LEFT_OUT = b"__module__", b"__qualname__", b"__new__"
+
+
+@dataclass(frozen=True)
+class Space:
+    """The memory that a port has found for the modules."""
+
+    origin: int  # an address in flash
+    room: int  # the bytes that are free there
+    ram: int  # the address of RAM_BYTES that nothing else uses
 
 
 @dataclass(frozen=True)
@@ -67,47 +77,58 @@ class _Scope:
 def freeze(
     image: Image,
     modules: Mapping[str, bytes],
-    origin: int,
-    room: int,
-    ram: int,
+    space: Space,
+    spare: Sequence[Set[str]] = (),
     place_native: Callable[[bytes], int] | None = None,
 ) -> Frozen:
-    """Return what to put at origin to add modules, which are .mpy files by their sources' paths.
+    """Return what to put at the space to add modules, which are .mpy files by their sources' paths.
 
     Machine code goes there too, unless `place_native` stores it and returns its address.
-    `ram` is the address of RAM_BYTES that nothing else uses. If the result would be longer than
-    `room`, the last modules get no twins. It may be too long even so.
+    `spare` has ever larger sets of modules to leave out if room is short. The result may be too
+    long even so.
     """
     interpreter = Interpreter(image)
     old = interpreter.frozen
-    added = {path.encode(): mpy.read_module(data) for path, data in modules.items()}
-    for path, module in added.items():
-        _check(path, module, interpreter)
-
-    places = {path: _place_for_twins(module) for path, module in added.items()}
-    tables = len({place.table for place in places.values() if place})
-    if tables * _DICT_BYTES > RAM_BYTES:
-        raise Refused(f"the modules have {tables} tables of globals, which is too many")
+    read = {path: mpy.read_module(data) for path, data in modules.items()}
+    for path, module in read.items():
+        _check(path.encode(), module, interpreter)
+    places = {path: place for path in read if (place := _place_for_twins(read[path]))}
+    if any(place.table >= RAM_BYTES // _DICT_BYTES for place in places.values()):
+        raise Refused("the modules have too many tables of globals")
 
     place_once = place_native and cache(place_native)
-    for first_in_heap in range(tables, -1, -1):
-        writer = _Writer(interpreter, origin, place_once)
-        file_names = writer.texts(*old.modules, *added, b"")
-        pool = writer.pools(name for path, module in added.items() for name in _names(path, module))
-        addresses = list(old.modules.values())
-        for module, place in zip(added.values(), places.values(), strict=True):
-            if place and place.table < first_in_heap:
-                addresses.append(writer.with_twins(module, place, ram + place.table * _DICT_BYTES))
-            else:
-                addresses.append(writer.module(module))
+    for left_out, in_heap in _economies(spare, places):
+        added = {path: module for path, module in read.items() if path not in left_out}
+        writer = _Writer(interpreter, space, place_once)
+        file_names = writer.texts(*old.modules, *map(str.encode, added), b"")
+        pool = writer.pools(name for path in added for name in _names(path.encode(), added[path]))
+        addresses = [
+            writer.linked(module, places[path], has_twins=path not in in_heap)
+            if path in places
+            else writer.module(module)
+            for path, module in added.items()
+        ]
         moves = {
             interpreter.last_pool: pool,
             old.names_address: file_names,
-            old.modules_address: writer.words(*addresses),
+            old.modules_address: writer.words(*old.modules.values(), *addresses),
         }
-        if len(writer.data) <= room:
+        if len(writer.data) <= space.room:
             break
     return Frozen(bytes(writer.data), moves)
+
+
+def _economies(
+    spare: Sequence[Set[str]], places: Mapping[str, _Place]
+) -> Iterator[tuple[Set[str], Set[str]]]:
+    """Yield the modules to leave out and those to give no twins, the least harmful choice first."""
+    yield set(), set()
+    most = spare[-1] if spare else set()
+    for left_out in spare:
+        yield left_out, most
+    last_first = sorted(places.keys() - most, key=lambda path: (-places[path].table, path))
+    for count in range(0, len(last_first), _MODULES_A_STEP):
+        yield most, set(last_first[: count + _MODULES_A_STEP])
 
 
 def _check(path: bytes, module: mpy.Module, interpreter: Interpreter) -> None:
@@ -148,11 +169,11 @@ class _Writer:
     """Each method appends one structure, and returns the word by which others refer to it."""
 
     def __init__(
-        self, interpreter: Interpreter, origin: int, place_native: Callable[[bytes], int] | None
+        self, interpreter: Interpreter, space: Space, place_native: Callable[[bytes], int] | None
     ) -> None:
         self.data = bytearray()
         self._interpreter = interpreter
-        self._origin = origin
+        self._origin, self._ram = space.origin, space.ram
         self._place_native = place_native or (lambda code: self.put(code, align=4))
         self._numbers = dict(interpreter.numbers)
         self._names = list(interpreter.names)
@@ -212,14 +233,14 @@ class _Writer:
         constants = self.words(*map(self._constant, module.constants))
         return self.words(self._name_table(module), constants, self._code(module.code))
 
-    def with_twins(self, module: mpy.Module, place: _Place, its_globals: int) -> int:
+    def linked(self, module: mpy.Module, place: _Place, has_twins: bool) -> int:
         """Write a linked module, and fill in the place that it has for its context and twins."""
         words = list(map(self._constant, module.constants))
         names, constants = self._name_table(module), self.words(*words)
-        context = self.words(0, its_globals, names, constants)
+        context = self.words(0, self._ram + place.table * _DICT_BYTES, names, constants)
         scope = _Scope(context, list(map(name_object, self._numbered(module))), words)
         (define,) = module.code.children
-        children, twins = self._top_level(define, scope)
+        children, twins = self._top_level(define, scope) if has_twins else ([], self._dict({}, 0))
         items = self._constant(context), twins, int_object(place.table)
         filled = self.words(self._interpreter.types[tuple], len(items), *items)
         struct.pack_into("<I", self.data, constants + 4 * place.constant - self._origin, filled)

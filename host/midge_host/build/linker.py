@@ -3,7 +3,7 @@
 A module's own table costs some 300 bytes of heap, with the names that it imports. Linking takes
 that away and inlines integer constants, so that the source can keep its small files. Every
 function and class keeps its name, file and line. firmware/loader.py is the part that runs.
-firmware/manifest.py runs this file by itself, so it imports only the standard library.
+firmware/manifest.py uses this file too, so it imports only the standard library.
 """
 
 import ast
@@ -16,8 +16,8 @@ from typing import cast
 LOADER = "midge.loader"
 PLACE = "__twins__"  # marks the constant in which the freezer hands the loader what is in flash
 _ALWAYS_LOADED = "midge.broker"
-# These get the last tables, which stay in the heap if an image has too little flash for all.
-_SELDOM_LOADED = "midge.features.messaging.", "midge.features.access.vpn", "midge.mesh.downlinks"
+# These get tables of their own, as a frozen build's table has its full size from its first use.
+_SELDOM_LOADED = "midge.features.messaging.", "midge.upstream."
 # With the builtins, these fill a dict of 223. The next size is slow with an rp2's 8-bit hashes.
 _NAMES_IN_A_TABLE = 212
 _KNOWN = {"TYPE_CHECKING": False, "ON_MICROPYTHON": True}
@@ -40,12 +40,9 @@ def link(sources: Mapping[str, bytes], loader: bytes) -> dict[str, str]:
     start = {name: name for name in (*_BUSY_BUILTINS, "__name__")}
     start["__import__"] = "import_briefly"
     table = ", ".join(f"{name!r}: {value}" for name, value in start.items())
-    names = ", ".join([LOADER, *(module.name for module in modules.values())])
     linked[LOADER] = (
         f"{_on_their_lines(pruned(loader))}\n"
         f"_modules = {tuple(program.joined)}\n"
-        # These imports never run. They put each module's name in a frozen build's flash.
-        f"if not _modules: import {names}; {names}\n"
         f"_is_defined = bytearray({len(program.joined)})\n"
         f"_tables = [{{{table}}} for _ in range({len(program.tables)})]\n"
         f"_sizes = {tuple(len(names) + len(start) + 1 for names in program.tables)}\n"
@@ -94,6 +91,12 @@ class _Pruner(ast.NodeTransformer):
 
     def visit_Expr(self, node: ast.Expr) -> ast.AST:
         return ast.Pass() if isinstance(node.value, ast.Constant) else self.generic_visit(node)
+
+    def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
+        """Even a `pass` has an entry in the table of lines."""
+        self.generic_visit(node)
+        node.body = [each for each in node.body if not isinstance(each, ast.Pass)] or node.body
+        return node
 
     def visit_If(self, node: ast.If) -> ast.stmt | list[ast.stmt]:
         self.generic_visit(node)
@@ -266,14 +269,14 @@ class _Program:
     def _share_out(self) -> None:
         """Fill each table in turn. Modules that are loaded together come next to each other."""
         always = self.joined[_ALWAYS_LOADED].needs if _ALWAYS_LOADED in self.joined else set()
-        seldom = sorted(name for name in self.joined if name.startswith(_SELDOM_LOADED))
-        usual = sorted(self.joined.keys() - seldom, key=lambda name: (name not in always, name))
-        groups: list[list[_Module]] = [[]]
+        kinds = {name: [*map(name.startswith, _SELDOM_LOADED)] for name in self.joined}
+        groups: list[list[_Module]] = []
         symbols: set[Symbol] = set()
-        for name in usual + seldom:
+        for name in sorted(self.joined, key=lambda name: (kinds[name], name not in always, name)):
             module = self.joined[name]
             own = set(module.symbols.values()) - self.constants.keys()
-            if len(symbols | own) > _NAMES_IN_A_TABLE or name in seldom[:1]:
+            is_alike = groups and kinds[name] == kinds[groups[-1][0].name]
+            if len(symbols | own) > _NAMES_IN_A_TABLE or not is_alike:
                 groups.append([])
                 symbols = set()
             symbols |= own

@@ -1,7 +1,7 @@
 """A Pico's program: the UF2 file that carries it, and freezing modules onto its end."""
 
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 
 from midge_host.build import freezer
@@ -98,12 +98,13 @@ def python_heap(image: Image) -> PythonHeap:
     return only(candidates, "the start of Python's heap")
 
 
-def freeze(program: bytes, modules: Mapping[str, bytes]) -> bytes:
+def freeze(program: bytes, modules: Mapping[str, bytes], spare: Sequence[Set[str]] = ()) -> bytes:
     """Return an RP2040's program with modules frozen in. It ends before the filesystem starts."""
     image = as_image(program)
     start = len(program) + -len(program) % _SECTOR_BYTES
     room, heap = filesystem(program).start - start, python_heap(image)
-    frozen = freezer.freeze(image, modules, FLASH_ADDRESS + start, room, heap.memory.start)
+    space = freezer.Space(FLASH_ADDRESS + start, room, heap.memory.start)
+    frozen = freezer.freeze(image, modules, space, spare)
     if len(frozen.data) > room:
         raise Refused(
             f"Midge takes {len(frozen.data) >> 10} KiB, and it leaves {room >> 10} KiB "
