@@ -1,6 +1,6 @@
 """A publication on its way through the broker."""
 
-from midge.compat import Buffer
+from midge.compat import Any, Buffer
 
 
 class Message:
@@ -13,6 +13,9 @@ class Message:
     stamp = b""  # where it entered the mesh, if that was another node
     first_chunk = 0  # If not 0, the payload is in the store as chunks, from this number on.
     is_last_try = False  # Nobody would send it again if it were refused.
+    # The connection that awaits a PUBACK with this id, if that may come in a later turn.
+    asker: Any = None
+    packet_id = 0
 
     # Of a neighbour's retained value:
     is_repair = False  # It was asked for, and is no new publication.
@@ -21,6 +24,7 @@ class Message:
 
     # Known once stored:
     seq = 0
+    sent_as = 0  # The neighbour may have got it under this number, before it was stored.
     boot = 0
     uptime = 0
     date = 0

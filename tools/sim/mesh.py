@@ -5,11 +5,13 @@ from typing import Any
 
 from midge import Broker
 from midge.clock import Clock
+from midge.compat import Buffer
 from midge.core.destination import ECHO
 from midge.core.subscriber import Subscriber
 from midge.message import Message
 from midge.topics.filters import EITHER, compile_filter
 from tools.flash.nor import NorFlash, nor_medium
+from tools.kit import packets
 from tools.sim.wire import Alarm, Cable, Dice, End, Timeline, Weather
 
 _KIND = b"T"
@@ -60,6 +62,45 @@ class Inbox(Subscriber):
     def cancel(self) -> None:
         self.remove()
         self._site.wake()
+
+
+class Sensor:
+    """An MQTT 5 client that only publishes. Its connection ends with its node's power."""
+
+    def __init__(self, site: "Site", on_acknowledged: Callable[[bytes], object] = len) -> None:
+        self._site, self._broker, self._on_acknowledged = site, site.broker, on_acknowledged
+        self._unread, self._packet_id, self._is_closed = b"", 0, False
+        self.unanswered: list[tuple[int, bytes]] = []  # Packet ids and payloads, oldest first.
+        self._connection = site.broker.server.accept(self, {})
+        self._send(packets.connect(b"", 5))
+
+    def is_connected(self) -> bool:
+        return self._site.is_on and self._site.broker is self._broker and not self._is_closed
+
+    def publish(self, messages: list[tuple[str, bytes]], qos: int = 1, retain: bool = False) -> None:
+        """Send these topics and payloads in one write."""
+        data = b""
+        for topic, payload in messages:
+            self._packet_id = self._packet_id % 0xFFFF + 1
+            self.unanswered += [(self._packet_id, payload)] * qos
+            data += packets.publish(5, topic.encode(), payload, qos, retain, self._packet_id)
+        self._send(data)
+
+    def write(self, buffer: Buffer, count: int) -> int:
+        found, self._unread = packets.split(self._unread + bytes(buffer[:count]))
+        for first, body in found:
+            if first >> 4 == packets.PUBACK:
+                packet_id, payload = self.unanswered.pop(0)
+                assert packet_id == packets.packet_id_of(body), "acknowledged out of order"
+                if body[2:] < b"\x80":
+                    self._on_acknowledged(payload)
+        return count
+
+    def close(self) -> None:
+        self._is_closed = True
+
+    def _send(self, data: bytes) -> None:
+        self._site.attempt(lambda: self._connection.feed(data))
 
 
 class Site:

@@ -6,7 +6,7 @@ from unittest.mock import patch
 
 from midge.errors import StoreFull
 from midge.topics.filters import EITHER, compile_filter, matches
-from tools.sim.mesh import Inbox, Mesh, Site
+from tools.sim.mesh import Inbox, Mesh, Sensor, Site
 
 _EVENT_FILTERS = "e/#", "e/+/x", "e/a/+", "e/a/x", "e/b/>", "e/c*/y", "e/b/y"
 _EVENT_TOPICS = [f"e/{first}/{second}" for first in ("a", "b", "cc") for second in "xy"]
@@ -33,6 +33,7 @@ class _Storm:
         self.attempted: set[bytes] = set()
         self.acknowledged: list[tuple[str, bytes]] = []
         self.values: dict[str, list[bytes]] = defaultdict(lambda: [b""])  # Any of them may be last.
+        self.sensors: dict[Site, Sensor] = {}
         depths: dict[Site, int] = {}
         for number in range(2 + int((nodes_max - 1) * chance.random() ** 3)):
             parents = [site for site in mesh.sites if depths[site] < 6]
@@ -100,8 +101,10 @@ class _Storm:
         elif roll < 0.20:
             text = chance.choice([*_EVENT_FILTERS, *_STATE_TOPICS, "s/#"])
             site.attempt(lambda: self._visit(site, text))
-        elif roll < 0.55:
+        elif roll < 0.45:
             self._publish_state(site)
+        elif roll < 0.70:
+            self._publish_by_mqtt(site)
         else:
             for _ in range(chance.choice([1, 1, 3, 20])):
                 self._publish_event(site)
@@ -134,6 +137,24 @@ class _Storm:
                 self.counts["acknowledged messages"] += 1
         except StoreFull:
             self.counts["refusals"] += 1
+
+    def _publish_by_mqtt(self, site: Site) -> None:
+        """Unlike the application, a client can wait for the parent's commit to stand in."""
+        chance, messages = self.random, []
+        if not (site in self.sensors and self.sensors[site].is_connected()):
+            self.sensors[site] = Sensor(site, self._on_acknowledged)
+        for _ in range(chance.choice([1, 1, 3, 12])):
+            topic = chance.choice(_EVENT_TOPICS)
+            payload = b"%s-client %d 1 %s" % (site.name.encode(), len(self.attempted), topic.encode())
+            self.attempted.add(payload)
+            messages.append((topic, payload))
+        self.sensors[site].publish(messages)
+        if site.is_on and site.upward:
+            self.counts["sent ahead"] += len(site.spool().ahead)
+
+    def _on_acknowledged(self, payload: bytes) -> None:
+        self.acknowledged.append((payload.split()[3].decode(), payload))
+        self.counts["acknowledged messages"] += 1
 
     def _check_events(self, inbox: Inbox, filters: list[str]) -> None:
         compiled = [compile_filter(text.encode(), EITHER) for text in filters]

@@ -9,6 +9,7 @@ from midge.core.destination import Destination, name_of
 from midge.core.losses import RETAINED, Losses
 from midge.core.registry import Registry
 from midge.core.retainer import Retainer
+from midge.core.wear import FILLING, NO_RAM, REPLACING, Wear
 from midge.message import Message
 from midge.store.backlog import DROP_OLDEST, REFUSE, SHORT_BYTES, Backlog
 from midge.store.records import MESSAGE_BYTES
@@ -20,10 +21,11 @@ _VPN_SECONDS = const(2)  # It waits only this long for a VPN, as other VPNs are 
 
 
 class Admission:
-    def __init__(self, registry: Registry, retainer: Retainer, losses: Losses) -> None:
+    def __init__(self, registry: Registry, retainer: Retainer, losses: Losses, wear: Wear) -> None:
         self._registry = registry
         self._retainer = retainer
         self._losses = losses
+        self._wear = wear
         # The backlogs that have no room for the message being routed, each with the QoS at which
         # it wanted the message and the cause. None stands for the retained table.
         self.missed: dict[Backlog | None, tuple[int, str]] = {}
@@ -61,6 +63,10 @@ class Admission:
     def may_have_room(self, message: Message, topic: bytes) -> bool:
         """Tell whether to store a large payload. A refused one is resent, and wears the flash."""
         registry, needs_store = self._registry, False
+        if not message.qos:
+            if not self._wear.allows(NO_RAM):
+                return False
+            self._wear.note(message)  # Its chunks are written even if nobody keeps it.
         count = 0 if message.retain or message.topic.startswith(b"$") else registry.match(topic)
         for place in range(count):
             destination = registry.destinations.get(registry.trie.hits[place] >> 8)
@@ -82,7 +88,9 @@ class Admission:
     def fit(self, message: Message, stored: dict[Backlog, int]) -> None:
         """Take out the backlogs for which the store has no room, the long ones first."""
         store, destinations = self._registry.store, self._registry.destinations
-        if not store.has_room_for(message, store.headroom):
+        if not (message.qos or self._wear.allows(REPLACING)):
+            self._ration(message, stored)
+        if stored and not store.has_room_for(message, store.headroom):
             for backlog in list(stored):
                 size, is_online = backlog.size + message.size, destinations[backlog.id].online
                 # A connected consumer may fall behind in a burst, but it may also have stalled.
@@ -90,6 +98,16 @@ class Admission:
                 spared = 0 if is_online and size <= SHORT_BYTES else store.headroom // 2
                 if size > max(SHORT_BYTES, burst_bytes) or not store.has_room_for(message, spared):
                     self.miss(backlog, stored.pop(backlog) & 3, "store_full")
+
+    def _ration(self, message: Message, stored: dict[Backlog, int]) -> None:
+        """Beyond the wear budget, a Direct message goes only where it pushes no other out."""
+        if message.first_chunk or (message.retain and not message.size):
+            return  # The first is on flash already, and a lost deletion would never be mended.
+        size = MESSAGE_BYTES + len(message.topic) + message.size
+        for backlog in list(stored):
+            is_full = backlog.size + size > backlog.quota or 0 < backlog.count_max <= backlog.count
+            if is_full or not self._wear.allows(FILLING):
+                self.miss(backlog, stored.pop(backlog) & 3, "wear")
 
     def refusal(self, message: Message, origin: object, is_taken: bool) -> str:
         """Return why the publisher has to keep a message that some have missed, or nothing."""

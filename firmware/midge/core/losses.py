@@ -166,6 +166,7 @@ class Losses:
             }
             notice = Message(topic, json.dumps(gap).encode(), 1)
             receipt = (entry, marks) if entry.kind else None
+            self._registry.finish_handover()
             self._registry.store.add(
                 notice, {destination.backlog: destination.gap_options}, False, receipt
             )

@@ -8,7 +8,7 @@ import struct
 
 from midge.clock import Clock
 from midge.compat import TYPE_CHECKING, Callable, const
-from midge.core import losses
+from midge.core import losses, wear
 from midge.core.application import Application
 from midge.core.router import Router
 from midge.errors import SHORTAGES, StoreError, mend_imports
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 _IDLE_MS = const(500)  # This is short enough for the chores to run in every second.
 _RETRY_MS = const(100)
+_RATIONED_SECONDS = const(60)  # Storing the counts of dropped messages wears the flash too.
 
 
 class Node:
@@ -41,7 +42,7 @@ class Node:
         self.agenda = self.router.agenda
         self.inbox = memoryview(bytearray(limits.buffer_bytes))  # Every connection reads into it.
         self.hooks = self.router.hooks
-        self.hooks.chores.append(self.router.losses.each_second)
+        self.hooks.chores += self.router.wear.each_second, self.router.losses.each_second
         self.application = Application(self.router)
         self.log: Callable[[str], object] = print
         self._chores_at = self._flushed_at = self._wait_ms = 0
@@ -53,6 +54,7 @@ class Node:
             recovery.read()
             self.router.losses.recover(self.backlogs(losses.KIND))
             recovery.repair()
+            self.router.wear.recover(self.backlogs(wear.KIND))
         except OSError as error:
             raise StoreError("cannot open the store: %s" % error) from None
         except (LookupError, ValueError, getattr(struct, "error", ValueError)) as error:
@@ -84,7 +86,7 @@ class Node:
             agenda.run_actions()
         is_store_well = True
         if store.needs_commit() or is_lazy_due:
-            is_store_well = self._attempt(Node.flush if is_lazy_due else Node._commit)
+            is_store_well = self._attempt(Node._flush_lazily if is_lazy_due else Node._commit)
         agenda.run_workers()
         self._tick_services()
         if is_store_well and store.needs_tidying():
@@ -100,6 +102,11 @@ class Node:
 
     def flush(self) -> None:
         """Commit everything, also what nobody is waiting for."""
+        self.router.wear.each_second()
+        self.router.retainer.flush(True)
+        self.store.commit()
+
+    def _flush_lazily(self) -> None:
         self._flushed_at = self.clock.uptime
         self.router.retainer.flush()
         self.store.commit()
@@ -124,7 +131,11 @@ class Node:
                 chore()
             except SHORTAGES:
                 self.monitor.is_heap_short = True
-        return self.clock.uptime - self._flushed_at >= self.limits.lazy_seconds
+        seconds, store = self.limits.lazy_seconds, self.store
+        has_news = store.committed_seq() < store.last_seq()
+        if not (has_news or self.router.wear.allows(wear.REPLACING)):
+            seconds = max(seconds, _RATIONED_SECONDS)
+        return self.clock.uptime - self._flushed_at >= seconds
 
     def _commit(self) -> None:
         self.store.commit()

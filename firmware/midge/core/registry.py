@@ -1,23 +1,40 @@
 """Who subscribes to what: a node's destinations, their numbers, and their filters in the trie."""
 
 from midge.clock import Clock
+from midge.compat import TYPE_CHECKING
 from midge.core.agenda import Agenda
 from midge.core.destination import Destination
 from midge.core.hooks import Hooks
 from midge.limits import Limits
+from midge.memory import Memory
 from midge.message import Message
 from midge.monitor import Monitor
 from midge.store.backlog import Backlog
 from midge.store.store import Store
 
+if TYPE_CHECKING:
+    from typing import Protocol
+
+    class Handover(Protocol):
+        """What the core needs of forward/handover.py."""
+
+        is_due: bool
+
+        def take(self, message: Message, stored: dict[Backlog, int]) -> bool: ...
+        def on_stored(self, seq: int) -> bool: ...
+        def finish(self) -> None: ...
+
 
 class Registry:
+    handover: "Handover | None" = None  # A node has one if any spool leads up.
+
     def __init__(self, store: Store, clock: Clock, limits: Limits, monitor: Monitor) -> None:
         self.store = store
         self.trie = store.catalog.trie
         self.clock = clock
         self.limits = limits
         self.monitor = monitor
+        self.memory = Memory()
         self.hooks = Hooks()
         self.agenda = Agenda(monitor)
         self.destinations: dict[int, Destination] = {}
@@ -67,6 +84,11 @@ class Registry:
             if not quota(message, backlog):
                 return False
         return True
+
+    def finish_handover(self) -> None:
+        """Store what has been sent ahead. Call this before adding to a spool, outside routing."""
+        if self.handover is not None:
+            self.handover.finish()
 
     def reclaim_filters(self, asker: Destination) -> bool:
         return any(reclaim(asker) for reclaim in self.hooks.filter_reclaimers)

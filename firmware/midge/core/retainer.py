@@ -1,32 +1,49 @@
 """Decides when a retained value is worth a write.
 
 An unchanged value never is. One published at QoS 0 waits in RAM for a few
-seconds, where a newer one replaces it.
+seconds, where a newer one replaces it. Beyond the wear budget it waits longer,
+in RAM that is borrowed from the node.
 """
 
 from midge.compat import const
 from midge.core.registry import Registry
+from midge.core.wear import NO_RAM, REPLACING, Wear
 from midge.errors import StoreError
 from midge.message import Message
 from midge.store.records import read_message
 
 _MESSAGE_RAM_BYTES = const(128)  # beyond its topic and payload
+_PLAIN_RAM_BYTES = const(64)  # the same, for a value that waits as a bare payload
+_BORROWED_MAX = const(64 << 10)
+_WAIT_SECONDS_MAX = const(600)
 
 
 def ram_bytes(message: Message) -> int:
     return _MESSAGE_RAM_BYTES + len(message.topic) + len(message.properties) + message.size
 
 
+def _waiting_bytes(topic: bytes, value: Message | bytes) -> int:
+    if isinstance(value, bytes):
+        return _PLAIN_RAM_BYTES + len(topic) + len(value)
+    return ram_bytes(value)
+
+
 class Retainer:
-    def __init__(self, registry: Registry) -> None:
+    def __init__(self, registry: Registry, wear: Wear) -> None:
         self._registry = registry
         self._store = registry.store
-        self.waiting: dict[bytes, Message] = {}
-        self._waiting_bytes = 0
+        self._wear = wear
+        self.waiting: dict[bytes, Message | bytes] = {}  # Read these through waiting_value().
+        self._waiting_bytes = self._borrowed = self._flushed_at = 0
+        self._has_new_topic = False  # The store may have no value for a topic that waits.
 
     def get(self, topic: bytes) -> Message | None:
-        message = self.waiting.get(topic) or self._stored(topic)
+        message = self.waiting_value(topic) if topic in self.waiting else self._stored(topic)
         return message if message and message.size else None
+
+    def waiting_value(self, topic: bytes) -> Message:
+        value = self.waiting[topic]
+        return Message(topic, value, 0, True) if isinstance(value, bytes) else value
 
     def has_room(self, message: Message) -> bool:
         """Make room for a value if need be. Copies of other nodes' values give way to our own."""
@@ -49,6 +66,7 @@ class Retainer:
         """Tell whether a message differs from what the store holds for its topic."""
         stored = self._stored(message.topic)
         if not stored:
+            self._has_new_topic = True
             return message.size > 0 or not self._store.retained.is_whole
         return (
             stored.size != message.size
@@ -59,31 +77,80 @@ class Retainer:
             or stored.payload != message.payload
         )
 
-    def set_value(self, message: Message, wait: bool) -> None:
-        """Replace the topic's waiting value, with this message or with nothing."""
-        older = self.waiting.pop(message.topic, None)
-        if older:
-            self._waiting_bytes -= ram_bytes(older)
-        if wait:
-            self.waiting[message.topic] = message.own()
-            self._waiting_bytes += ram_bytes(message)
-            if self._waiting_bytes > self._registry.limits.buffer_bytes:
-                self.flush()
+    def set_value(self, message: Message, wait: bool) -> bool:
+        """Replace the topic's waiting value, with this message or with nothing.
+
+        Return False if neither the RAM nor the wear budget has room, so the old value stays.
+        """
+        topic, wear = message.topic, self._wear
+        if not wait:
+            self._forget(topic)
+            return True
+        is_plain = not (message.properties or message.stamp) and message.expiry < 0
+        value = bytes(message.payload) if is_plain else message.own()
+        size = self._waiting_bytes + _waiting_bytes(topic, value)
+        if topic in self.waiting:
+            size -= _waiting_bytes(topic, self.waiting[topic])
+        has_ram = size <= self._registry.limits.buffer_bytes + self._borrowed or (
+            not wear.allows(REPLACING) and self._borrow(size)
+        )
+        if has_ram or wear.allows(NO_RAM):
+            self.waiting[topic], self._waiting_bytes = value, size
+            if not has_ram:
+                self.flush(True)
+        elif message.size:
+            return False
+        else:  # A deletion is never dropped.
+            self._write(message)
+        return True
 
     def drop(self, topic: bytes) -> None:
         """Forget a value on this node alone."""
         if self.get(topic):
             self.set_value(Message(topic, b"", 0, True), True)
 
-    def flush(self) -> None:
-        while self.waiting:
-            topic = next(iter(self.waiting))
-            try:
-                self._store.add(self.waiting[topic], {}, True)
-            except StoreError:
-                self._registry.monitor.count("dropped/retained_store_full")
+    def flush(self, at_any_cost: bool = False) -> None:
+        """Write the waiting values, as far as the wear budget allows.
+
+        The store then has every topic that has a value, but only get() is sure to have the newest.
+        """
+        registry, wear = self._registry, self._wear
+        is_overdue = registry.clock.uptime - self._flushed_at >= _WAIT_SECONDS_MAX
+        is_in_the_way = self._borrowed and registry.memory.spare() < 0 and wear.allows(NO_RAM)
+        if at_any_cost or is_overdue or is_in_the_way or wear.allows(REPLACING):
+            while self.waiting:
+                self._write(self.waiting_value(next(iter(self.waiting))))
+            self._flushed_at = registry.clock.uptime
+            if self._borrowed:
+                self.waiting = {}  # A table keeps its size when it is emptied.
+                registry.memory.repay(self._borrowed)
+                self._borrowed = 0
+        elif self._has_new_topic:
+            for topic in [topic for topic in self.waiting if not self._stored(topic)]:
+                self._write(self.waiting_value(topic))
+        self._has_new_topic = False
+
+    def _borrow(self, size: int) -> bool:
+        """Borrow what the values need to take so many bytes, leaving RAM for packets."""
+        memory, buffer_bytes = self._registry.memory, self._registry.limits.buffer_bytes
+        lack = size - buffer_bytes - self._borrowed
+        if size > _BORROWED_MAX or lack > memory.spare() - max(2 * buffer_bytes, size // 4):
+            return False
+        self._borrowed += lack
+        return memory.lend(lack)
+
+    def _write(self, message: Message) -> None:
+        try:
+            self._store.add(message, {}, True)
+            self._wear.note(message)
+        except StoreError:
+            self._registry.monitor.count("dropped/retained_store_full")
+        self._forget(message.topic)
+
+    def _forget(self, topic: bytes) -> None:
+        if topic in self.waiting:
+            self._waiting_bytes -= _waiting_bytes(topic, self.waiting[topic])
             del self.waiting[topic]
-        self._waiting_bytes = 0
 
     def _stored(self, topic: bytes) -> Message | None:
         record = self._store.retained.find(topic)[1]

@@ -8,12 +8,12 @@ from midge.clock import Clock
 from midge.compat import TYPE_CHECKING, const
 from midge.core.admission import Admission
 from midge.core.destination import KEEP, NOW, Destination, name_of
-from midge.core.losses import Losses
+from midge.core.losses import RETAINED, Losses
 from midge.core.registry import Registry
 from midge.core.retainer import Retainer
+from midge.core.wear import NO_RAM, Wear
 from midge.errors import SHORTAGES, StoreError
 from midge.limits import Limits
-from midge.memory import Memory
 from midge.message import Message
 from midge.monitor import Monitor
 from midge.store.backlog import Backlog
@@ -37,6 +37,7 @@ FORBIDDEN = const(0x87)
 NO_SUCH_QUEUE = const(0x90)
 FULL = const(0x97)  # The publisher has to keep it.
 SKIPPED = const(0x197)  # A full backlog has missed it. MQTT 5 clients get the low byte.
+HANDED_OVER = const(0x100)  # The handover will acknowledge it.
 
 
 class Router(Registry):
@@ -44,12 +45,12 @@ class Router(Registry):
         self, name: str, store: Store, clock: Clock, limits: Limits, monitor: Monitor
     ) -> None:
         super().__init__(store, clock, limits, monitor)
-        self.memory = Memory()
         self.copied = 0  # Outboxes may have to hold this many bytes of the message being routed.
         self.scanning = 0  # The subscriber with this id was the last to start a retained scan.
-        self.retainer = Retainer(self)
+        self.wear = Wear(self)
+        self.retainer = Retainer(self, self.wear)
         self.losses = Losses(self, name)
-        self.admission = Admission(self, self.retainer, self.losses)
+        self.admission = Admission(self, self.retainer, self.losses, self.wear)
         self._is_retaining = False  # The message being routed becomes its topic's value.
         store.on_shed = self._on_shed
         self.refusal = ""  # This says why the last FULL was returned.
@@ -65,6 +66,7 @@ class Router(Registry):
 
         After FULL every destination that had room has it, unless whole is set: then none has.
         Acknowledge only after the next commit. A receipt is recorded unless it is refused.
+        A message that names its asker may also be HANDED_OVER.
         """
         if not message.topic.startswith(b"$SYS/"):
             self.monitor.received += 1
@@ -125,7 +127,8 @@ class Router(Registry):
             if plan and message.first_chunk < 0:
                 is_admitted = self.admission.admits(destination, message, qos, origin)
                 cause = "store_full" if is_admitted else "backlog_full"
-                self.admission.miss(destination.backlog, qos, cause)
+                is_worn = not (message.qos or self.wear.allows(NO_RAM))
+                self.admission.miss(destination.backlog, qos, "wear" if is_worn else cause)
             elif plan == NOW:
                 now.append((destination, hit & 0xFC | qos))
             elif plan == KEEP and self.admission.admits(destination, message, qos, origin):
@@ -155,7 +158,11 @@ class Router(Registry):
                 reason = ACCEPTED
             if self.admission.missed:
                 reason = self._account_for_missed(message, origin, reason, receipt)
-            if (stored or retain or receipt) and not (whole and self.refusal):
+                message.asker = None
+            if stored and self.handover is not None and self.handover.take(message, stored):
+                stored.clear()
+                reason = HANDED_OVER
+            elif (stored or retain or receipt) and not (whole and self.refusal):
                 self._store(message, stored, retain, None if self.refusal else receipt)
         except StoreError as error:
             retain, reason = False, ACCEPTED
@@ -222,9 +229,11 @@ class Router(Registry):
         kept = retain and self.retainer.is_news(message)
         if stored or (kept and (message.qos or message.first_chunk)):
             self.store.add(message, stored, kept, receipt if receipt and receipt[0].kind else None)
+            self.wear.note(message)
             kept = False
-        if retain:
-            self.retainer.set_value(message, kept)
+        if retain and not self.retainer.set_value(message, kept):
+            self.monitor.blame("dropped/wear", b"", message.topic)
+            self.losses.note(RETAINED, b"", 1, False)
         if receipt and receipt[0].marks is not receipt[1]:
             receipt[0].set_marks(receipt[1])
 

@@ -23,6 +23,7 @@ class Scan:
         self._few = b""  # for each filter: its options, itself, and FF
         self._few_count = 0
         self._many: dict[int, int] = {}  # options, by checksum
+        self._is_late = False  # The wear budget has kept some values from being written first.
         self.seq = 0  # Any message after this one reaches the subscriber live.
         self.results: Iterator[tuple[Message | None, int]] | None = None
 
@@ -30,6 +31,7 @@ class Scan:
         retainer = self._router.retainer
         if compiled in retainer.waiting or not is_exact(compiled):
             retainer.flush()  # A value that was written later would pass for a live one.
+            self._is_late |= bool(retainer.waiting)
         if is_exact(compiled):
             self._exact[compiled] = options
         else:
@@ -53,12 +55,22 @@ class Scan:
         router = self._router
         while self._exact:
             topic = next(iter(self._exact))
-            yield router.retainer.get(topic), self._exact[topic]
+            yield self._value(topic), self._exact[topic]
             del self._exact[topic]  # This comes last, as sending may fail for want of heap.
         if self._few:
             for record in router.store.retained.scan():
-                options = self._match(topic_of(record))
-                yield read_message(record, router.clock) if options else None, options & 0xFF
+                topic = topic_of(record)
+                options = self._match(topic)
+                if options and self._is_late:
+                    yield self._value(topic), options & 0xFF
+                else:
+                    yield read_message(record, router.clock) if options else None, options & 0xFF
+
+    def _value(self, topic: bytes) -> Message | None:
+        message = self._router.retainer.get(topic)
+        if message and self._is_late and not (message.qos or message.first_chunk):
+            message.seq = 0  # It may be older than the scan, whenever it was written.
+        return message
 
     def _match(self, topic: bytes) -> int:
         """Return 0, or _FOUND with the options of the wildcard filters that match."""

@@ -35,3 +35,15 @@ if TYPE_CHECKING:
 
         def ask_again(self, asker: Destination, compiled: bytes) -> None:
             """Ask for the retained values that have no copy here. An empty filter asks for all."""
+
+    class SparingConnection(NeighbourConnection, Protocol):
+        """One that can spare the flash. It sets forwarder.sparing to itself after connect()."""
+
+        def may_queue(self, size: int) -> bool:
+            """Tell whether spare RAM can take a Direct message although has_room() is False."""
+
+        def may_send_ahead(self, message: Message) -> bool:
+            """Tell whether it could forward a message as spooled, now. The store does not have it.
+
+            Release it as usual. If it is refused, forwarder.rewind() has it stored and sent again.
+            """

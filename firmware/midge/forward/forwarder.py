@@ -12,21 +12,25 @@ from midge.core.destination import DROP, KEEP, NOW, Destination
 from midge.core.node import Node
 from midge.core.subscriber import Subscriber
 from midge.errors import MidgeError, StoreError, quoted
+from midge.forward.handover import SENT_AHEAD, Handover
 from midge.forward.interest import DIRECT, DURABLE, Interest, may_cross
-from midge.forward.stamp import PARENT, is_handed_back
+from midge.forward.stamp import PARENT, is_handed_back, read
 from midge.message import Message
 from midge.store.backlog import SKIP
 from midge.store.records import read_message
 from midge.topics.filters import EITHER, compile_filter, filter_text, is_exception, matches
 
 if TYPE_CHECKING:
-    from midge.forward.connection import NeighbourConnection
+    from midge.forward.connection import NeighbourConnection, SparingConnection
     from midge.forward.state import StateTopics
     from midge.link.link import Link
 
 LASTING = const(0x20)  # This option bit makes a message outlive the connection.
 GAP = b"$SYS/mesh/gap/"  # The last level names the node whose spool has missed messages.
 _RELEASES_MAX = const(256)  # A power cut may undo this many. A peer's marks make that harmless.
+# Numbers that are sent ahead stay this close to a stored one, and a start skips as many. So none
+# is given out twice, even on a board whose random boot ids repeat.
+_AHEAD_MAX = const(4096)
 
 
 def _tell_neighbours(destination: Destination, compiled: bytes) -> None:
@@ -38,6 +42,7 @@ def _tell_neighbours(destination: Destination, compiled: bytes) -> None:
 class Forwarder(Subscriber):
     online = False
     connection: "NeighbourConnection | None" = None
+    sparing: "SparingConnection | None" = None  # This is the connection, if it can spare the flash.
     interest: Interest | None = None
     link: "Link | None" = None  # Only a connection to another Midge node runs over a link.
     peer_name = b""
@@ -47,6 +52,8 @@ class Forwarder(Subscriber):
     gap_options = LASTING | 1
     _state: "StateTopics | None" = None
     connected_at = _delivered_to = 0  # These are sequence numbers.
+    mark = (0, 0)  # The neighbour has all that this boot id sent, up to this number.
+    newest_known = 0  # Any later message in the spool has overtaken those that were sent ahead.
     _releases = 0
     _saves_direct = False  # pick() tells plan() this about the message that is being routed.
 
@@ -68,7 +75,14 @@ class Forwarder(Subscriber):
         self.leads_up = settings is not None
         self.node_name = node.name.encode()
         self.hop = PARENT if self.leads_up else name  # This names the neighbour in a stamp's route.
-        self.deleted_at = self.backlog.newest  # Any recovered message may be a deletion.
+        # Any recovered message may be a deletion.
+        self.deleted_at = self._recovered_to = self.backlog.newest
+        self.ahead: list[int] = []  # These numbers were sent ahead, and await an answer.
+        self._arrived: list[int] = []  # These were answered after a copy had been stored.
+        if self.leads_up and router.handover is None:
+            router.handover = Handover(router)
+        if self.leads_up and found:
+            node.store.take_seq(_AHEAD_MAX)
         settings = settings or {}
         self.backlog.quota = settings.get("quota", self.backlog.quota)
         self.backlog.when_full = settings.get("when_full", SKIP)
@@ -94,8 +108,9 @@ class Forwarder(Subscriber):
         self.rewind()
 
     def disconnect(self) -> None:
-        self.interest = self.link = None
+        self.interest = self.link = self.sparing = None
         self.online = False
+        self._recall()
         for compiled, _, level in list(self.router.trie.filters(self.id)):
             if level != DURABLE:
                 self.want(compiled, 0)
@@ -123,9 +138,41 @@ class Forwarder(Subscriber):
 
     def release(self, seq: int) -> None:
         """Let go of a message. A long drain does not wait for a commit after every window."""
-        self._releases = (self._releases + 1) % _RELEASES_MAX
-        self.backlog.release(seq, self._releases > 0 and self.backlog.unread())
+        if seq in self.ahead:
+            assert self.router.handover
+            if not self.router.handover.on_stored(seq):
+                self._arrived.append(seq)
+            self.ahead.remove(seq)
+        else:
+            self._releases = (self._releases + 1) % _RELEASES_MAX
+            self.backlog.release(seq, self._releases > 0 and self.backlog.unread())
         self.wake()
+
+    def may_send_ahead(self, message: Message) -> bool:
+        """Tell whether a message could go out now, unstored, and overtake nothing."""
+        backlog, recovered_to = self.backlog, self._recovered_to
+        if backlog.unread() or not (self.sparing and self.interest and self.interest.is_idle()):
+            return False
+        store = self.router.store
+        if not store.last_seq() - _AHEAD_MAX < backlog.newest <= store.committed_seq():
+            return False
+        # A mark for a number with no record says nothing about the messages of earlier starts.
+        if recovered_to:
+            if 0 < backlog.unsaved <= recovered_to or not self.has_delivered(recovered_to):
+                return False
+            self._recovered_to = 0
+        self.newest_known = backlog.newest
+        self._arrived.clear()  # The copies have all been read, or dropped.
+        return self.sparing.may_send_ahead(message)
+
+    def may_queue(self, size: int) -> bool:
+        return self.sparing is not None and self.sparing.may_queue(size)
+
+    def _recall(self) -> None:
+        """Stop waiting for answers to what was sent ahead, and have it stored."""
+        if self.ahead and self.router.handover:
+            self.router.handover.is_due = True
+            self.ahead.clear()
 
     def has_delivered(self, seq: int) -> bool:
         """Tell whether every message up to this number has left the spool."""
@@ -134,6 +181,7 @@ class Forwarder(Subscriber):
         return is_sent and not (backlog.flight and min(backlog.flight) <= seq)
 
     def rewind(self) -> None:
+        self._recall()
         self.backlog.rewind()
         self.wake()
 
@@ -166,7 +214,8 @@ class Forwarder(Subscriber):
             return super().plan(message, 0)
         # A refusal could put what is in flight behind a retained value, and so undo it.
         waits = backlog.unread() or is_large or (message.retain and backlog.flight)
-        if self.has_room(0) and not (waits or (self.link and self.link.is_stalled())):
+        is_flowing = not (waits or (self.link and self.link.is_stalled()))
+        if is_flowing and (self.has_room(0) or self.may_queue(message.size + len(message.topic))):
             return NOW
         return KEEP if self.online or self._saves_direct else DROP
 
@@ -238,7 +287,8 @@ class Forwarder(Subscriber):
             if self.interest and self.has_room(0) and self.interest.step():
                 continue
             is_pruning = self.interest and self.interest.prune()
-            has_room = connection and connection.has_room(1)
+            # The answers to what was sent ahead decide which stored copies are due.
+            has_room = connection and connection.has_room(1) and not self.ahead
             has_room = has_room and not backlog.window_is_full(router.store.window)
             if not (connection and has_room and backlog.unread()):
                 if is_pruning:
@@ -257,7 +307,13 @@ class Forwarder(Subscriber):
 
     def _is_due(self, message: Message, options: int) -> bool:
         lasts = options & LASTING and (options & 3 or self.leads_up)
-        if message.seq <= self._delivered_to:
+        if options & SENT_AHEAD:
+            message.sent_as = read(message, self.router.clock)[3]
+            if message.sent_as in self._arrived:
+                return False
+        boot, number = self.mark
+        is_marked = message.boot == boot and (message.sent_as or message.seq) <= number
+        if is_marked or message.seq <= self._delivered_to:
             return False
         if message.seq <= self.connected_at and not lasts:
             self.lose("dropped/link_down", message.topic, options & 3 > 0)

@@ -99,7 +99,9 @@ class Coder:
     def encode(self, message: Message, clock: Clock, qos: int, spooled: bool) -> bytes:
         boot, uptime, date, seq, route = read(message, clock)
         last_hop, last_seq, last_uptime = self._counts
-        hop_boot, hop = (message.boot, message.seq) if spooled else (clock.boot, last_hop)
+        hop_boot, hop = clock.boot, last_hop
+        if spooled:
+            hop_boot, hop = message.boot, message.sent_as or message.seq
         seq = seq if message.qos else last_seq
         source = hop_boot, boot, date and date - uptime, route
         is_same = source == self._source

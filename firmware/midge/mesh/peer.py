@@ -52,6 +52,8 @@ _DUP = const(0x08)
 _REPAIR = const(3)  # In place of a QoS, this marks a retained value that the reconciler sends.
 _PASS = const("sweep")  # This control packet begins or ends a pass over all filters.
 _HEAD_BYTES = const(61)  # A PUBLISH has at most this much besides its topic, route and properties.
+_QUEUE_BUFFERS = const(4)  # A burst may wait in so much RAM, which delays what follows it.
+_PUBLISH_BYTES_MIN = const(14)
 _LIMIT_MAX = const(0x3FFFFFFF)
 _PLAIN = Message(b"", b"")
 _SAME_STAMP = pack(">BBH", 3 + len(UNCHANGED), STAMP, len(UNCHANGED)) + UNCHANGED
@@ -75,6 +77,7 @@ class Peer(Connection):
     _overflow: "Overflow | None" = None
     _unmentioned: set[bytes] | None = None  # The pass under way has yet to name these filters.
     _packet_id = 0
+    _queued = 0  # At most so many Direct messages are waiting in borrowed RAM.
 
     def __init__(self, node: Node, link: Link, stream: "Stream", owner: "Owner") -> None:
         super().__init__(node, stream)
@@ -115,7 +118,10 @@ class Peer(Connection):
         self.forwarder = forwarder
         self.reconciler = Reconciler(forwarder, self)
         self.started = True
+        boot, seq = marks[0] or (0, 0)
+        forwarder.mark = boot, seq if seq <= self.node.store.last_seq() else 0
         forwarder.connect(self, delivered_to)
+        forwarder.sparing = self
         forwarder.link, forwarder.reconciler = self.link, self.reconciler
 
     def _find(self, boot: int, seq: int) -> int:
@@ -157,6 +163,19 @@ class Peer(Connection):
     def has_room(self, qos: int) -> bool:
         waits = qos and (self._refused or self._stuck)
         return self.is_open and not (waits or self.outbox.is_backed_up())
+
+    def may_queue(self, size: int) -> bool:
+        outbox = self.outbox
+        is_short = outbox.waiting < _QUEUE_BUFFERS * self.node.limits.buffer_bytes
+        if not (self.is_open and is_short and outbox.may_borrow(size)):
+            return False
+        self._queued += 1
+        return True
+
+    def may_send_ahead(self, message: Message) -> bool:
+        if self._refused or self._stuck or self.link.is_stalled() or not self._carries(message):
+            return False
+        return self.has_room(1) or (self.is_open and self.outbox.may_borrow(message.size))
 
     def wants(self, compiled: bytes) -> bool:
         is_redundant = self._exports_all and compiled[:1] != b"$"
@@ -201,7 +220,7 @@ class Peer(Connection):
         if topic.startswith(b"$SYS/node/") and not spooled:  # A report does not wait for room.
             outbox, limits = self.outbox, self.node.limits
             waiting = outbox.waiting + message.size
-            if waiting > limits.buffer_bytes + 2 * limits.send_bytes:
+            if waiting > limits.buffer_bytes + 2 * limits.send_bytes + outbox.permitted:
                 return self.node.monitor.count("dropped/slow_subscriber")
         qos = _REPAIR if is_repair else message.qos
         stamp = self._encoder.encode(message, self.node.clock, qos, spooled)
@@ -321,10 +340,17 @@ class Peer(Connection):
             more = self.forwarder.work() | self.reconciler.work()
         was_blocked = self.outbox.is_backed_up()
         more |= super().work()
+        if self._queued and self.is_open:
+            self._queued = min(self._queued, self.outbox.waiting // _PUBLISH_BYTES_MIN)
         return more or (was_blocked and not self.outbox.is_backed_up())
 
     def closed(self, reason: int) -> None:
         super().closed(reason)
+        if self._queued:  # They are not counted one by one as they leave, so some may have arrived.
+            backlog = self.forwarder.backlog
+            count, self._queued = self._queued, 0
+            self.node.monitor.count("dropped/link_down", count)
+            self.node.router.losses.note(backlog.kind, backlog.name, count, False)
         if self.started and self.forwarder.connection is self:
             self.forwarder.disconnect()
         self._owner.on_closed(self)

@@ -12,7 +12,7 @@ from struct import pack
 from midge.compat import TYPE_CHECKING, Any, Buffer, Callable, Sequence, const
 from midge.core.agenda import CROWDED, Worker
 from midge.core.node import Node
-from midge.core.router import SKIPPED
+from midge.core.router import HANDED_OVER, SKIPPED
 from midge.errors import SHORTAGES, StoreError, mend_imports
 from midge.kernels import check_text, copy
 from midge.message import Message
@@ -48,6 +48,7 @@ if TYPE_CHECKING:
 
 
 _PUBLISH = const(3)
+_PUBACK = const(0x40)
 _PUBREL = const(0x62)
 _PUBCOMP = const(0x70)
 _TOPIC_INVALID = const(0x90)
@@ -67,6 +68,7 @@ class Connection(Worker):
     packet_slack = 0  # A peer's stamp may add so many bytes to a packet of the largest size.
     fast_path: "Shortcut[Self] | None"
     early_input: bytes | None = None  # While a login is checked, input gathers here unread.
+    answers_owed = 0  # The handover has yet to acknowledge so many of its messages.
     _alias_bytes = 0  # The aliases have taken so much of node.memory.
     _remaining = 0  # So many bytes of a long packet are still unread.
     _incoming: tuple[Message, int, bool] | None = None
@@ -355,6 +357,10 @@ class Connection(Worker):
         self.node.agenda.wake(self)
 
     def acknowledge(self, first: int, packet_id: int, reason: int) -> None:
+        if reason == HANDED_OVER:
+            return None
+        if self.answers_owed and first == _PUBACK:  # 4.6: acknowledgements keep their order.
+            self.node.router.finish_handover()
         if reason and self.version == 5:
             answer = pack(">BBHB", first, 3, packet_id, reason & 0xFF)
         elif reason >= 0x80 and reason != SKIPPED and first != _PUBCOMP:

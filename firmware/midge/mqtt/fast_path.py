@@ -87,7 +87,7 @@ class FastPath:
         is_taken = self._choose(client.session) and self.stop - self.start <= self.size_max
         if self.stop < self.end:
             extend_run(self, self.most)
-        if not is_taken or (self.hit_count > 2 and not self._has_memory()):
+        if client.answers_owed or not is_taken or (self.hit_count > 2 and not self._has_memory()):
             return self._route(client)
         for place in range(self.hit_count):
             self._send(self.trie.hits[place])
@@ -116,9 +116,11 @@ class FastPath:
                 size, topic = size + ((inbox[at + 2] - 1) << 7), topic + 1
             at, rest = topic - 2 + size, topic + (inbox[topic - 2] << 8 | inbox[topic - 1])
             message = Message(bytes(inbox[topic:rest]), inbox[rest + shape : at], shape >> 1)
+            if shape & NUMBERED:
+                message.asker, message.packet_id = client, inbox[rest] << 8 | inbox[rest + 1]
             reason = router.route(message, client.session)
             if shape & NUMBERED:
-                client.acknowledge(_PUBACK, inbox[rest] << 8 | inbox[rest + 1], reason)
+                client.acknowledge(_PUBACK, message.packet_id, reason)
         self.stop = at
         return len(router.agenda.actions) < CROWDED
 

@@ -145,6 +145,7 @@ class Server:
         return bool(quiet)
 
     def close(self) -> None:
+        self.node.router.finish_handover()
         self.table.wills.is_closing = True
         self.node.agenda.later(self.table.wills.erase_records)
         for client in self.clients:

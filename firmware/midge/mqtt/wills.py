@@ -231,7 +231,10 @@ class Wills:
         router = self._node.router
         for text, erase_at in list(self._erase_at.items()):
             if erase_at <= router.clock.uptime or self.is_closing:
-                router.retainer.flush()  # A retained will at QoS 0 must get to flash first.
+                # A retained will at QoS 0 must get to flash first.
+                router.retainer.flush(self.is_closing)
+                if router.retainer.waiting:
+                    return  # The wear budget will allow that later.
                 if self._backlog is not None and text in self._records:
                     self._backlog.release(self._records[text])
                     del self._records[text]

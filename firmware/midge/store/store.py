@@ -53,6 +53,15 @@ class Store(Room):
         """Return the newest sequence number. Every later message gets a higher one."""
         return self.log.seq
 
+    def take_seq(self, count: int = 1) -> int:
+        """Use up numbers with no record, and return the last. A restart may give them out again."""
+        self.log.seq += count
+        return self.log.seq
+
+    def erases(self) -> int:
+        """Return how many segments have been erased in the store's life."""
+        return self.log.erases
+
     def committed_seq(self) -> int:
         """Return the sequence number up to which a power cut loses nothing."""
         return self.log.synced_seq

@@ -73,7 +73,7 @@ async def _find(node: Node, is_wanted: Callable[[Message], bool]) -> tuple[int, 
 
     async for record in _in_turns(node.store.retained.scan()):
         judge(read_message(record, node.clock))
-    for message in node.router.retainer.waiting.values():
+    for message in map(node.router.retainer.waiting_value, node.router.retainer.waiting):
         judge(message)
     return len(verdicts), [topic for topic, is_found in verdicts.items() if is_found]
 

@@ -1,7 +1,8 @@
 """An uplink: the spool on the way up, and stamps and receipts on the way down.
 
 The workload plays the parent, in the peers' own protocol. A hop must lose nothing and repeat
-nothing, whatever the two ends have had acknowledged when the power goes.
+nothing, whatever the two ends have had acknowledged when the power goes. That includes the
+messages for which the parent's commit stands in.
 """
 
 from struct import pack
@@ -142,7 +143,7 @@ class Hop(Workload):
         return {"limits": {"backlog_percent": 25, "window": 4}, "uplink": uplink}
 
     def step(self, rig: "Rig", noise: "Noise") -> None:
-        device, parent, choice = self.device, self.parent, noise.below(16)
+        device, parent, choice = self.device, self.parent, noise.below(20)
         if device.filters.get(_DOWN) != YES:
             device.set_subscribed(rig, _DOWN, True)
         elif choice < 4 and self.sensor.connect(rig):
@@ -154,9 +155,25 @@ class Hop(Workload):
             parent.send_down(rig, [noise.choice(_SIZES) for _ in range(1 + noise.below(2))])
         elif choice < 15 and device.connect(rig):
             device.answer(rig, [place for place in range(len(device.inbox)) if noise.below(4)])
+        elif 15 <= choice < 19:
+            self._hand_over(rig, noise)
         else:
             parent.hang_up()
             rig.run_until_idle()
+
+    def _hand_over(self, rig: "Rig", noise: "Noise") -> None:
+        """Publish while the spool is idle. The parent answers some in time, and some too late."""
+        parent = self.parent
+        for _ in range(8):
+            if parent.connect(rig) and parent.inbox:
+                parent.answer(rig, list(range(len(parent.inbox))))
+        rig.wait(6 * noise.below(2))
+        for _ in range(1 + noise.below(4)):
+            if self.sensor.connect(rig):
+                self.sensor.publish(_UP, noise.choice(_SIZES[:4]), 1, False)
+                rig.run_until_idle()
+        parent.answer(rig, list(range(noise.below(len(parent.inbox) + 1))))
+        rig.wait(noise.below(2))
 
     def audit(self, rig: "Rig") -> None:
         self.parent.drain(rig)

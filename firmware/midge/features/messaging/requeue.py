@@ -87,6 +87,8 @@ def _store_again(dead: Queue, message: Message, takers: dict[Destination, int]) 
 
     def add(copy: Message) -> None:
         copy.retain = retain
+        copy.own()  # Its payload may lie in the store's buffer.
+        router.finish_handover()
         router.store.add(copy, targets, False, receipt)
 
     try:
