@@ -77,7 +77,9 @@ class Sensor:
     def is_connected(self) -> bool:
         return self._site.is_on and self._site.broker is self._broker and not self._is_closed
 
-    def publish(self, messages: list[tuple[str, bytes]], qos: int = 1, retain: bool = False) -> None:
+    def publish(
+        self, messages: list[tuple[str, bytes]], qos: int = 1, retain: bool = False
+    ) -> None:
         """Send these topics and payloads in one write."""
         data = b""
         for topic, payload in messages:

@@ -145,7 +145,11 @@ class _Storm:
             self.sensors[site] = Sensor(site, self._on_acknowledged)
         for _ in range(chance.choice([1, 1, 3, 12])):
             topic = chance.choice(_EVENT_TOPICS)
-            payload = b"%s-client %d 1 %s" % (site.name.encode(), len(self.attempted), topic.encode())
+            payload = b"%s-client %d 1 %s" % (
+                site.name.encode(),
+                len(self.attempted),
+                topic.encode(),
+            )
             self.attempted.add(payload)
             messages.append((topic, payload))
         self.sensors[site].publish(messages)

@@ -48,7 +48,6 @@ class Wear:
             self._entry = entry
             if entry.marks and self._registry.store.mean_erases() is not None:
                 self.debt = entry.marks[0] + max(0, self._erases - entry.marks[1]) * _BLOCK_BYTES
-                self._direct = self.debt // 8  # What compaction has yet to do is theirs too.
 
     def allows(self, kind: int) -> bool:
         return self.debt < kind * self._registry.store.size
