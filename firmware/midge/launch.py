@@ -174,9 +174,12 @@ def _announce(broker: "Broker", root: str) -> None:
 
 def _with_traceback(report: Callable[[Exception], object]) -> Callable[[Exception], object]:
     def on_error(error: Exception) -> None:
-        traceback = io.StringIO()  # The log overhears only print().
-        sys.print_exception(error, traceback)  # type: ignore[attr-defined]
-        print(traceback.getvalue(), end="")
+        try:
+            traceback = io.StringIO()  # The log overhears only print().
+            sys.print_exception(error, traceback)  # type: ignore[attr-defined]
+            print(traceback.getvalue(), end="")
+        except MemoryError:
+            sys.print_exception(error)  # type: ignore[attr-defined]
         report(error)
 
     return on_error

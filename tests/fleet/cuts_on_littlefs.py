@@ -55,7 +55,7 @@ def deploy():
     rows += [[path, None] for path in BEFORE if path not in AFTER]
     plan = json.dumps({"files": rows}).encode()
     change.begin("")
-    for number, data in enumerate([plan] + list(AFTER.values())):
+    for number, data in enumerate([plan] + list(AFTER.values())):  # noqa: RUF005 (MicroPython)
         for offset in range(0, len(data) or 1, 1024):
             change.stage("", number, offset, data[offset : offset + 1024])
     change.schedule("", digest(plan))

@@ -1,6 +1,11 @@
 """`midge deploy`, `logs` and `restart`, on simulated boards."""
 
 import json
+import os
+import pty
+import subprocess
+import sys
+from contextlib import suppress
 
 import pytest
 
@@ -140,3 +145,33 @@ def test_logs_follow_a_lone_simulator_through_a_deploy_and_a_restart(start, keep
     assert "has kept" in run_midge("deploy", "--no-app", *at, cwd=tmp_path).stdout
     assert not (tmp_path / "sim/board/lib").exists()
     assert json.loads(run_midge("status", "--json", *at).stdout)["nodes"][0]["name"] == "sim"
+
+
+def test_a_terminal_gets_a_progress_bar_and_word_of_a_failing_callback(start, tmp_path):
+    (tmp_path / "app.py").write_text("def setup(broker):\n    broker.every(1, lambda: 1 // 0)\n")
+    words = "deploy", "--app", "app.py", "--port", str(start("sim").port)
+    screen, terminal = pty.openpty()
+    command, shown = [sys.executable, "-m", "midge_host", *words], b""
+    with subprocess.Popen(
+        command, stdout=terminal, cwd=tmp_path, env=os.environ | {"TERM": "xterm"}
+    ):
+        os.close(terminal)
+        with suppress(OSError), open(screen, "rb", 0) as output:
+            while data := output.read(4096):
+                shown += data
+    assert all(text in shown.decode() for text in ("━━", "on trial", "has kept", "has raised"))
+
+
+def test_the_log_keeps_the_newest_lines_and_print_still_needs_no_heap(start, tmp_path):
+    (tmp_path / "app.py").write_text(
+        "import micropython, sys\n"
+        "def setup(broker):\n"
+        "    for number in range(5000): print('line', number)\n"
+        "    print(1, 2, 3, 4, 5, file=sys.stderr)\n"
+        "    micropython.heap_lock(); print('locked', 7); micropython.heap_unlock()\n"
+    )
+    board = start("sim", "--app", tmp_path / "app.py")
+    assert {"line 0", "1 2 3 4 5", "locked 7"} <= set(board.lines)
+    lines = run_midge("logs", "--port", board.port).stdout.splitlines()
+    assert "no longer in the board's log" in lines[1] and lines[-2] == "1 2 3 4 5"
+    assert lines[-1002:-2] == [f"line {number}" for number in range(4000, 5000)]

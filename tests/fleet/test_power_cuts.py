@@ -17,3 +17,7 @@ def test_a_change_is_whole_or_absent(port, ending, tears):
     )
     assert int(printed.split()[0]) > 100 * tears
     print(printed)
+
+
+def test_a_change_fits_beside_a_default_store_and_a_full_flash_rolls_it_back():
+    run_micropython(Path(__file__).with_name("room_on_littlefs.py"), path=[board_build()])

@@ -2,6 +2,7 @@
 
 import builtins
 import io
+import sys
 
 from midge.compat import Any, const
 from midge.core.node import Node
@@ -35,17 +36,18 @@ class Log:
     ) -> None:
         """The first values have names, so that an interrupt handler can call this with no heap."""
         count = (first is not _UNSET) + (second is not _UNSET) + (third is not _UNSET)
+        stream = sys.stdout if file is None else file
         try:
-            out = io.StringIO() if file is None else file
+            out = io.StringIO() if stream is sys.stdout or stream is sys.stderr else stream
             self._print(*(first, second, third)[:count] + more, sep=sep, end=end, file=out)
-            if file is None:
+            if out is not stream:
                 text = out.getvalue()
                 self._add(text.encode())
-                self._print(text, end="")
-        except MemoryError:  # Then only the console gets it.
-            self._print(first if count else "", end=sep if count > 1 else "")
-            self._print(second if count > 1 else "", end=sep if count > 2 else "")
-            self._print(third if count > 2 else "", end=end)
+                stream.write(text)
+        except MemoryError:  # Then the log misses it.
+            self._print(first if count else "", end=sep if count > 1 else "", file=stream)
+            self._print(second if count > 1 else "", end=sep if count > 2 else "", file=stream)
+            self._print(third if count > 2 else "", end=end, file=stream)
 
     def read(self, start: int, most: int) -> tuple[int, bytes]:
         """Return the next text from that place on, and where it starts: later, if some is gone."""

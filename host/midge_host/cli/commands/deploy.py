@@ -7,10 +7,11 @@ from typing import Any
 import click
 
 from midge_host.cli.client.options import FILE, PATH, Target, fleet_options
-from midge_host.common.errors import CommandError, Exit
+from midge_host.common.errors import CommandError, Exit, printable
 
 _Names = dict[Path, str | None]  # Each settings file may name its board.
 _USUAL = Path("midge.toml")
+_DEFAULT_NAMES = ("midge", "sim")
 
 
 @click.command()
@@ -49,8 +50,10 @@ def command(
         raise CommandError("give --app or --no-app, not both", Exit.USAGE)
     paths = configs or [_USUAL] * _USUAL.exists()
     files = {path: load_settings(path, has_radio=False).name for path in paths}
-    names = list(dict.fromkeys(nodes)) or _names(target, files)
-    boards = [(replace(target, node=name), _file_for(name, files, bool(configs))) for name in names]
+    boards = [
+        (replace(target, node=node), _file_for(name, files, bool(configs)))
+        for node, name in ({name: name for name in nodes} or _find_boards(target, files)).items()
+    ]
     for path in configs:
         if not any(chosen == path for _, chosen in boards):
             text = f"{path} is for {files[path]}, which is not among those to deploy to"
@@ -60,25 +63,27 @@ def command(
     deploy(boards, Options(**options))
 
 
-def _names(target: Target, files: _Names) -> list[Any]:
-    """Without --node, a bridge leads to the boards that the files name. None is the node itself."""
-    if target.device:
-        return [None]
-    with target.connect() as connection:
-        try:
-            connection.admin("board/about")
-        except CommandError as error:
-            names = list(files.values())
-            if "--node" in error.message and names and all(names):
-                return list(dict.fromkeys(names))
-    return [None]
+def _find_boards(target: Target, files: _Names) -> dict[str | None, str]:
+    """Without --node it is the node itself, or on a bridge the boards that the files name."""
+    from midge_host.cli.remote.board import RemoteBoard
+
+    try:
+        with RemoteBoard(target) as board:
+            return {None: board.name}
+    except CommandError as error:
+        named: dict[str | None, str] = {name: name for name in files.values() if name}
+        if named and error.message.endswith("name one with --node"):
+            return named
+        raise
 
 
-def _file_for(name: str | None, files: _Names, is_given: bool) -> Path | None:
-    fitting = [path for path in files if not name or files[path] in (name, None)]
+def _file_for(name: str, files: _Names, is_given: bool) -> Path | None:
+    """A file without a name suits any board, but is not sent to one unasked."""
+    takes_any = is_given or name in _DEFAULT_NAMES
+    fitting = [path for path in files if files[path] == name or (takes_any and not files[path])]
     if len(fitting) > 1:
         listed = " and ".join(map(str, fitting))
-        raise CommandError(f"{listed} would go to the same board; give one", Exit.USAGE)
+        raise CommandError(f"{listed} would both go to {name}; give one", Exit.USAGE)
     if fitting and not is_given:
-        click.echo(f"Using {fitting[0]}{f' for {name}' * bool(name)}.")
+        click.echo(printable(f"Using {fitting[0]} for {name}."))
     return fitting[0] if fitting else None

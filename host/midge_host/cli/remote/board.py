@@ -80,7 +80,8 @@ class RemoteBoard:
             return self._connection.admin(f"board/{command}", **arguments)
         except CommandError as error:
             # A board of the first release lacks the command, or does not take the bridge's word.
-            is_denied = error.exit_code == Exit.DENIED and self.target.node and not self.target.user
+            is_vouched_for = self.target.node and not self._connection.mqtt.username
+            is_denied = error.exit_code == Exit.DENIED and is_vouched_for
             if is_denied or "has no command" in error.message:
                 raise CommandError(
                     f"the Midge on {self._connection.name} is too old for this; "
@@ -114,6 +115,15 @@ class RemoteBoard:
             if len(piece) < self.about["piece"]:
                 break
         return content
+
+    def has_raised(self) -> bool:
+        """Tell whether the board's log holds a traceback."""
+        piece = self.ask("log", start=0)
+        text, end = piece["text"], piece["end"]
+        while (start := piece["start"] + len(piece["text"])) < end and piece["text"]:
+            piece = self.ask("log", start=start)
+            text += piece["text"]
+        return b"Traceback (most recent call last)" in text
 
     def restart(self) -> None:
         """Return once the board answers again."""

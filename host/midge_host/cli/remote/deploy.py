@@ -6,7 +6,7 @@ new keys. Boards at the same depth go at once.
 
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
@@ -142,6 +142,9 @@ def _change(job: _Job, progress: Progress, patience: int) -> None:
     else:
         job.is_done = True
         _say(f"{name} has kept the change.")
+        with suppress(CommandError):
+            if any(path.startswith(plan.APPLICATION) for path in job.files) and board.has_raised():
+                _say("But a callback has raised an exception, which `midge logs` shows.")
     finally:
         progress.remove_task(task)
         board.disconnect()
