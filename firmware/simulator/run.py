@@ -19,7 +19,7 @@ def main(descriptor: int) -> None:
     file = open(descriptor)  # It stays open, for the start after a reset.
     file.seek(0)
     orders = json.load(file)
-    root, cable = orders["root"], orders["cable"]
+    cable = orders["cable"]
     if orders["control"]:
         from simulator import clock
 
@@ -28,33 +28,9 @@ def main(descriptor: int) -> None:
 
     failure, what = SystemExit(1), "this application" if orders["has_app"] else "these settings"
     try:
-        from midge.launch import load_settings, open_broker, serve, swap_files
-        from simulator.board import SimulatedBoard, complete
+        from simulator.board import SimulatedBoard
 
-        board = SimulatedBoard(root, file)
-        swap_files(board)
-        try:
-            settings = load_settings(root)
-            has_clock = complete(settings, orders)
-            broker = open_broker(settings)
-            if has_clock:
-                import time  # not before now, as it may have been replaced
-
-                broker.set_time(int(time.time()))
-            if orders["control"]:
-                setattr(sys.modules["time"], "neighbours", broker.node.router.neighbours)  # noqa: B010
-            del orders, settings
-
-            def stop(events: int) -> None:
-                broker.node.hooks.on_close.insert(0, sys.exit)  # out of the application's loop too
-                broker.close()
-
-            broker.loop.watch(signals, stop)
-            serve(broker, board)
-        except Exception as error:
-            board.on_crash(error)
-            raise
-        board.reset_if_on_trial()
+        SimulatedBoard(orders["root"], file).run(orders, signals)
     except MemoryError:
         for text in ("midge: the heap is too small for ", None, "; raise --heap\n"):
             sys.stderr.write(text or what)  # in pieces, as joining them would need heap

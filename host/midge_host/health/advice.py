@@ -63,7 +63,7 @@ COUNTED = {
         "steps that found no heap, and were taken again",
         "If the application takes more than limits.application_bytes, raise that.",
     ),
-    "board/crashed": ("a crash before this start", "Read /midge-crash.txt on the board."),
+    "board/crashed": ("a crash before this start", f"`midge logs{THERE}` shows it."),
     "link/wrong_key": ("a link's key is wrong", "Give both ends the same key for that name."),
     "link/refused": ("a link was refused", "Give each node its own name, and one parent."),
     "link/stray_spool": ("messages wait for a removed link", "Put the link back in the settings."),
@@ -85,7 +85,7 @@ COUNTED = {
     "dropped/too_many_nodes": ("too many nodes behind one board", "`midge forget` retired ones."),
     "wifi/failed": ("cannot join the Wi-Fi network", "Check wifi.ssid and wifi.password."),
     "login/failed": ("failed logins", "Check the clients' user names and passwords."),
-    "application/error": ("the application raised", "Run it under `midge sim --app`."),
+    "application/error": ("the application raised", f"`midge logs{THERE}` shows where."),
     "refused/forbidden": ("refusals by the access rules", "Check that user's rules."),
     "refused/store_full": ("refusals by a full store", STORE),
     "refused/backlog_full": (

@@ -95,10 +95,7 @@ def _find_absent(reports: list[Report]) -> Iterator[Finding]:
 
 def _way_to(report: Report, asked: Report) -> str:
     """Return the options that take a command from the node that was asked to another."""
-    if report is asked:
-        return ""
-    is_child = any(link["name"] == report["name"] for link in asked["links"])
-    return f" --node {shlex.quote(report['name'])}" if is_child else " --device PORT"
+    return "" if report is asked else f" --node {shlex.quote(report['name'])}"
 
 
 def _judge_losses(report: Report) -> Iterator[_Verdict]:

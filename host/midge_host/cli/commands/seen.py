@@ -28,7 +28,7 @@ def _tell_board(bridge: "Connection", target: Target, report: "Report") -> None:
         bridge.admin("loss/seen_below", node=report["name"], **_naming(loss))
     if is_silent(report):
         return
-    # It may be further away than a tunnel goes, or have users of its own.
+    # A board of the released version may have users of its own, or not pass the tunnel on.
     with suppress(CommandError), replace(target, node=report["name"]).connect() as board:
         shown = {(loss["kind"], loss["name"]): loss["until"] for loss in report["losses"]}
         for loss in ask(board)[0].get("losses", []):
