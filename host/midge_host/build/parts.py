@@ -14,7 +14,7 @@ PARTS = {
     "computer": ("midge.io.cpython", "midge.io.terminal", "midge.store.medium"),
     "esp32": ("midge.board.arena", "midge.board.pacing"),
     "rp2": ("midge.board.lwip",),
-    "upstreams": ("midge.io.dialer", "midge.io.tls", "midge.mesh.cable"),
+    "upstreams": ("midge.upstream.upstream", "midge.io.dialer", "midge.io.tls", "midge.mesh.cable"),
     "sockets": ("midge.board.ntp", "midge.io.tcp", "midge.io.udp"),
     "uplink": ("midge.mesh.uplink",),
     "downlinks": ("midge.mesh.downlinks",),
