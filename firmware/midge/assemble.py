@@ -18,9 +18,11 @@ if TYPE_CHECKING:
     from midge.features.health.reporter import Reporter
     from midge.features.messaging.messaging import Messaging
     from midge.io.tcp import Listener
+    from midge.io.tls import Tls
     from midge.link.link import Link
     from midge.settings import Settings, Table
     from midge.store.medium import Medium
+    from midge.upstream.upstream import Upstream
 
 if TYPE_CHECKING or ON_MICROPYTHON:
     from midge import sizing
@@ -65,6 +67,7 @@ class Assembly:
     server: Server
     loop: Loop
     listeners: "list[Listener]"
+    upstreams: "list[Upstream]"  # on a board whose settings have any
     messaging: "Messaging"  # if the settings ask for it
     reporter: "Reporter"  # unless health is off
     watchdog: "Watchdog | None" = None
@@ -73,7 +76,10 @@ class Assembly:
         settings = normalise(given)
         if settings.get("wifi"):  # An ESP32's radio must take its memory before the heap does.
             _load("midge.board.wifi").switch_on(settings)
-        limits = _read_limits(settings["limits"])
+        upstreams = settings.get("upstreams", ()) if settings["role"] == "board" else ()
+        limits = _read_limits(settings["limits"], sum(["ca_file" in each for each in upstreams]))
+        # TLS takes its memory before the store's tables can cut up the heap.
+        secure = [_open_tls(each) if "ca_file" in each else None for each in upstreams]
         if settings.get("watchdog"):
             self.watchdog = watchdog = _load("midge.board.watchdog").Watchdog(settings["watchdog"])
             watchdog.arm()
@@ -93,7 +99,7 @@ class Assembly:
             node.agenda.later(self._adopt_unclaimed)
             self.server = Server(node)
             table_bytes = free - sizing.free_bytes() if ON_MICROPYTHON else 0
-            self._attach(settings)
+            self._attach(settings, secure)
             return table_bytes
 
         try:
@@ -103,7 +109,7 @@ class Assembly:
                 limits.packet_bytes = max(_LEAST_PACKET_BYTES, min(limits.packet_bytes, quota))
             if ON_MICROPYTHON:
                 table_bytes = sizing.build_to_fit(limits, build, self._dismantle)
-                sizing.fit_tables(self.server, self._count_sockets(), table_bytes)
+                sizing.fit_tables(self.server, self._count_sockets(len(upstreams)), table_bytes)
             else:
                 build(None)
             self.node.hooks.on_close.insert(0, medium.close)
@@ -116,13 +122,15 @@ class Assembly:
             if self.watchdog:
                 self.watchdog.release()
 
-    def _attach(self, settings: "Settings") -> None:
+    def _attach(self, settings: "Settings", secure: "list[Tls | None]") -> None:
         node, server = self.node, self.server
         self.loop = Loop(node.clock)
         if node.limits.burst_bytes:
             server.fast_path = _load("midge.mqtt.fast_path").FastPath(node)
         self.listeners = []
         node.hooks.on_close.append(server.drop_connections)
+        if secure:
+            self.upstreams = _load("midge.io.dialer").install(node, self.loop, settings, secure)
         self._join_mesh(settings)
         for name, keys, levels in FEATURES:
             if keys and all(settings.get(key) in (None, False, []) for key in keys.split()):
@@ -139,7 +147,10 @@ class Assembly:
     def _join_mesh(self, settings: "Settings") -> None:
         uplink = None
         if settings.get("uplink") is not None:
-            uplink = _load("midge.mesh.uplink").Uplink(self.node, self.server, settings)
+            if settings.get("upstreams"):
+                uplink = _load("midge.mesh.cable").Cable(self.server)
+            else:
+                uplink = _load("midge.mesh.uplink").Uplink(self.node, self.server, settings)
             self.open_carriers(settings["uplink"].get("via", ()), uplink.attach)
         if settings.get("downlinks"):
             downlinks = _load("midge.mesh.downlinks").Downlinks(self.node)
@@ -165,7 +176,7 @@ class Assembly:
         self.node.hooks.on_close.append(listener.close)
         listener.open()
 
-    def _count_sockets(self) -> int:
+    def _count_sockets(self, upstreams: int) -> int:
         """Return for how many clients the network stack has room; 0 if there is no listener."""
         if not self.listeners:
             return 0
@@ -174,7 +185,7 @@ class Assembly:
             most = min(most, _load("midge_image").CLIENTS)
         except (ImportError, AttributeError):
             pass
-        free: int = _load("midge.io.tcp").free_sockets(most + 1)
+        free: int = _load("midge.io.tcp").free_sockets(most + 1 + upstreams) - upstreams
         return max(1, free - 1)  # One is kept for a client that takes over from itself.
 
     def _adopt_unclaimed(self) -> None:
@@ -190,19 +201,26 @@ class Assembly:
         if hasattr(self, "node"):
             self.node.hooks.close()
             self.node.empty_tables()
-        for name in ("node", "server", "loop", "listeners", "messaging", "reporter"):
+        for name in ("node", "server", "loop", "listeners", "upstreams", "messaging", "reporter"):
             if hasattr(self, name):
                 delattr(self, name)
 
 
-def _read_limits(values: dict[str, int]) -> Limits:
+def _read_limits(values: dict[str, int], tls_connections: int) -> Limits:
     limits = Limits()
     if ON_MICROPYTHON:
-        heap.claim()
+        heap.claim(tls_connections * sizing.TLS_BYTES)
         sizing.fit_buffers(limits)
     for name, value in values.items():
         setattr(limits, name, value)
     return limits
+
+
+def _open_tls(upstream: "Table") -> "Tls":
+    if not ON_MICROPYTHON:
+        raise MidgeError("upstreams: on CPython, only `midge bridge` has TLS")
+    tls: Tls = _load("midge.io.tls").Tls(upstream, sizing.TLS_BYTES)
+    return tls
 
 
 def _system_clock() -> Clock:

@@ -13,6 +13,9 @@ if TYPE_CHECKING:
     from midge.limits import Limits
     from midge.mqtt.server import Server
 
+# What mbedTLS takes for a connection: 22 KiB while it lasts, and the rest during its handshake.
+TLS_BYTES = const(36 << 10)
+
 # The heap that one entry takes in use. tests/speed/test_heap.py fills every table at once.
 _CONNECTION_BYTES = const(700)  # with a usual will, beyond its send buffer
 _SESSION_BYTES = const(530)

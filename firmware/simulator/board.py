@@ -21,12 +21,18 @@ def complete(settings: dict[str, Any], orders: dict[str, Any]) -> bool:
     if orders["port"]:
         settings["listeners"][0]["port"] = orders["port"]
     if orders["carrier"]:
-        settings.setdefault("uplink", {"via": []})["via"].insert(0, orders["carrier"])
+        uplink = settings.setdefault("uplink", {"export": []} if settings.get("upstreams") else {})
+        uplink.setdefault("via", []).insert(0, orders["carrier"])
+    for upstream in settings.get("upstreams", ()):
+        for key in "ca_file", "cert_file", "key_file":
+            if key in upstream:
+                upstream[key] = orders["root"] + upstream[key]
     if orders["admin"] and not settings.get("users"):
         settings["users"] = [orders["admin"]]
         for listener in settings["listeners"]:
             listener["anonymous"] = True
-    return bool(orders["has_ntp"]) or not ("board" in settings or "uplink" in settings)
+    has_ntp = orders["has_ntp"] or settings.get("upstreams")
+    return bool(has_ntp) or not ("board" in settings or "uplink" in settings)
 
 
 def _open(orders: dict[str, Any]) -> "Broker":

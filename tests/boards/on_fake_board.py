@@ -143,12 +143,12 @@ def a_radio_that_is_still_connecting_has_its_power_saving_turned_off_later():
 def the_time_server_is_not_looked_up_while_wifi_is_down():
     look_ups = []
 
-    def look_up(host, port):
-        look_ups.append(host)
-        raise OSError(-2)
+    def find_name_server(key):
+        look_ups.append(key)
+        return "0.0.0.0"
 
+    sys.modules["network"].ipconfig = find_name_server
     broker = start(ntp="time.example", listeners=[])
-    board.stack.getaddrinfo = look_up
     run(broker, 5)
     network = board.network
     board.lose_network()

@@ -86,3 +86,32 @@ def test_nothing_is_overwritten(init, tmp_path):
     result = init()
     assert (result.exit_code, (tmp_path / "midge.toml").read_text()) == (1, "mine")
     assert "midge.toml exists" in result.output
+
+
+@pytest.mark.parametrize("url", ["mqtt://broker.test", "mqtts://ann:secret@broker.test:8884"])
+def test_a_board_with_an_upstream_needs_no_bridge(init, url):
+    said = init("--ssid", "quay", "--upstream", url).output
+    flashed = for_board(load_settings("midge.toml").for_broker(), load_board("pico-w"))
+    assert flashed["upstreams"][0]["url"] == url and flashed["ntp"]
+    assert flashed["uplink"] == {"via": [{"type": "console"}], "export": []}
+    assert ("ca.pem" in said) == ("ca_file" in flashed["upstreams"][0]) == ("mqtts" in url)
+
+
+def test_a_bridge_takes_an_upstream_too(init):
+    assert init("--bridge", "--upstream", "wss://broker.test").exit_code == 0
+    assert load_settings("bridge.toml").upstreams[0].url.scheme == "wss"
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--upstream=broker.test", "write it as mqtt://"),
+        ("--upstream=wss://broker.test", "only a bridge speaks WebSocket"),
+        ("--upstream=mqtt://broker.test --board=pico", "has no Wi-Fi"),
+        ("--upstream=mqtt://broker.test --ssid=a --uplink=pi", "either"),
+    ],
+)
+def test_an_upstream_that_cannot_work_is_refused(init, tmp_path, flags, cause):
+    result = init(*flags.split())
+    assert result.exit_code == 2 and cause in result.output
+    assert not list(tmp_path.iterdir())

@@ -1,6 +1,5 @@
 """An emulated Pico W with the settings that `midge init` writes, and the devices that use it."""
 
-import json
 import socket
 import threading
 from contextlib import ExitStack, suppress
@@ -11,6 +10,7 @@ import serial
 
 from midge_host.build import firmware, pools, rp2
 from midge_host.common.boards import load_board
+from midge_host.flashing import plan
 from midge_host.settings.for_board import for_board
 from midge_host.settings.load import load_settings
 from midge_host.sim import runtimes
@@ -49,10 +49,11 @@ def installed_image(file, is_enlarged, main):
     """Return a board's flash much as `midge flash` leaves it, in far less time."""
     settings = for_board(load_settings(file).for_broker(), load_board("pico-w"))
     settings["store"] = {"size": 128 << 10}
-    files = {"midge.json": json.dumps(settings).encode(), "main.py": main.encode()}
+    files = {path[1:]: content for path, content in plan.start_files(settings).items()}
+    files["main.py"] = main.encode()
     program, constants = install.firmware("pico-w").read_bytes(), {"DIGEST": "test"}
     if is_enlarged:
-        sizes = pools.Pools.for_clients(None)
+        sizes = pools.Pools.for_clients(settings["limits"].get("clients"))
         program, constants = pools.enlarge(program, sizes), constants | sizes.constants()
     program = rp2.freeze(program, firmware.frozen_modules("armv6m", constants))
     return flash_image(files, board="pico-w", program=program)

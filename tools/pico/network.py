@@ -1,4 +1,4 @@
-"""A private network for an emulated Pico W: a tap, a DHCP server, and no route out.
+"""A private network for an emulated Pico W: a tap, DHCP and DNS, and no route out.
 
 Entering it moves the calling thread into a new network namespace, which needs root. Threads and
 programs that it then starts are there too, with a loopback of their own, so fetch and build first.
@@ -19,6 +19,7 @@ from midge_host.sim.processes import Process
 
 HOST = "192.0.2.1"
 BOARD = "192.0.2.2"
+NAME_SERVER = "192.0.2.3"  # It gives HOST for every name in .test, and asks no other server.
 
 _TAP = "wifi"
 _CLONE_NEWNET = 0x40000000
@@ -43,8 +44,11 @@ class Network:
                 self.tap, _TUNSETIFF, struct.pack("16sH22x", _TAP.encode(), _TAP_WITHOUT_HEADER)
             )
             _ip("link set lo up", f"link set {_TAP} up", f"address add {HOST}/24 dev {_TAP}")
+            self.reappear(NAME_SERVER)
             dhcp = Process(
-                *("dnsmasq", "--no-daemon", "--conf-file=/dev/null", "--port=0", "--no-ping"),
+                *("dnsmasq", "--no-daemon", "--conf-file=/dev/null", "--no-ping"),
+                *("--no-resolv", "--no-hosts", f"--address=/test/{HOST}"),
+                f"--dhcp-option=option:dns-server,{NAME_SERVER}",
                 *("--leasefile-ro", "--dhcp-authoritative", f"--dhcp-range={BOARD},{BOARD}"),
             )
             stack.enter_context(dhcp).wait_for("IP range")

@@ -3,6 +3,7 @@
 import os
 import socket
 
+from midge.board.lookup import Lookup
 from midge.compat import TYPE_CHECKING, const
 
 if TYPE_CHECKING:
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 _ANSWER_SECONDS = const(3)
 _RETRY_SECONDS = const(15)
+_UNDATED_RETRY_SECONDS = const(60)  # TLS cannot begin without the time.
 _REFRESH_SECONDS = const(3600)
 _PACKET_BYTES = const(48)
 _SERVER_MODE = const(4)
@@ -36,6 +38,7 @@ class Ntp:
         self._port = int(port or 123)
         self._joins = 0
         self._address: Any = None
+        self._lookup: Lookup | None = None
         self._socket: Any = None  # A board has few sockets, so each question opens its own.
         self._seconds_left = 0
         self._retry_seconds = _RETRY_SECONDS
@@ -45,7 +48,7 @@ class Ntp:
         """Call once a second."""
         counters = self._node.monitor.counters
         joins = counters.get("wifi/up", 0)
-        if joins == counters.get("wifi/down"):  # A look-up would only hold up the loop.
+        if joins == counters.get("wifi/down"):
             return self._close()
         if joins != self._joins:  # Earlier failures say nothing about a network that is back.
             self._joins = joins
@@ -63,8 +66,11 @@ class Ntp:
                 self._fail()
 
     def _ask(self) -> None:
-        # The look-up blocks, so it is repeated only after a failure, and ever more seldom.
-        self._address = self._address or socket.getaddrinfo(self._host, self._port)[0][-1]
+        if not self._address:  # The name is looked up again only after a failure.
+            self._lookup = self._lookup or Lookup(self._host, self._port)
+            self._address = self._lookup.poll(self._node.clock.now, self._node.inbox)
+            if not self._address:
+                return
         self._socket = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
         self._socket.setblocking(False)
         self._nonce = os.urandom(8)  # The server echoes this, which stands in for our time.
@@ -92,9 +98,13 @@ class Ntp:
         self._close()
         self._address = None
         self._seconds_left = self._retry_seconds
-        self._retry_seconds = min(2 * self._retry_seconds, _REFRESH_SECONDS)
+        longest = _REFRESH_SECONDS if self._node.clock.date() else _UNDATED_RETRY_SECONDS
+        self._retry_seconds = min(2 * self._retry_seconds, longest)
 
     def _close(self) -> None:
+        if self._lookup:
+            self._lookup.close()
+            self._lookup = None
         if self._socket:
             self._loop.forget(self._socket)
             self._socket.close()

@@ -1,18 +1,24 @@
-"""MQTT listeners and their sockets."""
+"""MQTT listeners, and the sockets of MQTT connections."""
 
 import errno
 import socket
 import sys
 
 from midge.compat import ON_MICROPYTHON, TYPE_CHECKING, Any, Buffer, Callable, const, ticks_diff
+from midge.core.node import Node
 from midge.errors import MidgeError
 from midge.io.loop import READ, WRITE, Loop
 from midge.mqtt.server import Server
 
 if TYPE_CHECKING:
+    from typing import TypeAlias
+
     from midge.io.cpython import Socket as Connected
     from midge.mqtt.outbox import Stream
     from midge.settings import Table
+
+    Accept: TypeAlias = Callable[[Stream], Any]  # It returns the stream's connection.
+    Guard: TypeAlias = Callable[[Any], Stream]  # It wraps a socket's output.
 
 if ON_MICROPYTHON:
     Socket: Any = socket.socket
@@ -42,18 +48,42 @@ def free_sockets(most: int) -> int:
     return len(probes)
 
 
+def find_guard(node: Node) -> "Guard | None":
+    """Return what keeps writes from overrunning this port's network stack."""
+    if sys.platform == "rp2":
+        from midge.board import lwip
+
+        if not lwip.pools:
+            text = "on this MicroPython, a client that vanishes can hold up the others for 10 s"
+            node.monitor.event("board/unknown_network", text, True)
+        return lwip.guard
+    if sys.platform == "esp32":
+        from midge.board.pacing import Paced
+
+        return Paced
+    return None
+
+
+def prepare(sock: "Connected", guard: "Guard | None") -> Any:
+    """Return what to write to and close in place of a connected socket."""
+    sock.setblocking(False)
+    sock.setsockopt(_IPPROTO_TCP, _TCP_NODELAY, 1)
+    return guard(sock) if guard else sock
+
+
 class TcpStream:
-    def __init__(self, listener: "Listener", sock: "Connected") -> None:
-        sock.setblocking(False)
-        sock.setsockopt(_IPPROTO_TCP, _TCP_NODELAY, 1)
-        self._listener = listener
-        self._loop = listener.loop
+    listener: "Listener | None" = None  # A connection that this node opened has none.
+
+    def __init__(
+        self, loop: Loop, sock: "Connected", output: Any, inbox: memoryview, accept: "Accept"
+    ) -> None:
+        self._loop = loop
         self._socket = sock
-        self._output: Any = listener.guard(sock) if listener.guard else sock
-        self._must_acknowledge = hasattr(self._output, "acknowledge")
-        self._inbox = listener.server.node.inbox
-        self._client = listener.server.accept(self, listener.settings)
-        self._loop.watch(sock, self._on_ready)
+        self._output = output
+        self._must_acknowledge = hasattr(output, "acknowledge")
+        self._inbox = inbox
+        loop.watch(sock, self._on_ready)
+        self._client = accept(self)
 
     def write(self, buffer: Buffer, count: int) -> int | None:
         sent: int | None = self._output.write(buffer, count)
@@ -63,8 +93,8 @@ class TcpStream:
 
     def close(self) -> None:
         self._loop.forget(self._socket)
-        if self._client.was_interrupted:
-            self._listener.linger(self._socket, self._output)
+        if self.listener and self._client.was_interrupted:
+            self.listener.linger(self._socket, self._output)
         else:
             self._output.close()
 
@@ -90,7 +120,6 @@ class TcpStream:
 
 
 class Listener:
-    guard: "Callable[[Any], Stream] | None" = None  # It wraps each socket's output.
     _lingering: "Connected | None" = None
     _lingering_output: "Stream | None" = None
     _lingers_to = _accepted_at = 0  # The first is an uptime, and the second a time in ticks.
@@ -102,17 +131,7 @@ class Listener:
         # Only a cable is trusted without a login.
         self.settings: Table = dict(settings, admin=False)
         self._socket: Any = None
-        if sys.platform == "rp2":
-            from midge.board import lwip
-
-            self.guard = lwip.guard
-            if not lwip.pools:
-                text = "on this MicroPython, a client that vanishes can hold up the others for 10 s"
-                server.node.monitor.event("board/unknown_network", text, True)
-        elif sys.platform == "esp32":
-            from midge.board.pacing import Paced
-
-            self.guard = Paced
+        self.guard = find_guard(server.node)
 
     def open(self) -> None:
         host, port = self.settings["host"], self.settings["port"]
@@ -160,6 +179,10 @@ class Listener:
         except OSError:
             self.linger(None)
 
+    def _accept(self, stream: Any) -> object:
+        stream.listener = self
+        return self.server.accept(stream, self.settings)
+
     def _on_ready(self, events: int) -> None:
         node = self.server.node
         extra = len(self.server.clients) - node.limits.clients
@@ -169,10 +192,11 @@ class Listener:
         sock, self._accepted_at = None, node.clock.now
         try:
             sock = self._socket.accept()[0]
-            TcpStream(self, sock)
+            TcpStream(self.loop, sock, prepare(sock, self.guard), node.inbox, self._accept)
         except (OSError, MemoryError) as error:
             self.server.node.monitor.count("refused/accept_failed")
             if getattr(error, "errno", 0) not in (errno.EAGAIN, errno.ECONNABORTED):
                 self.server.make_room()  # The stack is out of sockets, or the heap is full.
             if sock:
+                self.loop.forget(sock)
                 sock.close()

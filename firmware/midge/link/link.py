@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 _HELLO = const(0xF0)  # A hello asks for an answer, and a welcome does not.
 _WELCOME = const(0xF1)
 _ACK = const(0xF2)
-_FIRST_CLIENT = const(0x22)  # Channel 0x21 is for the peers themselves.
+FIRST_CLIENT = const(0x22)  # Channel 0x21 is for the peers themselves.
 _LAST_CLIENT = const(0x5F)
 FIRST_RELAY = const(0x60)  # From here on, channels are for nodes further down.
 
@@ -117,7 +117,7 @@ class Link:
 
     def open(self, sink: "Sink | None", number: int = 0) -> Channel | None:
         """Open a channel, by default a client's. Only the parent end opens channels."""
-        for free in (number,) if number else range(_FIRST_CLIENT, _LAST_CLIENT + 1):
+        for free in (number,) if number else range(FIRST_CLIENT, _LAST_CLIENT + 1):
             if self.up and free not in self._channels:
                 channel = self._channels[free] = Channel(self, free, sink)
                 return channel

@@ -1,6 +1,7 @@
 """Judges what a board is too small for, before anything on it has changed."""
 
 import midge
+from midge.sizing import TLS_BYTES
 from midge_host.common.boards import Board
 from midge_host.common.errors import CommandError
 from midge_host.flashing import images, releases
@@ -11,6 +12,9 @@ from midge_host.settings import NodeSettings
 
 _LOADED_HEAP_BYTES = 288 << 10  # This holds Midge as files, and a small site.
 _MESSAGING_BYTES = 56 << 10  # Its code and its names take so much more.
+_UPSTREAM_BYTES = 32 << 10  # Likewise for the upstream client, less the links that it replaces.
+_TLS_CONTEXT_BYTES = 8 << 10  # The certificates and mbedTLS's settings take these.
+_FROZEN_HEAP_BYTES = 90 << 10  # This holds Midge with its upstream client, and a small site.
 _PLAIN_PICO_W_HEAP_BYTES = 200 << 10  # The profile has what larger network pools leave.
 _ESP32_WIFI_BYTES = 40 << 10  # The radio takes these from what the heap would grow into.
 _ESP32_NETWORK_BYTES = 60 << 10  # midge.board.heap leaves these for packets.
@@ -27,7 +31,32 @@ def check_version(found: Identity) -> None:
 
 def heap_for_files(settings: NodeSettings) -> int:
     has_messaging = any(map(settings.get, ("messaging", "queues", "replay")))
-    return _LOADED_HEAP_BYTES + _MESSAGING_BYTES * has_messaging
+    upstream_bytes = _UPSTREAM_BYTES * bool(settings.get("upstreams")) + _tls_bytes(settings)
+    return _LOADED_HEAP_BYTES + _MESSAGING_BYTES * has_messaging + upstream_bytes
+
+
+def check_tls(board: Board, settings: NodeSettings, has_psram: bool) -> None:
+    """Refuse TLS where it would not fit even beside frozen code."""
+    needed, spare = _tls_bytes(settings), board.heap_bytes - _FROZEN_HEAP_BYTES
+    if needed > max(0, spare) and not has_psram:
+        remedies = {
+            "keep fewer upstreams with mqtts://": spare >= TLS_BYTES + _TLS_CONTEXT_BYTES,
+            "pass --psram if the module has PSRAM": releases.has_psram_build(board),
+            "reach the broker through `midge bridge`": True,
+        }
+        raise CommandError(
+            f"TLS needs {needed >> 10} KiB of heap, and {board.a_title} can spare about "
+            f"{max(0, spare) >> 10} KiB; {_one_of(remedies)}"
+        )
+
+
+def _tls_bytes(settings: NodeSettings) -> int:
+    count = sum("ca_file" in upstream for upstream in settings.get("upstreams", ()))
+    return count * (TLS_BYTES + _TLS_CONTEXT_BYTES)
+
+
+def _one_of(remedies: dict[str, bool]) -> str:
+    return ", or ".join(remedy for remedy, helps in remedies.items() if helps)
 
 
 def check_heap(board: Board, settings: NodeSettings, heap_bytes: int, why_files: str) -> None:
@@ -94,7 +123,7 @@ def _check_files(board: Board, settings: NodeSettings, heap_bytes: int, why_file
         return
     shares_with_wifi = board.port == "esp32" and "wifi" in settings
     remedies = {
-        "do without messaging, queues and replay": heap_bytes >= _LOADED_HEAP_BYTES,
+        "do without messaging, queues, replay or upstreams": heap_bytes >= _LOADED_HEAP_BYTES,
         "pass --psram if the module has PSRAM": releases.has_psram_build(board),
         "freeze Midge into the image": board.frozen,
         "freeze Midge into the image with --freeze, which is untried": not board.frozen,
@@ -102,6 +131,6 @@ def _check_files(board: Board, settings: NodeSettings, heap_bytes: int, why_file
     raise CommandError(
         f"this {board.title} has about {heap_bytes >> 10} KiB of heap"
         f"{' beside Wi-Fi' * shares_with_wifi}, and as files Midge needs {needed >> 10} KiB; "
-        + ", or ".join(remedy for remedy, helps in remedies.items() if helps)
+        + _one_of(remedies)
         + f". It is not frozen because {why_files}" * bool(why_files)
     )

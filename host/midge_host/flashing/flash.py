@@ -27,11 +27,9 @@ from midge_host.settings.root import Settings
 
 def flash(options: Options) -> None:
     file = load_settings(options.config)
-    if file.upstreams:
-        raise CommandError(f"{options.config} has [[upstreams]], so it is for `midge bridge`")
     named = load_board(file.board) if file.board else None
     if named:  # Every mistake that can be found without the board is found before touching it.
-        for_board(file.for_broker(), named)
+        plan.start_files(for_board(file.for_broker(), named))
         plan.application_files(options.app, named.architecture)
 
     device = options.device or only_device([*usb_ports(), *map(str, micropython.boot_drives())])
@@ -56,6 +54,7 @@ def _flash_running(repl: Repl, named: Board | None, file: Settings, options: Opt
         settings = for_board(file.for_broker(), board)
         options = copying.ask_about_main(repl, options)
         psram = _wants_psram(board, options) or found.has_psram_build
+        fit.check_tls(board, settings, psram)
         choice = choose(board, settings, found, options, psram)
         if isinstance(choice, Keep):
             program: Program | Keep = choice
@@ -96,6 +95,7 @@ def _flash_blank(device: str, board: Board, settings: NodeSettings, options: Opt
         micropython.check_image(board, options.firmware)
     chip = None if is_drive else micropython.examine_esp(board, device)
     psram = _wants_psram(board, options) or bool(chip and chip.needs_psram_build)
+    fit.check_tls(board, settings, psram)
     choice = choose(board, settings, None, options, psram)
     assert isinstance(choice, Choice)
 

@@ -35,7 +35,10 @@ def reachable(
 def _switched_off(settings: NodeSettings) -> set[str]:
     """Name the modules in the wiring's tables that these settings do not ask for."""
     carriers = [*settings.get("uplink", {}).get("via", ()), *settings.get("downlinks", ())]
-    return (set(CARRIERS.values()) - {CARRIERS.get(each["type"]) for each in carriers}) | {
+    unused = set(CARRIERS.values()) - {CARRIERS.get(each["type"]) for each in carriers}
+    if not settings.get("upstreams"):
+        unused |= {"midge.io.dialer", "midge.io.tls", "midge.mesh.cable"}
+    return unused | {
         name
         for name, keys, *_ in FEATURES
         if keys and all(settings.get(key) in (None, False, []) for key in keys.split())

@@ -16,13 +16,15 @@ from midge_host.build.application import compile_application
 from midge_host.common.paths import FIRMWARE
 from midge_host.flashing.modules import reachable
 from midge_host.settings import NodeSettings
+from midge_host.settings.certificates import with_certificates_moved
 
 MAIN = "/main.py"
 SETTINGS = "/midge.json"
 APPLICATION = "/lib/midge_app"
+CERTIFICATES = "/midge-tls"
 _BLOCK_BYTES = 4096
 _FOLDER_BLOCKS = 4  # A folder takes a pair of blocks, which statvfs counts twice.
-FOLDERS = ("/lib/midge", APPLICATION)
+FOLDERS = ("/lib/midge", APPLICATION, CERTIFICATES)
 _DEPLOY = "/midge-change.plan"  # Left in place, it would have the next start undo this work.
 MANAGED = (*FOLDERS, SETTINGS, MAIN, _DEPLOY)  # Nothing else on a board is ever touched.
 
@@ -65,8 +67,19 @@ def package_files(
 
 
 def start_files(settings: NodeSettings) -> dict[str, bytes]:
-    text = json.dumps(settings, separators=(",", ":"), ensure_ascii=False)
-    return {MAIN: (FIRMWARE / "main.py").read_bytes(), SETTINGS: text.encode()}
+    """Return main.py, the settings, and the certificates that they name."""
+    files = {MAIN: (FIRMWARE / "main.py").read_bytes()}
+
+    def put(name: str, content: bytes) -> str:
+        files[f"{CERTIFICATES}/{name}"] = content
+        return f"{CERTIFICATES}/{name}"
+
+    files[SETTINGS] = settings_file(with_certificates_moved(settings, put))
+    return files
+
+
+def settings_file(settings: NodeSettings) -> bytes:
+    return json.dumps(settings, separators=(",", ":"), ensure_ascii=False).encode()
 
 
 def compare(

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from midge.board import hostname
+from midge.errors import MidgeError
 from midge.message import Message
-from midge.settings import normalise
+from midge.settings import Address, normalise
 from midge.store.log import HEADER_BYTES
 from midge.store.records import message_size
 from midge_host.common.boards import Board
@@ -16,6 +17,7 @@ _WATCHDOG_SECONDS = 30
 _SEGMENT_BYTES = 4096
 _RESERVED_SEGMENTS = 9  # Compaction, the sessions' definitions and the losses take these.
 _ESP32_CONSOLE_RING_BYTES = 260  # The ring overflows silently.
+_CLIENTS_BESIDE_TLS = 16  # A Pico W's network pools for more would take the heap that they need.
 _ACCESS_POINT_ADDRESS = "192.168.4.1"  # It is the same on an ESP32 and a Pico.
 
 
@@ -35,15 +37,27 @@ def for_board(settings: dict[str, Any], board: Board) -> NodeSettings:
     kinds = {carrier["type"] for carrier in carriers}
     if "serial" in kinds:
         raise CommandError('a board has no "serial" link; use type = "console" or "uart"')
-    wants_network = "udp" in kinds or settings.get("listeners")
+    wants_network = "udp" in kinds or settings.get("listeners") or settings.get("upstreams")
     if not board.has_wifi and (wants_network or "wifi" in settings):
         raise CommandError(
-            f"{board.a_title} has no network; remove [wifi], [[listeners]] and UDP links, "
-            "and reach it with `midge proxy`"
+            f"{board.a_title} has no network; remove [wifi], [[listeners]], [[upstreams]] and "
+            "UDP links, and reach it with `midge proxy`"
         )
+    if settings.get("upstreams") and "ssid" not in settings.get("wifi", ()):
+        raise CommandError("[[upstreams]] needs a network to join; add [wifi] with its ssid")
+    for upstream in settings.get("upstreams", ()):
+        if any(
+            ":" in Address(url).host for url in [upstream["url"], *upstream.get("fallbacks", ())]
+        ):
+            raise CommandError("upstreams: a board has only IPv4; give a name or such an address")
     if wants_network and "wifi" not in settings:
         raise CommandError("listeners and UDP links need a network; add a [wifi] table")
-    return normalise(settings)
+    if board.frozen_clients and any("ca_file" in each for each in settings.get("upstreams", ())):
+        settings["limits"] = {"clients": _CLIENTS_BESIDE_TLS} | settings.get("limits", {})
+    try:
+        return normalise(settings)
+    except MidgeError as error:
+        raise CommandError(str(error)) from None
 
 
 def addresses(settings: NodeSettings) -> Iterator[tuple[str, str]]:

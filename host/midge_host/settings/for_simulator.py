@@ -5,6 +5,7 @@ from pathlib import Path
 from midge.settings import normalise
 from midge.store.mount import default_blocks
 from midge_host.common.boards import Board
+from midge_host.common.errors import CommandError
 from midge_host.common.paths import DATA
 from midge_host.settings import NodeSettings
 from midge_host.settings.root import Settings
@@ -16,6 +17,8 @@ _PINS = ("console", "uart")
 
 def for_simulator(file: Settings, config: Path | None, board: Board | None) -> NodeSettings:
     """Return the settings of a file, whose path is config, for a simulation of that board."""
+    if cause := file.why_upstreams_need_a_bridge():
+        raise CommandError(cause)
     given = file.for_broker()
     given |= {"name": file.name or "sim", "wifi": None, "watchdog": None}
     for table, key in ((given, "downlinks"), (given.get("uplink", {}), "via")):

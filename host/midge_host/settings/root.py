@@ -56,11 +56,16 @@ class Settings(Section):
                 raise ValueError(f"{key}: only a bridge has this; give it a file of its own")
         if self.board and not all(listener.is_plain for listener in self.listeners or ()):
             raise ValueError("listeners: only a bridge serves TLS and WebSocket")
-        for upstream in self.upstreams if self.board else ():
-            for key in sorted(upstream.model_fields_set & BRIDGE_ONLY):
-                raise ValueError(f"upstreams.{upstream.name}: only a bridge has {key}")
+        if (self.board or self.wifi) and (cause := self.why_upstreams_need_a_bridge()):
+            raise ValueError(cause)
         self._check_as_a_node_would()
         return self
+
+    def why_upstreams_need_a_bridge(self) -> str | None:
+        for upstream in self.upstreams:
+            for key in sorted(upstream.model_fields_set & BRIDGE_ONLY):
+                return f"upstreams.{upstream.name}: only a bridge has {key}"
+        return None
 
     def _check_as_a_node_would(self) -> None:
         """The links are left out, as a board's profile has yet to give them their pins."""

@@ -35,11 +35,11 @@ subscribe = ["#"]
 """
 
 
-def _network(name: str, ssid: str | None) -> str:
+def _network(name: str, ssid: str | None, more: str = "") -> str:
     station = f"""\
 [wifi]
 ssid = {_quoted(ssid or "your network")}
-password = {{ env = "MIDGE_WIFI_PASSWORD" }}  # or the password itself, in quotes"""
+password = {{ env = "MIDGE_WIFI_PASSWORD" }}  # or the password itself, in quotes{more}"""
     own_network = f"""\
 {_commented(station)}
 
@@ -70,6 +70,25 @@ export = ["#"]
 """
 
 
+def _upstream(url: str) -> str:
+    certificates = """\
+ca_file = "ca.pem"  # the certificate of the authority that signed the broker's
+# cert_file = "board.pem"  # if the broker asks for the board's own certificate
+# key_file = "board.key"
+"""
+    return f"""\
+# Events wait in flash while this broker is away. One that it refuses becomes a dead letter, which
+# `midge queue` can show and requeue if messaging is on.
+[[upstreams]]
+url = {_quoted(url)}
+{certificates * url.lower().startswith("mqtts:")}\
+# username = "midge"
+# password = {{ env = "MIDGE_UPSTREAM_PASSWORD" }}
+export = ["#"]
+# when_full = "drop_oldest"  # otherwise a full spool takes nothing new, and stops nothing else
+"""
+
+
 def for_board(
     name: str,
     board: Board | None,
@@ -78,10 +97,16 @@ def for_board(
     passwords_file: str,
     parent: str | None,
     key: str,
+    upstream: str | None,
 ) -> str:
-    """With `parent`, the board calls the bridge on that host over UDP, and proves itself by key."""
+    """With `parent`, the board calls the bridge on that host over UDP, and proves itself by key.
+
+    With `upstream`, it calls the broker at that URL and has no bridge.
+    """
     has_network = bool(ssid or (board and board.has_wifi))
-    if has_network:
+    if upstream:
+        network = _network(name, ssid or "your network", '\nntp = "pool.ntp.org"  # for the date')
+    elif has_network:
         network = _network(name, ssid)
     elif board:
         network = "# This board has no network. `midge proxy` offers it as a local MQTT port.\n"
@@ -96,18 +121,23 @@ name = "{name}"
 
 {network}
 {_users(passwords, passwords_file)}
-{_uplink(parent, key, has_network)}
+{_upstream(upstream) if upstream else _uplink(parent, key, has_network)}
 # [store]
 # size = "512k"  # by default, most of the free flash
 """
 
 
 def for_bridge(
-    name: str, passwords: dict[str, str], passwords_file: str, child: tuple[str, str] | None = None
+    name: str,
+    passwords: dict[str, str],
+    passwords_file: str,
+    child: tuple[str, str] | None = None,
+    upstream: str | None = None,
 ) -> str:
     """`child` is the name and key of a board that calls over UDP."""
     board, key = child or ("greenhouse", fresh_password())
     udp = f'[[downlinks]]\ntype = "udp"\nkeys = {{ {_quoted(board)} = "{key}" }}'
+    broker = f"[[upstreams]]\nurl = {_quoted(upstream or 'mqtt://localhost:1883')}"
     return f"""\
 # One Midge bridge. Run it with `midge bridge FILE`.
 name = "{name}"
@@ -126,8 +156,7 @@ port = 1884
 {udp if child else _commented(udp)}
 
 # Until there is an upstream broker, events wait on this computer's disk.
-# [[upstreams]]
-# url = "mqtt://localhost:1883"
+{broker if upstream else _commented(broker)}
 # username = "midge"
 # password = {{ env = "MIDGE_UPSTREAM_PASSWORD" }}
 

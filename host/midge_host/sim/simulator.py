@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
+from midge.sizing import TLS_BYTES
 from midge_host.build import firmware
 from midge_host.common.boards import load_board
 from midge_host.common.errors import CommandError
@@ -55,8 +56,6 @@ class Options:
 
 def simulate(options: Options) -> NoReturn:
     file = load_settings(options.config, has_radio=False)
-    if file.upstreams:
-        raise CommandError(f"{options.config} has [[upstreams]], so it is for `midge bridge`")
     board = load_board(name) if (name := options.board or file.board) else None
     if options.heap and options.heap < _LEAST_HEAP_BYTES:
         raise CommandError("--heap: MicroPython cannot start in that little; try 256k", 2)
@@ -67,6 +66,8 @@ def simulate(options: Options) -> NoReturn:
     heap = options.heap
     if board and not heap:
         heap = board.heap_bytes + board.psram_bytes + SIMULATOR_BYTES + _ROM_BYTES * frozen
+        # The unix port's TLS allocates outside the heap, where a board's has to fit.
+        heap -= TLS_BYTES * sum(upstream.url.uses_tls for upstream in file.upstreams)
         heap = int(heap * (_WIDE_HEAP_FACTOR if is_wide else 1))
     # A limited heap gets the build that a board gets. Otherwise tracebacks keep their lines.
     search_path = [firmware.build(architecture, lean=bool(heap) or frozen)]

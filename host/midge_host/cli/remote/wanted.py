@@ -56,7 +56,7 @@ def without_old_keys(parent: RemoteBoard, children: dict[str, Settings]) -> File
                 del link["old_keys"][name]
                 if not link["old_keys"]:
                     del link["old_keys"]
-                files = {plan.SETTINGS: plan.start_files(settings)[plan.SETTINGS]}
+                files = {plan.SETTINGS: plan.settings_file(settings)}
     return dict(files)
 
 
