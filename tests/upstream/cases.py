@@ -2,6 +2,7 @@
 
 from midge.upstream.notes import Notes
 from tests.upstream.remote import Site
+from tools.kit import packets
 from tools.kit.rig import Rig
 
 
@@ -38,7 +39,7 @@ def case_a_filter_that_the_broker_hangs_up_on_costs_others_nothing():
         while more := valve.payloads():
             heard += more
         assert set(heard) == set(numbers(60))
-        assert said(site, "'secret/#'") and said(site, "relay/\\tset")
+        assert said(site, "secret/#") and said(site, "relay/\\tset")
         assert (site.hang_ups, site.dead()) == (3, 0)
         site.hangs_up_on = lambda topic, payload: False
         site.run(40)
@@ -166,6 +167,23 @@ def case_an_old_retained_command_comes_once():
             site.command(b"valve/set", b"old", retain=True)
             site.run(1)
             assert valve.payloads()[:1] == [b"old"]
+
+
+def case_a_clients_messages_survive_a_refusal_and_cuts_while_they_are_sent_ahead():
+    site = Site()
+    site.refuses = b"secret"
+    sensor = site.rig.connect(b"sensor")
+    for number, payload in enumerate(numbers(80)):
+        topic = b"secret" if number == 30 else b"t"
+        sensor.send(packets.publish(5, topic, payload, 1, False, number + 1))
+        if number % 25 == 24:
+            site.cut()
+            site.is_up = True
+        site.run(0.7 if number % 10 else 0.05)
+    site.run(3)
+    assert site.payloads(b"t") == numbers(30) + numbers(80)[31:]
+    assert site.rig.counters["dead/not_authorized"] == 1
+    assert not site.upstream.forwarder.backlog.count
 
 
 def case_prefixes_are_rewritten_both_ways():

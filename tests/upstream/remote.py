@@ -17,6 +17,7 @@ class Site:
         self.is_up = True
         self.hangs_up_on = lambda topic, payload: False  # The payload of a filter is None.
         self.ignores = lambda: False
+        self.refuses = b""  # a topic
         self.cut_every = 0  # bytes
         self.hang_ups = 0
         self.taken = []  # topic, payload and time
@@ -127,7 +128,9 @@ class Site:
     def _take(self, message):
         if self.hangs_up_on(message.topic, message.payload):
             return False
-        if not self.ignores():
+        if message.topic == self.refuses:
+            self._downward += packets.acknowledge(4, message.packet_id, b"\x87")
+        elif not self.ignores():
             self.taken.append((message.topic, message.payload, self.rig.now))
             self._downward += message.answer()
             self.command(

@@ -61,13 +61,15 @@ def _many_boards(folder: Path) -> tuple[float, float]:
     config.write_text(f'[[downlinks]]\ntype = "udp"\nhost = "127.0.0.1"\nport = {port}\n{keys}')
     with ExitStack() as stack:
         mosquitto = stack.enter_context(Mosquitto(folder / "mosquitto"))
+        upstream = f'[[upstreams]]\nurl = "{mosquitto.url}"\ndrain_rate = 0\n'
+        config.write_text(config.read_text() + upstream)
         watch = "-h", "127.0.0.1", "-p", mosquitto.port, "-t", "site/#", "-v"
         reader = stack.enter_context(Process(runtimes.mosquitto("mosquitto_sub"), *watch))
         for name in names:
             script = DEVICE / "hoarder.py", name, folder / name, port, KEY + name, _MESSAGES_EACH
             board = Process(runtimes.micropython(), *script, env=runtimes.micropython_environment())
             stack.enter_context(board).wait_for("ready")
-        flags = "--upstream", mosquitto.url, "--port", free_port(), "--store", folder / "store"
+        flags = "--port", free_port(), "--store", folder / "store"
         bridge = stack.enter_context(Midge("bridge", config, *flags))
         wait_until(lambda: reader.lines, "the first message")
         start, cpu = time.monotonic(), cpu_seconds(bridge.popen.pid)

@@ -1,6 +1,6 @@
 """One connection to an upstream broker, as the NeighbourConnection that its spool drives."""
 
-from midge.compat import TYPE_CHECKING, Callable, Iterator, const
+from midge.compat import ON_MICROPYTHON, TYPE_CHECKING, Callable, Iterator, const
 from midge.core.destination import Destination
 from midge.message import Message
 from midge.mqtt.wire import (
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 _IDLE_MS = const(1000)
 _RESUME_SECONDS = const(10)
+_PREFIX_BYTES = const(512)  # A topic grows by less than this on its way up.
 
 
 class Client(Dialogue):
@@ -51,7 +52,7 @@ class Client(Dialogue):
         self.node.router.retainer.flush()
         self.ping()  # What the broker has saved up comes before the answer.
         spool.connect(self)
-        self.is_accepted = True
+        spool.sparing, self.is_accepted = self if ON_MICROPYTHON else None, True
 
     def leave(self) -> None:
         """Say goodbye, as far as the stream takes it at once."""
@@ -79,6 +80,16 @@ class Client(Dialogue):
         if self._is_behind or outbound.is_waiting or not (self.is_open and outbound.has_room()):
             return False
         return not (self.subscriptions.send_due(not outbound.sent) or self.spool.pause_ms())
+
+    def may_queue(self, size: int) -> bool:
+        return self.is_open and self.outbox.may_borrow(size)
+
+    def may_send_ahead(self, message: Message) -> bool:
+        size = message.size + len(message.topic) + len(message.properties) + _PREFIX_BYTES
+        is_plain = (
+            size < self.packet_bytes_max and message.topic not in self.spool.topic_suspects.known
+        )
+        return is_plain and self.has_room(1) and self.outbound.direct_room() > 0
 
     def wants(self, compiled: bytes) -> bool:
         return self.subscriptions.wants(compiled)

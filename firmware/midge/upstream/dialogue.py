@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from midge.mqtt.outbox import Stream
 
 _CONNACK_SECONDS = const(10)
+_SPARE_BYTES_MAX = const(4096)
 _CONNACK_PROPERTIES = const(b"\x11\x12\x13\x15\x16\x1a\x1c\x1f\x21\x22\x24\x25\x26\x27\x28\x29\x2a")
 _OLD_REFUSALS = const(b"\0\x84\x85\x88\x86\x87")  # MQTT 3.1.1's codes, as MQTT 5 has them
 _REASONS = const(
@@ -49,7 +50,8 @@ class Dialogue(Connection):
         super().__init__(node, stream)
         self.outbox.is_expendable = False
         # So much RAM may hold messages that wait for the broker, and as much those from it.
-        self.ram_bytes = node.limits.send_bytes * node.limits.window // 4
+        spare = min(node.memory.spare() // 8, _SPARE_BYTES_MAX)
+        self.ram_bytes = max(node.limits.send_bytes * node.limits.window // 4, spare)
         self.version, self._keepalive = version, keepalive
         self._pinged_at = self._heard_uptime = node.clock.uptime
         self._last_heard = self.heard_at

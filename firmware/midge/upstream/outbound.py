@@ -37,6 +37,7 @@ class Sent:
 
     def __init__(self, message: Message, source: int, packet_id: int, ping: int) -> None:
         self.message, self.source = message, source  # Only a Direct message owns its payload.
+        self.seq = message.seq  # One that was sent ahead gets another if it is stored after all.
         self.packet_id, self.ping = packet_id, ping  # Without an id, this ping's answer counts.
 
 
@@ -74,8 +75,12 @@ class Outbound:
 
     def direct_room(self) -> int:
         """Return the size below which a Direct message may go out at once."""
-        is_careful = self._spool.lone_sends or self._spool.unconfirmed or self._refused_at >= 0
-        return 0 if is_careful else self._dialogue.ram_bytes - self._direct_bytes
+        is_careful = self._is_alone or self._spool.lone_sends or self._spool.unconfirmed
+        return (
+            0
+            if is_careful or self._refused_at >= 0
+            else self._dialogue.ram_bytes - self._direct_bytes
+        )
 
     def offer(self, message: Message, source: int, is_quiet: bool) -> bool:
         """Send a message or give it up. Return False if it has to wait, as a suspect may."""
@@ -264,6 +269,9 @@ class Outbound:
     def _on_refused(self, sent: Sent, reason: int) -> None:
         spool, message, uptime = self._spool, sent.message, self._node.clock.uptime
         for code, cause in _FOR_GOOD:
+            if code == reason and sent.seq in spool.ahead:  # It is stored first, and refused again.
+                sent.is_refused, self._refused_at = True, 0
+                return
             if code == reason:
                 stored = sent.source == SPOOLED and self._node.store.message_at(message.seq)
                 if stored:
@@ -287,9 +295,10 @@ class Outbound:
             self._direct_bytes -= ram_bytes(message)
             return
         if sent.source == SPOOLED:
-            spool.release(message.seq)
-            if message.qos:  # A broker keeps no marks, so this is stored before the next is sent.
+            # A broker keeps no marks, so this is stored before the next is sent.
+            if message.qos and sent.seq not in spool.ahead:
                 self._node.store.request_commit()
+            spool.release(sent.seq)
         elif sent.source == STATE and message.topic not in self.postponed:
             spool.on_state_sent(message)
         self._windowed -= 1

@@ -27,7 +27,9 @@ SKIPPED_FROM = const("skipped from")  # a sequence number
 
 _FILTER_ASIDE_SECONDS = const(60)
 _FILTERS_MAX = const(0xFFFF)  # The router has its own limit.
-_LIVE_SECONDS = const(2)  # An older message from a child is part of that child's backlog.
+# An older message from a child is part of a backlog: its own, or else one from further down.
+_LIVE_SECONDS = const(2)
+_LAGGING_SECONDS = const(30)
 _MARGIN_BYTES = const(512)
 
 
@@ -190,7 +192,13 @@ class Spool(PrivateSpool):
     def _is_backlog(self, message: Message) -> bool:
         clock = self.node.clock
         date = stamp.read(message, clock)[2]
-        return not date or clock.date() - date > _LIVE_SECONDS
+        if not date or clock.date() - date <= _LIVE_SECONDS:
+            return not date
+        for child in self.router.neighbours:
+            if isinstance(child, Forwarder) and stamp.came_from(message, child.hop):
+                has_drained = getattr(child.connection, "is_drained", False)
+                return not has_drained or clock.date() - date > _LAGGING_SECONDS
+        return True
 
     def _on_retain(self, message: Message, origin: object) -> None:
         topic = message.topic

@@ -210,8 +210,8 @@ class Subscriptions:
 
     def _set_aside(self, remote: bytes, why: str) -> None:
         self._suspects.convict(self._suspects.suspect(remote))
-        text = "may not subscribe to %s, so that is set aside: %s"
-        self._spool.report("filter_refused", text % (quoted(filter_text(remote)), why))
+        text = "may not subscribe to %s (%s), so that is set aside"
+        self._spool.report("filter_refused", text % (quoted(filter_text(remote))[1:-1], why))
         self._note(remote, 0)
         if self._wanted.pop(remote, None):
             self._reconsider()
