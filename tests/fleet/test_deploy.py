@@ -13,6 +13,8 @@ from midge_host.common.errors import Exit
 from midge_host.settings.passwords import hash_password
 from tools.kit.processes import Midge, free_port, run_midge, wait_until
 
+pytestmark = pytest.mark.fleet
+
 
 def greeting(text):
     return f"def setup(broker):\n    print({text!r}, 42, sep=': ')\n"
@@ -43,7 +45,7 @@ def test_boards_at_any_depth_get_an_application_that_outlasts_a_power_cut(fleet)
         ("1 // 0", 'File "app.py", line 2, in setup'),
         ("import no_such_module", "ImportError"),
         ("while True: pass", "hung"),
-        ("broker.every(1, lambda: any(False for _ in range(10**12)))", "hung"),
+        ("def hang():\n        while True: pass\n    broker.every(1, hang)", "hung"),
         ("broker.close()", "restarted"),
     ],
 )

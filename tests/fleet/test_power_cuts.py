@@ -7,7 +7,9 @@ import pytest
 from tools.kit.processes import board_build, run_micropython
 
 
-@pytest.mark.parametrize("tears", [1, pytest.param(10, marks=pytest.mark.long)])
+@pytest.mark.parametrize(
+    "tears", [pytest.param(1, marks=pytest.mark.fleet), pytest.param(10, marks=pytest.mark.long)]
+)
 @pytest.mark.parametrize("ending", ["kept", "rolled back"])
 @pytest.mark.parametrize("port", ["rp2", "esp32"])
 def test_a_change_is_whole_or_absent(port, ending, tears):

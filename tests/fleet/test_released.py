@@ -17,6 +17,8 @@ from midge_host.settings.passwords import hash_password
 from midge_host.sim import runtimes
 from tools.kit.processes import Process, free_port, wait_until
 
+pytestmark = pytest.mark.fleet
+
 PROGRAM = """
 import json, os, midge
 from midge.launch import open_broker, serve

@@ -130,7 +130,7 @@ def _change(job: _Job, progress: Progress, patience: int) -> None:
         board.change(job.files, advance, patience)
     except Unconfirmed as error:
         job.is_done = True
-        _say(f"{error.message}, as its users have changed. Use the new one from now on.")
+        _say(f"{error.message}, so its new users are in force. Check it with their login.")
     except RolledBack as error:
         _say(error.message)
         for line in error.lines[:-1]:
