@@ -8,7 +8,7 @@ WORKERS ?= $(shell $(PYTHON) -c 'import os; print(min(3 * os.cpu_count(), 16))')
 IN_PARALLEL = --numprocesses $(WORKERS) --dist worksteal
 
 .PHONY: setup demo test test-long test-pico test-pico-w test-32bit test-cluster test-browser
-.PHONY: test-month power-cuts fuzz lint bench
+.PHONY: test-fleet test-month power-cuts fuzz lint bench
 
 setup: .venv/installed
 	@$(BIN)/python -m midge_host.sim.runtimes
@@ -45,7 +45,10 @@ test-pico-w: setup
 
 test-32bit: setup
 	port=$$($(BIN)/python -m tools.unix32) && MIDGE_MICROPYTHON=$$port \
-	$(PYTEST) $(IN_PARALLEL) -m "not (long or pico or pico_w or cluster or browser or month)"
+	$(PYTEST) $(IN_PARALLEL) -m "not (long or fleet or pico or pico_w or cluster or browser or month)"
+
+test-fleet: setup
+	$(PYTEST) $(IN_PARALLEL) -m fleet
 
 test-cluster: setup
 	$(PYTEST) -m cluster
