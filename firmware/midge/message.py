@@ -24,7 +24,7 @@ class Message:
 
     # Known once stored:
     seq = 0
-    sent_as = 0  # The neighbour may have got it under this number, before it was stored.
+    sent_as = 0  # The neighbour may have got it under this number, or from another store.
     boot = 0
     uptime = 0
     date = 0

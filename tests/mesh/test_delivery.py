@@ -51,6 +51,8 @@ def test_a_thousand_meshes_of_up_to_fifty_nodes():
 )
 def test_the_storm_notices_a_missing_part(monkeypatch, part, stand_in, complaint):
     monkeypatch.setattr(f"midge.{part}", stand_in)
+    # The receiver would drop what the sender repeats.
+    monkeypatch.setattr("midge.mesh.spool.PeerSpool.has_taken", lambda *_: False)
     with pytest.raises(AssertionError, match=complaint):
         for seed in range(40):
             storm(seed, nodes_max=4)

@@ -39,7 +39,7 @@ def read(message: Message, clock: Clock) -> tuple[int, int, int, int, bytes]:
     if message.stamp:
         return _unpack(message.stamp)
     if message.boot:
-        return message.boot, message.uptime, message.date, message.seq, b""
+        return message.boot, message.uptime, message.date, message.sent_as or message.seq, b""
     return clock.boot, clock.uptime, clock.date(), 0, b""
 
 

@@ -60,6 +60,8 @@ class Downlinks:
             self._join(peer, b"" + fields[0], fields[1] + 0, fields[2:])
         elif kind == "drained":
             peer.is_drained = True
+            if peer.started:  # The mark of Direct messages is otherwise only in RAM.
+                peer.forwarder.remember(peer.forwarder.direct_mark)
         else:
             raise ValueError
 
@@ -73,6 +75,7 @@ class Downlinks:
             if isinstance(forwarder.connection, Peer):  # The child has moved to another carrier.
                 forwarder.connection.close()
             peer.start(forwarder, fields[0], fields[1:])
+            peer.reconciler.child_boot = boot
         except MidgeError as error:
             if self._complaints.get(peer.link) != str(error):
                 self._complaints[peer.link] = str(error)
@@ -82,7 +85,8 @@ class Downlinks:
         self._complaints.pop(peer.link, "")
         self._boots[peer], forwarder.peer_name = boot, name
         self._tell_news(peer)
-        peer.tell("welcome", node.name.encode(), peer.terms(forwarder, False), ())
+        age = peer.reconciler.age
+        peer.tell("welcome", node.name.encode(), peer.terms(forwarder, False), (), age)
         node.agenda.later(self._announce, name)
 
     def _spool_for(self, name: bytes) -> PeerSpool:

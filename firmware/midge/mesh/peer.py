@@ -113,10 +113,9 @@ class Peer(Connection):
         self._unanswered: list[int] = []  # These are sequence numbers, in the order of sending.
         self._encoder, self._decoder = Coder(), Coder()
         delivered_to = max(self._find(*mark) if mark else 0 for mark in marks)
-        backlog = forwarder.backlog
-        self.node.store.define(backlog, backlog.kind, backlog.name, pack("<4I", *bounds))
+        age = forwarder.meet(pack("<4I", *bounds), more[1:])
         self.forwarder = forwarder
-        self.reconciler = Reconciler(forwarder, self)
+        self.reconciler = Reconciler(forwarder, self, age)
         self.started = True
         boot, seq = marks[0] or (0, 0)
         forwarder.mark = boot, seq if seq <= self.node.store.last_seq() else 0
@@ -127,7 +126,7 @@ class Peer(Connection):
     def _find(self, boot: int, seq: int) -> int:
         """Return seq if that record is still ours. A wiped or restored store reuses numbers."""
         message = self.node.store.message_at(seq)
-        return seq if message and message.boot == boot else 0
+        return seq if message and message.boot == boot and not message.sent_as else 0
 
     def tell(self, *fields: object) -> None:
         try:
@@ -279,6 +278,7 @@ class Peer(Connection):
             self.reconciler.offer_afresh(b"")
         else:
             self._overflow = None
+            self.forwarder.note_join(self.reconciler.child_boot)
         filters = self.node.router.trie.filters(self.forwarder.id)
         self._unmentioned = None if done else {entry[0] for entry in filters}
 
@@ -323,6 +323,8 @@ class Peer(Connection):
     def _route(self, message: Message, spooled: bool) -> bool:
         """Return False if the message has to be sent again."""
         router, forwarder = self.node.router, self.forwarder
+        if spooled and forwarder.has_taken(self._mark):
+            return True
         message.qos = self._qos % _REPAIR if spooled else 0
         is_promise = spooled and (message.qos or (message.retain and not message.size))
         is_news = not message.retain or self.reconciler.admits(message, self._qos == _REPAIR)

@@ -8,6 +8,9 @@ each, a batch at a time, and the other asks for the values that should win.
 The parent's value wins, unless it has none or got it from this child. A copy
 that was handed down and comes back up may be old, so it only fills a gap.
 
+A child whose store is an old copy holds the values of its earlier starts in
+doubt, and takes the parent's in their place. history.py finds that out.
+
 A node that cannot keep every value asks again for each new subscriber, and
 passes what comes only to those who have asked.
 """
@@ -15,11 +18,13 @@ passes what comes only to those who have asked.
 from binascii import crc32
 
 from midge.compat import TYPE_CHECKING, Any, Iterator, Sequence, const
+from midge.errors import StoreError
 from midge.forward.forwarder import Forwarder
-from midge.forward.stamp import PARENT, came_from, cut_detour, hops, is_handed_back
+from midge.forward.stamp import PARENT, came_from, cut_detour, hops, is_handed_back, read
+from midge.mesh import history
 from midge.message import Message
 from midge.store.records import topic_of
-from midge.topics.filters import check_topic, is_exact
+from midge.topics.filters import check_topic, is_exact, is_exception, matches
 
 if TYPE_CHECKING:
     from typing import Protocol
@@ -50,12 +55,16 @@ class Reconciler:
     has_sent_retained = False
     fetch_asked = fetch_answered = 0  # fetch.py numbers its requests.
     _offers_all = _asks_all = _awaits_answer = _has_deleted = _was_offered = False
+    child_boot = 0  # Only a parent sets this.
+    _rounds = 0  # An old store is 1 once it has begun to offer everything, and 2 once it has ended.
     _again: bytes | None = None  # This filter is to be asked for. An empty one asks for all.
     _askers: list[int] | None = None  # None stands for everyone, as after an outage.
     _scan: Iterator[memoryview] | None = None
     _offered: Sequence[Any] | None = None  # This offer of the neighbour's awaits an answer.
 
-    def __init__(self, forwarder: Forwarder, peer: "PeerConnection") -> None:
+    def __init__(self, forwarder: Forwarder, peer: "PeerConnection", age: int) -> None:
+        self.age = age  # The parent finds the child's store so old.
+        self._may_end_doubt = age > 0 and forwarder.leads_up and not self._is_restoring(forwarder)
         self.forwarder, self.peer, self._router = forwarder, peer, forwarder.router
         self._topics: dict[bytes, bool] = {}  # These are to be offered, and True means in doubt.
         self._owed: list[bytes] = []  # The values of these topics are to be sent.
@@ -98,6 +107,11 @@ class Reconciler:
         forwarder, topic = self.forwarder, message.topic
         leads_up, may_be_old = forwarder.leads_up, is_handed_back(message)
         self._has_deleted |= not message.size
+        if self.child_boot and self._is_overtaken(message, is_repair):
+            if is_repair:
+                self._owed.append(topic)
+            message.retain = False
+            return message.size > 0 and not is_repair
         if (is_repair or may_be_old) and not forwarder.has_delivered(forwarder.deleted_at):
             # The value may have crossed its deletion, so compare again once that has arrived.
             self._asks_all, self._after = True, forwarder.backlog.newest
@@ -112,8 +126,10 @@ class Reconciler:
         if not (leads_up or ours) and (may_be_old or is_repair) and self._is_outdated(message):
             return False
         is_back = leads_up and is_repair and cut_detour(message, forwarder.node_name)
-        if is_back and ours and not came_from(ours, PARENT):
+        if is_back and ours and not (came_from(ours, PARENT) or self._is_old(ours)):
             return False  # The parent's copy may be old, and a child has the original.
+        if ours and leads_up and self.age and hops(message) == [PARENT, forwarder.node_name]:
+            message.stamp = b""  # It is this node's own value, and so no copy that may be dropped.
         forwarder.take_retained(message)
         if is_repair:
             message.is_repair = not message.is_passing
@@ -194,6 +210,54 @@ class Reconciler:
         topic, neighbours = message.topic, self._router.neighbours
         return any(isinstance(one, Forwarder) and one.has_replaced(topic) for one in neighbours)
 
+    def _is_overtaken(self, message: Message, is_repair: bool) -> bool:
+        """Tell whether a value from one of the child's earlier starts is older than ours."""
+        if not (is_repair or self.age):
+            return False
+        clock, ours = self._router.clock, self._value(message.topic)
+        boot, uptime, date, seq, route = read(message, clock)
+        if not ours or boot == self.child_boot:
+            return False
+        our_boot, our_uptime, our_date, our_seq, _ = read(ours, clock)
+        if boot == our_boot:  # A store that was copied while it ran gives no other sign of it.
+            is_later = (our_uptime, our_seq * (ours.qos > 0)) > (uptime, seq)
+            return is_later and route == self.forwarder.hop
+        if is_repair or came_from(ours, self.forwarder.hop):
+            return self.age > 0 and our_date > date > 0
+        return our_date >= date
+
+    def _is_old(self, value: Message | None) -> bool:
+        """Tell whether a value may have been replaced or deleted since this store was copied."""
+        is_doubted = self.age and self.forwarder.leads_up
+        return bool(is_doubted and value and value.boot not in (0, self._router.clock.boot))
+
+    def _source_of_old(self, topic: bytes, whose: int) -> int:
+        """A parent that had this value, and has none now, has seen it deleted."""
+        export = self.forwarder.export
+        was_sent = whose == _YOURS or any(not is_exception(f) and matches(f, topic) for f in export)
+        return _DOUBT if was_sent and self.age == history.OUTDATED else _YOURS
+
+    def _is_restoring(self, forwarder: Forwarder) -> bool:
+        return history.joined(forwarder.backlog)[1] == history.RESTORING
+
+    def _end_doubt(self) -> bool:
+        """An empty offer is answered only after the values that the earlier ones have brought."""
+        if self._rounds == 1:
+            self.peer.tell("offer", (), False)
+            self._rounds, self._awaits_answer = 2, True
+        elif self._is_restoring(self.forwarder):
+            self._rounds, self._may_end_doubt = 0, False
+        else:
+            router = self._router
+            router.retainer.flush()
+            try:
+                join = router.clock.boot, history.OWN
+                history.save(router.store, self.forwarder.backlog, join=join)
+            except StoreError:
+                pass  # The next connection compares them again.
+            self.age, self._rounds = history.CURRENT, 0
+        return False
+
     def _may_hand_back(self, topic: bytes) -> bool:
         message, interest = self._value(topic), self.forwarder.interest
         if not (message and interest and hops(message)[-1] == PARENT):
@@ -228,12 +292,19 @@ class Reconciler:
                 self._scan = None
         elif self._offers_all:
             self._offers_all = False
+            self._rounds = int(self.age > 0 and self._may_end_doubt)
             self._router.retainer.flush()
             self._scan = self._router.store.retained.scan()
         elif not (self._batch or self._asks_all):
-            return False
+            return self._rounds > 0 and self._end_doubt()
         batch = self._batch
-        if topic and (in_doubt or self.forwarder.is_subscribed_to(topic)) and self._may_send(topic):
+        if topic and self.age and self._is_old(self._value(topic)) and self._may_send(topic):
+            digest, whose = self._describe(topic)
+            if whose == _YOURS or self.forwarder.is_subscribed_to(topic):
+                batch.append((topic, digest, self._source_of_old(topic, whose)))
+        elif (
+            topic and (in_doubt or self.forwarder.is_subscribed_to(topic)) and self._may_send(topic)
+        ):
             digest, whose = self._describe(topic)
             is_copy = whose == _YOURS and self.forwarder.leads_up
             if in_doubt or (digest and (not is_copy or self._may_hand_back(topic))):

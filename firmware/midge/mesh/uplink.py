@@ -6,6 +6,7 @@ from midge.core.kinds import UPLINK
 from midge.core.node import Node
 from midge.errors import quoted
 from midge.link.link import FIRST_RELAY, Channel, Link
+from midge.mesh import history
 from midge.mesh.peer import CHANNEL, VERSION, Peer
 from midge.mesh.spool import PeerSpool
 from midge.mqtt.server import Server
@@ -98,7 +99,8 @@ class Uplink:
             if sum(map(len, export)) > _EXPORT_BYTES:
                 export = [b"\xfd", b"$\xfc/\xfd"]  # The parent then keeps every copy.
             name, boot = self._node.name.encode(), self._node.clock.boot
-            peer.tell("join", name, boot, peer.terms(forwarder, exports_all), export)
+            lineage = history.lineage(self._node.store, forwarder.backlog)
+            peer.tell("join", name, boot, peer.terms(forwarder, exports_all), export, *lineage)
             self._joining = peer
 
     def _give_up(self, peer: Peer, complaint: str) -> None:
