@@ -129,7 +129,7 @@ def case_a_live_value_is_never_followed_by_an_older_retained_one():
 
 def case_direct_messages_are_spooled_and_give_way_to_guaranteed_ones():
     board = Board()
-    board.spool(quota=2000)
+    board.spool(quota=800)
     for number in range(100):
         board.broker.publish("d", "d%d" % number, 0)
     for number in range(30):

@@ -101,14 +101,14 @@ def node(tmp_path):
 def test_the_hours_of_outage_are_those_until_a_loss(node):
     collector = node.collect()
     for _ in range(100):
-        node.publish("tank/level", b"x" * 1000)
+        node.publish("tank/level", b"x" * 940)
         node.advance(60)
     [report] = collector.reports()
     assert report["backlogs"][0]["age"] == 6000
     assert [finding.text for finding in examine([report])] == ["uplink 'uplink' is down"]
 
     minutes = 0
-    while node.publish("tank/level", b"x" * 1000):
+    while node.publish("tank/level", b"x" * 940):
         minutes += 1
     assert report["outage_hours"] * 60 == pytest.approx(minutes, rel=0.03)
 

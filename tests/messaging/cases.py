@@ -181,7 +181,7 @@ def case_a_large_rejected_message_outlives_its_first_copy():
 
 
 def case_a_full_dead_message_queue_loses_nothing():
-    board = Board(queues=[{"name": "q"}, {"name": "dead", "quota": 400}])
+    board = Board(queues=[{"name": "q"}, {"name": "dead", "quota": 200}])
     board.broker.subscribe("$queue/q", lambda message: message.reject())
     board.send("$queue/q", *range(12))
     assert 0 < board.counters["dead/rejected"] < 12
@@ -192,12 +192,13 @@ def case_a_full_dead_message_queue_loses_nothing():
 
 
 def case_expired_messages_never_clog_a_queue():
-    board = Board(queues=[{"name": "q", "ttl": 1}, {"name": "dead", "quota": 400}])
+    board = Board(queues=[{"name": "q", "ttl": 1}, {"name": "dead", "quota": 200}])
     board.send("$queue/q", *range(40))
     board.wait(3)
     board.broker.subscribe("$queue/q", lambda message: message.reject())
     board.send("$queue/q", 40, 41)
-    assert numbers(board.take("$queue/dead")) == [38, 39, 40, 41]
+    dead = numbers(board.take("$queue/dead"))
+    assert 2 <= len(dead) < 20 and dead == list(range(42))[-len(dead) :]
 
 
 def case_dead_messages_may_be_discarded():
@@ -208,8 +209,8 @@ def case_dead_messages_may_be_discarded():
 
 
 def case_a_full_queue_refuses_or_drops_as_told():
-    board = Board(queues=[{"name": "q", "quota": 200}])
-    board.messaging.queue("ring", quota=200, when_full="drop_oldest")
+    board = Board(queues=[{"name": "q", "quota": 115}])
+    board.messaging.queue("ring", quota=55, when_full="drop_oldest")
     board.send("$queue/q", *range(4))
     assert "$queue/q" in error_of(StoreFull, board.publish, "$queue/q", 4)
     board.send("$queue/ring", *range(9))

@@ -79,7 +79,7 @@ def test_replay(start, connect, midge, keep):
     sim = start("")
     client = connect(sim.port)
     assert "--record" in midge(sim, "replay").output
-    assert "recording t/#" in midge(sim, "replay", "--record", "t/#", "--quota", "2k").output
+    assert "recording t/#" in midge(sim, "replay", "--record", "t/#", "--quota", "1k").output
     for n in range(80):
         client.publish(f"t/{n % 2}", n, UserProperty=[("midge-gap", "1")] * (n == 79))
     logged = lines(midge(sim, "replay", "--json", "--format", "json"))

@@ -246,7 +246,7 @@ def case_a_vpn_that_uses_up_its_quota_leaves_the_others_theirs():
         assert [peer.publish(b"%d" % n, b"x", 1, True) for n in range(4)] == [0, 0, 0, FULL]
         assert [peer.publish(b"0", b"", 1, True), peer.publish(b"3", b"x", 1, True)] == [0, 0]
         codes = [peer.publish(b"log", bytes(150), 2) for _ in range(20)]
-        assert 8 <= codes.index(FULL) <= 10 and codes[-1] == FULL
+        assert 10 <= codes.index(FULL) <= 12 and codes[-1] == FULL
     rig.power_cycle()
     peer = rig.connect(b"writer", listener=door)
     assert peer.publish(b"4", b"x", 1, True) == peer.publish(b"log", bytes(400), 2) == FULL

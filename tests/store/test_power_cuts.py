@@ -6,8 +6,9 @@ import pytest
 
 from midge.errors import StoreError
 from midge.mesh.peer import Peer
-from midge.store import log, records, recovery, segments
-from midge.store.compaction import Compactor
+from midge.store import log, records, segments
+from midge.store.catalog import Catalog
+from midge.store.liveness import Liveness
 from midge.store.store import Store
 from tools.flash.cuts import Run, all_workloads
 from tools.flash.sweep import Job
@@ -37,7 +38,6 @@ def remove_the_sync(patch):
 
 def remove_the_checksum(patch):
     patch.setattr(log, "CRC_RESIDUE", ANY)
-    patch.setattr(recovery, "CRC_RESIDUE", ANY)
 
 
 def part_the_receipt_from_its_message(patch):
@@ -53,11 +53,11 @@ def ignore_the_parents_mark(patch):
 
 
 def compact_away_queued_messages(patch):
-    patch.setattr(Compactor, "_is_queued", lambda *_: False)
+    patch.setattr(Catalog, "is_queued", lambda *_: False)
 
 
 def compact_away_what_was_not_loaded(patch):
-    patch.setattr(Compactor, "_is_unloaded", lambda *_: False)
+    patch.setattr(Liveness, "_is_unloaded", lambda *_: False)
 
 
 @pytest.mark.parametrize(

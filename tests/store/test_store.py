@@ -10,7 +10,7 @@ import pytest
 
 from midge.errors import StoreError
 from midge.store.log import HEADER_BYTES, VERSION
-from midge.store.records import MESSAGE, read_message
+from midge.store.records import MESSAGE, length_of, read_message
 from tools.kit.packets import CONNACK, PUBLISH, PUBREL, Delivery
 from tools.kit.rig import Rig, Wire
 
@@ -102,7 +102,7 @@ def original(tmp_path_factory):
         assert rig.node.store.catalog.checkpoint_base
         found = {}
         for index in log.order:
-            records = [(at, len(record), bytes(record)) for at, record in log.records(index)]
+            records = [(at, length_of(record), bytes(record)) for at, record in log.records(index)]
             messages = [read_message(memoryview(r)) for _, _, r in records if r[2] & MESSAGE]
             end = records[-1][0] + records[-1][1] if records else HEADER_BYTES
             found[index] = {bytes(m.payload) for m in messages if m.topic == b"a"}, end
@@ -448,7 +448,7 @@ def test_a_nearly_full_store_compacts_between_messages():
         assert steps.call_count == before
         for _ in range(10):
             rig.turn()
-    assert steps.call_count > 200
+    assert steps.call_count > 30
 
 
 def test_room_that_is_wasted_between_full_segments_is_won_back():

@@ -70,14 +70,14 @@ def test_export_writes_what_is_live_in_order(folder, tmp_path):
 
 def test_check_finds_damage_and_changes_nothing(folder):
     assert store("check", folder).stdout == "102 messages are intact\n"
-    data = bytearray((folder / "00000.seg").read_bytes())
+    data = bytearray((folder / "00001.seg").read_bytes())
     data[3000] ^= 1
-    (folder / "00000.seg").write_bytes(data)
+    (folder / "00001.seg").write_bytes(data)
     (folder / "00003.seg").unlink()
     before = {path: path.read_bytes() for path in folder.iterdir()}
     result = store("check", folder)
     assert result.exit_code == 7
-    for story in ("damaged record in segment 0", "segment 3 is missing", "part of a large message"):
+    for story in ("damaged record in segment 1", "segment 3 is missing", "part of a large message"):
         assert story in result.stderr
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
 

@@ -1,7 +1,8 @@
 """MQTT clients that know what the broker has promised them, and assert that it keeps its word.
 
-They see only packets. Each message carries its number as correlation data, and
-its topic and payload follow from that number, so a torn one cannot pass.
+They see only packets. Each message carries its number, and its properties and
+payload follow from that and its topic, so a torn one cannot pass. A reading has the
+number in its payload, so that the store can repeat it. Others have it as correlation data.
 """
 
 from struct import pack, unpack
@@ -22,20 +23,31 @@ _NO_VALUE = 0
 _REFUSED = 0x80
 
 
+def _is_reading(size: int) -> bool:
+    return 4 <= size <= 100
+
+
 def payload_for(number: int, size: int) -> bytes:
-    return Noise(number).take(size)
+    head = pack(">I", number) * _is_reading(size)
+    return head + Noise(number).take(size - len(head))
 
 
 def tag_for(number: int, size: int, topic: bytes) -> bytes:
     """Return the properties by which a message is known. Every other one expires, in years."""
     expiry = b"\x02\x10\x80\0\0" * (number & 1)
-    return pack(">BHII", 0x09, 8 + len(topic), number, size) + topic + expiry
+    return (
+        pack(">BHII", 0x09, 8 + len(topic), 0 if _is_reading(size) else number, size)
+        + topic
+        + expiry
+    )
 
 
 def identify(message: packets.Delivery) -> int:
     """Return a delivered message's number, having checked that it is whole."""
     properties, payload = message.properties, message.payload
     number = unpack(">I", properties[3:7])[0] if len(properties) > 7 else 0
+    if _is_reading(len(payload)):
+        number = unpack(">I", payload[:4])[0]
     tag = tag_for(number, len(payload), message.topic)
     if number & 1:  # Its life has grown shorter.
         tag = tag[:-4] + b"\x10" + properties[-3:]

@@ -44,7 +44,8 @@ class Run:
     def __init__(self, name: str, storage: str, seed: int) -> None:
         self.name, self.storage, self.seed = name, storage, seed
         self.count = 0
-        self._workload = all_workloads()[name]()
+        self._new_workload = all_workloads()[name]
+        self._workload = self._new_workload()
         self._noise = Noise(seed)
         self._cuts: list[tuple[bytes, Workload]] = []
         self._until_restart = self._noise.below(_CALM_OPERATIONS)
@@ -52,7 +53,7 @@ class Run:
     def run(self, cuts: int, first: int = 0) -> None:
         """Make so many cuts, and audit those from first on."""
         try:
-            rig, idle = self._boot(b""), 0
+            rig, idle = self._start_afresh(), 0
             while self.count < cuts:
                 idle = 0 if self._cuts else idle + 1
                 assert idle < _IDLE_STEPS_MAX, "the broker has stopped writing"
@@ -71,9 +72,13 @@ class Run:
         image, workload = self._cuts.pop(0)
         if self.count >= first:
             rig = Rig(workload.segments, self.storage, image, **workload.settings())
+            lost = [text for _, text, _ in rig.node.monitor.events if "overwritten" in text]
+            assert not lost, "a cut was taken for the loss of a segment"
             _copy(workload, {}).audit(rig)
             rig.check_user_files()
         self.count += 1
+        if workload.cuts_max and not self.count % workload.cuts_max:
+            return self._start_afresh()
         self._until_restart -= 1
         if self._until_restart >= 0:
             return None
@@ -82,6 +87,10 @@ class Run:
         self._until_restart = self._noise.below(most) + is_calm * _CALM_OPERATIONS
         self._workload, self._cuts = workload, []
         return self._boot(image)
+
+    def _start_afresh(self) -> Rig:
+        self._workload, self._cuts = self._new_workload(), []
+        return self._boot(self._workload.first_image(self.storage, self._noise))
 
     def _boot(self, image: bytes) -> Rig:
         workload, recover = self._workload, Node.recover
@@ -121,8 +130,7 @@ class _RoomyHeap:
 
 
 def main(name: str, storage: str, seed: str, cuts: str, first: str = "0") -> None:
-    # The same bytes on flash each time, and no compiling or collecting at every start.
-    midge.store.recovery.random_id = lambda: 1  # type: ignore[attr-defined]
+    # There is no compiling or collecting at every start.
     midge.assemble.ON_MICROPYTHON = False  # type: ignore[attr-defined]
     if loader := sys.modules.get("midge.loader"):  # The linked build keeps its globals there.
         stand_ins = {"random_id": lambda: 1, "gc": _RoomyHeap, "_gc": _RoomyHeap}

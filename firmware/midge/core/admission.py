@@ -94,7 +94,7 @@ class Admission:
             for backlog in list(stored):
                 size, is_online = backlog.size + message.size, destinations[backlog.id].online
                 # A connected consumer may fall behind in a burst, but it may also have stalled.
-                burst_bytes = is_online * store.headroom_bytes() // 4
+                burst_bytes = is_online * store.headroom_bytes() // 3
                 spared = 0 if is_online and size <= SHORT_BYTES else store.headroom // 2
                 if size > max(SHORT_BYTES, burst_bytes) or not store.has_room_for(message, spared):
                     self.miss(backlog, stored.pop(backlog) & 3, "store_full")

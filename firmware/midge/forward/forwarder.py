@@ -84,7 +84,8 @@ class Forwarder(Subscriber):
         if self.leads_up and found:
             node.store.take_seq(_AHEAD_MAX)
         settings = settings or {}
-        self.backlog.quota = settings.get("quota", self.backlog.quota)
+        usual = node.store.spool_bytes() if self.leads_up else self.backlog.quota
+        self.backlog.quota = settings.get("quota", usual)
         self.backlog.when_full = settings.get("when_full", SKIP)
         texts = settings.get("export", ["#"] * self.leads_up)
         self.export = [compile_filter(text.encode(), EITHER) for text in texts]

@@ -9,8 +9,9 @@ messages give way first, so they have a second position of their own.
 from struct import pack
 
 from midge.compat import Sequence, const
-from midge.store.log import Cursor, Log
-from midge.store.records import MESSAGE, TARGETS_AT, pack_number, topic_at, weight_of
+from midge.store.cursor import Cursor
+from midge.store.log import Log
+from midge.store.records import options_for, pack_number, weight_of
 
 # What a full backlog does with a new message, in the words of the settings.
 SKIP = const("skip")
@@ -18,6 +19,13 @@ REFUSE = const("refuse")
 DROP_OLDEST = const("drop_oldest")
 
 SHORT_BYTES = const(2048)  # A backlog below this is keeping up, and may use the store's headroom.
+
+# How many of a segment's messages for a backlog it still holds.
+NONE = const(0)
+SOME = const(1)
+ALL = const(2)
+
+GAP_SHIFT = const(47)  # In a state, a number with this bit is a segment that could not be read.
 
 
 class Backlog:
@@ -28,6 +36,8 @@ class Backlog:
 
     shed_to = 0  # Direct messages up to this number have been dropped.
     _shedder: Cursor | None = None
+    # By segment that could not be read: the number after which its messages were still owed.
+    gaps: dict[int, int] = {}
 
     def __init__(self, log: Log, backlog_id: int, changed: "dict[Backlog, None]") -> None:
         # An attribute's first value may need heap, so those that change mid-record start here.
@@ -62,13 +72,28 @@ class Backlog:
 
     def options_in(self, record: memoryview, seq: int) -> int:
         """Return the delivery options of a message that this backlog holds, or else -1."""
-        if record[2] & MESSAGE:
-            at = topic_at(record)
-            while at > TARGETS_AT:
-                at -= 3
-                if record[at] | record[at + 1] << 8 == self.id:
-                    return record[at + 2] if self.holds(seq, record[at + 2]) else -1
-        return -1
+        options = options_for(record, self.id)
+        return options if options >= 0 and self.holds(seq, options) else -1
+
+    def share(self, qos: int, first: int, last: int) -> int:
+        """Return NONE, SOME or ALL, for its messages of one QoS between two numbers."""
+        released = self.position if qos else max(self.position, self.shed_to)
+        if released < first:
+            return ALL
+        if released < last or (qos & 2 and 0 < self.unsaved <= last):
+            return SOME
+        for seq in self.flight:
+            if first <= seq <= last:
+                return SOME
+        return NONE
+
+    def set_gap(self, index: int, after: int | None) -> None:
+        """Remember that a segment may have messages after a number that were never read."""
+        gaps = {other: self.gaps[other] for other in self.gaps if other != index}
+        if after is not None:
+            gaps[index] = after
+        self.touch(True)
+        self.gaps = gaps
 
     def add(self, seq: int, weight: int, options: int, head_offset: int = 0) -> None:
         """Account for a message that names this backlog."""
@@ -132,6 +157,8 @@ class Backlog:
     def clear(self) -> None:
         """Let go of every message."""
         self.touch(True)
+        if self.gaps:
+            self.gaps = {}
         self._log.garbage += self.size
         self.count = self.size = self.direct_size = 0
         self.position = self.newest = self._log.seq
@@ -188,6 +215,8 @@ class Backlog:
         """Return the body of a STATE record: eight bytes, unless there is more to say."""
         state = pack("<H", self.id) + pack_number(self.position)
         skipped = [seq for seq in self.flight if seq < self.position]
+        for index in sorted(self.gaps) if self.gaps else ():
+            skipped += [1 << GAP_SHIFT | index, self.gaps[index]]
         if in_full or skipped or marks or self.shed_to > self.position:
             state += pack("<HH", len(skipped), len(marks))
             state += b"".join(map(pack_number, [self.shed_to] + skipped + list(marks)))

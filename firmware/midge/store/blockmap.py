@@ -1,10 +1,11 @@
-"""Proves which erase block holds each segment file. Start-up only.
+"""Finds which erase block holds each segment file. Start-up only.
 
-The flash is mounted a second time, read-only, through a tracer. While a file's
-contents are read, the tracer answers with a random token in place of the data.
-If the token comes out of the file, the block that littlefs asked for is that
-file's data, and cannot be metadata. The map is never saved: rewriting a file
-moves it.
+directory.py reads the blocks from the folder, and littlefs confirms a sample of
+them and finds any that it missed. For that the flash is mounted a second time,
+read-only, through a tracer. While a file's contents are read, the tracer answers
+with a random token in place of the data. If the token comes out of the file, the
+block that littlefs asked for is that file's data, and cannot be metadata. The map
+is never saved: rewriting a file moves it.
 """
 
 import os
@@ -14,6 +15,7 @@ import vfs
 
 from midge.compat import TYPE_CHECKING, Any, Callable, const
 from midge.errors import StoreError
+from midge.store.directory import one_block_files
 from midge.store.folder import remove, segment_path, write_erased
 
 if TYPE_CHECKING:
@@ -27,6 +29,8 @@ _READ_ONLY = const(-30)  # EROFS, as littlefs takes it.
 _FIRST_DATA_BLOCK = const(2)
 _UNTRACED = const(1)  # This stands for a file's block until that is known.
 _TOKEN_BYTES = const(8)
+_SEGMENTS_MAX = const(4096)  # No board has more flash than this.
+_SAMPLE = const(100)  # littlefs confirms the block of one segment in so many.
 
 
 class _Bits:
@@ -74,22 +78,46 @@ class BlockMapper:
         self._tracer = _Tracer(flash)
         self._folder = folder
         self._progress = progress
+        self._listed: array[int] | None = None  # From count_files(), until map() has used it.
 
     def holds_folder(self) -> bool:
         """Tell whether the folder is on a littlefs on this flash, with blocks that we can use."""
         if self._flash.ioctl(_BLOCK_SIZE, 0) != _BLOCK_BYTES:
             return False
         try:
-            view = self._mount()
-            view.stat(self._folder)
-            figures = view.statvfs("/")
-            # littlefs counts some blocks twice, so on a full flash the figure wraps around.
-            self.free_blocks = figures[4] if 0 <= figures[4] <= figures[2] else 0
+            self._mount().stat(self._folder)
+            figures = os.statvfs(self._folder)
             self._progress()
-            # A card mounted over the folder would differ in size or in use.
-            return bool(figures == os.statvfs(self._folder))
         except OSError:
             return False
+        # littlefs counts some blocks twice, so on a full flash the figure wraps around.
+        self.free_blocks = figures[4] if 0 <= figures[4] <= figures[2] else 0
+        mounts: Any = vfs.mount()
+        for _, point in mounts:
+            if point != "/" and (self._folder + "/").startswith(point + "/"):
+                return False  # A card is mounted over the folder.
+        return figures[2] == self._flash.ioctl(_BLOCK_COUNT, 0)
+
+    def count_files(self) -> int:
+        """Return how many segments there are if they are all whole, and otherwise 0."""
+        listed = self._listed = self._list()
+        try:
+            os.stat(segment_path(self._folder, len(listed)))
+        except OSError:
+            return len(listed) * all(listed)
+        return 0
+
+    def _list(self) -> "array[int]":
+        """Return each segment's block as the directory has it, or 0."""
+        listed = array("H")
+        for name, block in one_block_files(self._flash, self._folder):
+            if name[5:] == b".seg" and name[:5].isdigit() and int(name[:5]) < _SEGMENTS_MAX:
+                index = int(name[:5])
+                while len(listed) <= index:
+                    self._progress()
+                    listed.append(0)
+                listed[index] = min(block, 0xFFFF)
+        return listed
 
     def map(self, extent: int, absent: list[int]) -> "array[int]":
         """Return the block of each segment, with 0 for the absent ones."""
@@ -98,7 +126,8 @@ class BlockMapper:
             blocks[index] = _UNTRACED
         for index in absent:
             blocks[index] = 0
-        self._trace(blocks)
+        listed, self._listed = self._listed, None
+        self._trace(blocks, listed or self._list())
         return blocks
 
     def resize(self, blocks: "array[int]", extent: int) -> None:
@@ -114,7 +143,8 @@ class BlockMapper:
                     self._create(index)
                     blocks[index : index + 1] = array("H", [_UNTRACED])
         finally:
-            self._trace(blocks)
+            if any(block == _UNTRACED for block in blocks):
+                self._trace(blocks, self._list())
 
     def _create(self, index: int) -> None:
         # No draft: littlefs commits the contents at once, so a cut leaves at worst an empty
@@ -132,7 +162,7 @@ class BlockMapper:
         device: Any = self._tracer
         return vfs.VfsLfs2(device, readsize=256, progsize=256)
 
-    def _trace(self, blocks: "array[int]") -> None:
+    def _trace(self, blocks: "array[int]", listed: "array[int]") -> None:
         """Find the block of each untraced segment. One that is not proved is left absent."""
         untraced = _Bits(len(blocks))
         block_count = self._flash.ioctl(_BLOCK_COUNT, 0) or 0
@@ -145,13 +175,15 @@ class BlockMapper:
         view = None
         for index in range(len(blocks)):
             if index in untraced:
-                self._progress()
-                view = view or self._mount()
-                path = segment_path(self._folder, index)
-                block = self._block_of(view, path)
+                block = listed[index] if index < len(listed) else 0
+                if not block or index % _SAMPLE == 0:
+                    self._progress()
+                    view = view or self._mount()
+                    proved = self._block_of(view, segment_path(self._folder, index))
+                    block = proved if block in (0, proved) else 0
                 if not _FIRST_DATA_BLOCK <= block < block_count or block in taken:
                     text = "cannot prove which flash block holds %s; delete that file"
-                    raise StoreError(text % path)
+                    raise StoreError(text % segment_path(self._folder, index))
                 taken.add(block)
                 blocks[index] = block
 

@@ -16,7 +16,16 @@ from struct import pack
 from midge.compat import Iterator, const
 from midge.store.backlog import Backlog
 from midge.store.log import Log
-from midge.store.records import CHECKPOINT, DEFINE, STATE, SUBSCRIBE, pack_number, record_size
+from midge.store.records import (
+    CHECKPOINT,
+    DEFINE,
+    STATE,
+    SUBSCRIBE,
+    TARGETS_AT,
+    pack_number,
+    record_size,
+    topic_at,
+)
 from midge.topics.trie import Trie
 
 DEFINE_BYTES = const(92)  # A DEFINE with a typical state, less its name and settings.
@@ -66,6 +75,28 @@ class Catalog:
         self.unloaded.pop(backlog.id, 0)
         self.log.garbage += backlog.size
 
+    def is_queued(self, record: memoryview, seq: int) -> bool:
+        """Tell whether any backlog needs a message."""
+        at = topic_at(record)
+        while at > TARGETS_AT:
+            at -= 3
+            backlog_id = record[at] | record[at + 1] << 8
+            backlog = self.backlogs.get(backlog_id)
+            if backlog is None:
+                if seq > self.released.get(backlog_id, seq):
+                    return True
+            elif backlog.needs(seq, record[at + 2]):
+                return True
+        return False
+
+    def note_gap(self, index: int) -> None:
+        """Have each durable backlog remember that it may skip a segment that cannot be read."""
+        for backlog in self.backlogs.values():
+            if backlog.kind and index not in backlog.gaps:
+                backlog.set_gap(
+                    index, min([backlog.position] + [seq - 1 for seq in backlog.flight])
+                )
+
     def size_of(self, backlog: Backlog) -> int:
         """Return a backlog's share of size, which must not depend on its state at the time."""
         filters = self.trie.filters(backlog.id)
@@ -106,7 +137,7 @@ class Catalog:
         except Exception:
             # Give its segments back, as recovery does after a cut. The last is retired first.
             log.close_head()  # This comes first, and is enough if there is no heap for the rest.
-            doomed = log.doomed + list(log.order[before:])
+            doomed = list(log.order[before:]) + log.doomed
             log.forget(before, len(log.order))
             log.doomed, log.unsynced = doomed, 0
             log.epoch += 1
@@ -115,6 +146,8 @@ class Catalog:
         self.single.clear()
         for backlog in self.changed:
             backlog.unsaved = 0
+        for place in range(max(0, before - 1), len(log.order) - 1):
+            log.mark_followed(log.order[place])
 
     def _write_all(self) -> None:
         for backlog in self.backlogs.values():

@@ -6,7 +6,8 @@ chunk marks a payload that was given up.
 """
 
 from midge.compat import const
-from midge.store.log import Cursor, Log
+from midge.store.cursor import Cursor
+from midge.store.log import Log
 from midge.store.records import MESSAGE, number_at, read_message
 
 CHUNK_OVERHEAD = const(19)

@@ -1,45 +1,59 @@
-"""Gives back the room that dead records take, one segment a step.
+"""Gives back the room that dead records take, in steps of about 50 ms on a Pico.
 
-A pass runs from the oldest segment to the last checkpoint. It packs the live
+A full pass runs from the oldest segment to the last checkpoint. It packs the live
 records of sparse segments into fresh ones, which take their place in the
 order, so a message keeps its number and its neighbours. A source stays the
 owner of its records until it is retired, so a cut can come anywhere.
 
 Going oldest first is what makes it safe to drop a deletion: whatever it
-deleted has gone already. A segment is therefore left alone only if nothing in
-it could come back to life.
+deleted has gone already. So a segment with old catalog records is never left
+alone, and once one with old retained values has been, deletions of values stay.
 
 Leaving a segment alone wastes the unused end of the copy before it. When the
 store is short of room and much is wasted, the next pass packs every segment.
 
-What recovery had no heap to load is kept, unless it is plainly out of date.
+A spool that turns over leaves whole segments dead. So a quick pass comes first:
+it writes no checkpoint and copies nothing, and only drops those.
 """
 
-from midge.compat import Iterable, Iterator, const
+from midge.compat import Iterator, const
+from midge.kernels import copy
+from midge.store.backlog import ALL, NONE
 from midge.store.catalog import Catalog
-from midge.store.chunks import find_message, first_chunk_of
+from midge.store.liveness import DEAD, QUEUED, Liveness
 from midge.store.log import HEADER_BYTES
+from midge.store.moving import move
 from midge.store.records import (
-    CHUNK,
     DEFINE,
     DELETE,
     KEPT,
+    MESSAGE,
     RECEIPT,
     STATE,
-    TARGETS_AT,
-    number_at,
-    read_message,
+    TEMPLATE,
+    length_of,
     seal,
     seq_of,
-    topic_at,
+    shared_end,
     topic_of,
 )
+from midge.store.repeats import REPEAT, redirect, template_of, write_template
 from midge.store.retained import RetainedIndex
+from midge.store.summary import HAS_CHUNKS, HAS_KEPT, Summary, is_news
 
 _WEAR_LAG = const(8)  # A segment this many erases behind the mean has its records moved.
-_VERDICTS_MAX = const(8)
-_NO_SLOT = const(-1)
-_UNLOADED = const(-2)  # In place of a slot: the record may be a value that the index lacks.
+
+# What becomes of a segment.
+_UNKNOWN = const(0)
+_LEAVE = const(1)
+_DROP = const(2)
+_REWRITE = const(3)
+
+# A pass yields the work that it has done, in units of reading one record.
+_COPY_WORK = const(2)
+_SUMMARY_WORK = const(2)
+_RETIRE_WORK = const(6)
+_WHOLE_STEP = const(0x10000)
 
 
 class Compactor:
@@ -49,165 +63,266 @@ class Compactor:
         self._retained = retained
         self.pinned: list[int] = []  # The first chunks of payloads on their way in or out.
         self.is_running = False
-        self._resuming = True  # A cut may have left a pass unfinished.
-        self._place = 0
-        self._fill = 0  # Where the segment before _place takes more copies, or 0.
-        self._wasted = 0  # The bytes that this pass has left unused at the ends of copies.
-        self._packing = False
-        self._verdicts: dict[int, bool] = {}  # By first chunk: whether the payload is needed.
-        # _survivors() sets these three.
-        self._must_rewrite = False  # A dead record could come back to life.
-        self._has_catalog = False  # A catalog record is live.
-        self._end = 0  # Where the segment's records end.
+        self.may_be_quick = False  # The last pass gives hope that a quick one will do.
+        self._is_resuming = True  # A cut or a failure may have left a full pass unfinished.
+        self._is_packing = False
+        self._pass: Pass | None = None
 
     def step(self) -> None:
-        """Start a pass, or take it one segment further. The catalog must be committed."""
-        log = self._log
+        """Start a pass, or take it a little further. The catalog must be committed."""
+        log, current = self._log, self._pass
         log.retire()
-        if not self.is_running:
-            if not self._resuming:
-                self._catalog.checkpoint()
-                log.garbage = 0
-            self._resuming = False
-            self._place = self._fill = self._wasted = 0
-            self._verdicts.clear()
-        self.is_running = log.bases[self._place] < self._catalog.checkpoint_base
+        if current is None:
+            self._start()
+            return
+        work, unreadable = 32 + log.segment_bytes // 128, len(log.unreadable)
         try:
-            if self.is_running:
-                self._compact_segment()
-            else:
-                count = log.medium.count
-                unused = max(count - len(log.order), count // 8) * log.segment_bytes
-                self._packing = 2 * self._wasted >= unused
-                log.garbage += self._packing * self._wasted
-        except Exception:
-            self._place = self._fill = 0  # Half-made copies must go before their source does.
-            raise
-
-    def _compact_segment(self) -> None:
-        log = self._log
-        self._must_rewrite = self._has_catalog = False
-        live = longest = 0
-        for record, _ in self._survivors():  # A Pico's stack has no room for sum()'s frame.
-            live += len(record)
-            longest = max(longest, len(record))
-        mean = log.erases // log.medium.extent
-        lag = mean - log.erases_of(log.order[self._place], mean) if log.medium.wears else 0
-        is_sparse = live * 8 < log.segment_bytes * 7
-        if self._end == HEADER_BYTES + live and self._end + longest > log.segment_bytes:
-            is_sparse = False  # Long records leave a gap at the end, and would do so in any copy.
-        if self._must_rewrite or is_sparse or lag >= _WEAR_LAG or (self._packing and self._fill):
-            if self._has_catalog and self._fill + live > log.segment_bytes:
-                self._fill = 0  # A catalog record has no number at which to split a segment.
-            self._rewrite(self._survivors() if live else ())
-        else:
-            self._place += 1
-            self._wasted += self._fill and log.segment_bytes - self._fill
-            self._fill = 0
-
-    def _rewrite(self, survivors: Iterable[tuple[memoryview, int]]) -> None:
-        log, place = self._log, self._place
-        target, fill = log.order[place - 1], self._fill or log.segment_bytes
-        base = erases = 0
-        moves = []
-        try:
-            for found, slot in survivors:
-                record = log.pending[: len(found)]  # This buffer is idle after a commit.
-                record[:] = found
-                if fill + len(record) > log.segment_bytes:
-                    target, erases = log.erase_free()
-                    base = log.bases[place] if self._has_catalog else seq_of(record)
-                    fill = HEADER_BYTES
-                if slot >= 0:
-                    moves.append(self._retained.plan(topic_of(record), slot, target, fill))
-                elif record[2] == RECEIPT:  # The message that made it count may not follow it.
-                    record[2] = STATE
-                    seal(record, 0, len(record) - 4)
-                elif record[2] != CHUNK and record[2] & KEPT and slot == _NO_SLOT:
-                    record[2] &= ~KEPT  # It is still queued, but no longer the retained value.
-                    seal(record, 0, len(record) - 4)
-                log.write(target, fill, record)
-                fill += len(record)
+            for done in current.work:
+                work -= done
+                if work <= 0:
+                    break
             log.medium.sync()
-        except Exception:
-            if base:
-                log.doomed.append(target)
+        except Exception as error:
+            self._pass = None  # It starts again, as half-made copies must go before their source.
+            if current.fresh >= 0:
+                log.doomed.append(current.fresh)
+            if isinstance(error, OSError) and len(log.unreadable) > unreadable:
+                return
             raise
-        source = log.order[place]
+        if work > 0:
+            self._finish(current)
+
+    def _start(self) -> None:
+        log, catalog = self._log, self._catalog
+        garbage, is_quick = log.garbage, self.may_be_quick and not self._is_resuming
+        if not (is_quick or self._is_resuming):
+            catalog.checkpoint()
+            log.garbage, self._is_resuming, self.is_running = 0, True, True
+        self._pass = Pass(catalog, self._retained, self.pinned, garbage, is_quick, self._is_packing)
+        self.is_running = True
+
+    def _finish(self, done: "Pass") -> None:
+        log, count = self._log, self._log.medium.count
+        self._pass, self._is_resuming, self.is_running = None, False, False
+        if done.is_quick:
+            self.may_be_quick = 2 * log.garbage < done.garbage
+        else:
+            unused = max(count - len(log.order), count // 8) * log.segment_bytes
+            self._is_packing = 2 * done.wasted >= unused
+            self.may_be_quick = not self._is_packing
+            log.garbage += self._is_packing * done.wasted
+
+
+class Pass:
+    """Between two of its steps messages come and go, but only the head is written to."""
+
+    def __init__(
+        self,
+        catalog: Catalog,
+        retained: RetainedIndex,
+        pinned: list[int],
+        garbage: int,
+        is_quick: bool,
+        is_packing: bool,
+    ) -> None:
+        self.garbage = garbage  # As it was at the start.
+        self.is_quick = is_quick
+        self.wasted = 0  # The bytes that a pass which packs every segment would win.
+        self.fresh = -1  # A segment that is being filled, and has no header yet.
+        self._log = log = catalog.log
+        self._catalog = catalog
+        self._retained = retained
+        self._liveness = Liveness(catalog, retained, pinned)
+        self._summary = Summary(log)
+        self._is_packing = is_packing
+        self._moves = 2 + garbage // log.segment_bytes // 2  # So many may move to level the wear.
+        self._place = 0
+        self._fill = 0  # Where the segment before _place takes more copies, or 0.
+        self._has_catalog = False  # The segment at _place has a live catalog record.
+        self._templates: dict[int, int] = {}  # Those that it needs, and where their copies are.
+        self.work = self._run()
+
+    def _run(self) -> Iterator[int]:
+        log = self._log
+        while log.bases[self._place] < self._catalog.checkpoint_base:
+            fate = self._fate_by_summary()
+            yield _SUMMARY_WORK + len(self._summary.values)
+            if fate == _DROP:
+                log.garbage -= self.is_quick * min(log.garbage, self._summary.queued)
+                yield from self._rewrite(True)
+            elif self.is_quick:
+                if log.garbage < log.segment_bytes:
+                    break
+                self._place += 1
+            else:
+                for fate in self._fate_by_records() if fate == _UNKNOWN else ():  # noqa: B020, B007
+                    yield 1
+                yield from self._leave() if fate == _LEAVE else self._rewrite(False)
+        yield self._finish_fill()
+        self.wasted += self._liveness.kept_deletions
+
+    def _fate_by_summary(self) -> int:
+        log, place, summary = self._log, self._place, self._summary
+        if log.order[place] in log.unreadable:
+            self._liveness.keeps_deletions |= not self._is_packing
+            return _LEAVE
+        if self._catalog.unloaded or not summary.read(place):
+            return _UNKNOWN
+        if summary.flags & HAS_CHUNKS or not log.owns(place, summary.last):
+            return _UNKNOWN
+        base = log.bases[place]
+        is_dead, is_live = True, not (summary.catalog or self._is_packing)
+        for backlog_id, qos, _, _, last in summary.tallies:
+            backlog = self._catalog.backlogs.get(backlog_id)
+            share = backlog.share(qos, base, base + last) if backlog else NONE
+            is_dead &= share == NONE
+            is_live &= share == ALL
+        for offset in summary.values:
+            is_dead = is_dead and not is_news(log, self._retained, log.order[place], offset)
+        if is_dead and log.order[place] not in log.unreadable:
+            return _DROP
+        if is_live and summary.queued * 8 >= log.segment_bytes * 7:
+            self._liveness.keeps_deletions |= summary.flags & HAS_KEPT > 0
+            return _LEAVE
+        return _UNKNOWN
+
+    def _fate_by_records(self) -> Iterator[int]:
+        """Yield _UNKNOWN for each record, and then the fate."""
+        log, index, offset = self._log, self._log.order[self._place], HEADER_BYTES
+        live = bare = added = longest = 0
+        must_rewrite = has_old_values = self._has_catalog = False
+        self._templates.clear()
+        while record := log.read(index, offset):
+            kind, length, seq = record[2], length_of(record), seq_of(record)
+            shared = shared_end(record) if len(record) != length else 0
+            is_owned = log.owns(self._place, seq)
+            verdict = self._liveness.judge(record, index, offset) if is_owned else DEAD
+            if verdict:
+                live, longest = live + length, max(longest, length)
+                self._has_catalog |= not seq
+            else:
+                bare += length * (kind == TEMPLATE)
+                must_rewrite |= not is_owned or DEFINE <= kind <= DELETE
+            has_old_values |= verdict <= QUEUED and kind & (MESSAGE | KEPT) == MESSAGE | KEPT
+            if shared and (verdict or kind & KEPT):  # A dead deletion may yet be needed again.
+                template = template_of(log.peek(index, offset, 5), offset)
+                added += (shared + 5) * (template not in self._templates)
+                self._templates[template] = 0
+            offset += length
+            yield _UNKNOWN
+        room = log.segment_bytes - log.tail_bytes
+        # Long records leave a gap at the end, and would do so in any copy.
+        is_full = offset == HEADER_BYTES + live + bare and offset + longest > room
+        is_dense = live and (is_full or (live + bare) * 8 >= log.segment_bytes * 7)
+        must_rewrite |= self._is_packing and (has_old_values or self._fill > 0)
+        if index in log.unreadable or (is_dense and not must_rewrite):
+            self._liveness.keeps_deletions |= has_old_values or index in log.unreadable
+            yield _LEAVE
+        else:
+            if self._has_catalog and self._fill + live + added > room:
+                self._finish_fill()  # A catalog record has no number at which to split a segment.
+            yield _REWRITE
+
+    def _leave(self) -> Iterator[int]:
+        log, place = self._log, self._place
+        self.wasted += self._fill and log.segment_bytes - self._fill
+        yield self._finish_fill()
+        if log.order[place] not in log.unreadable:
+            yield self._summary.write(place, self._retained) * _WHOLE_STEP
+            if log.medium.wears and self._moves:
+                mean = log.erases // log.medium.extent
+                if mean - log.erases_of(log.order[place], mean) >= _WEAR_LAG:
+                    self._moves -= 1
+                    move(log, self._retained, place, log.segment_bytes)
+                    log.retire()
+                    yield _WHOLE_STEP
+        self._place += 1
+
+    def _finish_fill(self) -> int:
+        """Put no more copies in the segment before _place. Return the work that this took."""
+        fill, self._fill = self._fill, 0
+        return fill and self._summary.write(self._place - 1, self._retained) * _WHOLE_STEP
+
+    def _rewrite(self, is_dead: bool) -> Iterator[int]:
+        """Copy the live records, to the segment before and then to a fresh one, and retire it."""
+        log, place, templates = self._log, self._place, self._templates
+        source, target = log.order[place], log.order[place - 1]
+        fill, room = self._fill, self._fill and log.segment_bytes - log.tail_bytes
+        offset, base, erases = HEADER_BYTES, 0, 0
+        moves = []
+        while not is_dead and (record := log.read(source, offset)):
+            length, seq = length_of(record), seq_of(record)
+            is_repeat, bare = len(record) != length, 0
+            topic = topic_of(record) if record[2] & (MESSAGE | KEPT) == MESSAGE | KEPT else b""
+            if is_repeat:
+                bare = shared_end(record) + 5
+            verdict = log.owns(place, seq) and self._liveness.judge(record, source, offset)
+            if verdict:
+                template = is_repeat and template_of(log.peek(source, offset, 5), offset)
+                bare *= not templates.get(template)
+                if fill + bare + length > room:
+                    assert not base, "a copy is never longer than its source"
+                    target, erases = log.erase_free()
+                    self.fresh, base = target, log.bases[place] if self._has_catalog else seq
+                    fill, room = HEADER_BYTES, log.segment_bytes
+                    for template in templates:
+                        templates[template] = 0
+                    yield _WHOLE_STEP
+                    continue
+                if bare:
+                    templates[template] = fill
+                    fill += self._copy_template(source, template, target, fill)
+                if offset in templates:
+                    templates[offset] = fill
+                if topic and (entry := self._retained.locate(topic, source, offset)):
+                    moves.append(self._retained.plan_move(entry, target, fill))
+                distance = is_repeat and fill - templates[template]
+                log.write(target, fill, self._adapt(offset, length, distance, verdict))
+                fill += length
+            offset += length
+            yield _COPY_WORK
+        if source in log.unreadable:
+            raise OSError(5, "segment %d cannot be read" % source)
+        log.medium.sync()
         if base:
-            log.write_header(target, erases, base, False, source)
+            self.fresh = -1
+            log.write_header(target, erases, base, 0, False, source)
             log.order[place], log.bases[place] = target, base
         else:
+            log.count_removal()
             log.forget(place, place + 1)
         log.epoch += 1  # From here to retire(), nothing needs heap.
         log.doomed.append(source)
-        self._place += base > 0
-        self._fill = fill
-        for entries, slot, entry in moves:
-            entries[slot] = entry
+        self._retained.apply_moves(moves)
         log.retire()
+        yield _RETIRE_WORK
+        if base:
+            yield self._finish_fill()
+            self._place += 1
+        self._fill = fill
 
-    def _survivors(self) -> Iterator[tuple[memoryview, int]]:
-        """Yield the live records at _place, each with its slot in the retained index, if any."""
-        log, retained = self._log, self._retained
-        index = log.order[self._place]
-        for offset, record in log.records(index):
-            kind, seq, slot = record[2], seq_of(record), _NO_SLOT
-            self._end = offset + len(record)
-            if not seq and self._catalog.unloaded and self._is_unloaded(record, index, offset):
-                self._has_catalog = True
-                yield log.peek(index, offset, len(record)), slot
-            elif not seq or not log.owns(self._place, seq):
-                self._must_rewrite |= seq > 0 or DEFINE <= kind <= DELETE
-            elif kind == CHUNK:
-                if self._needs_chunks(first_chunk_of(record), seq):
-                    yield log.peek(index, offset, len(record)), slot  # The search moved the window.
-            else:
-                if kind & KEPT:
-                    slot = retained.slot_at(topic_of(record), index, offset)
-                    if slot < 0 and not retained.is_whole:
-                        slot = slot if retained.find(topic_of(record))[1] else _UNLOADED
-                        record = log.peek(index, offset, len(record))
-                    self._must_rewrite |= slot == _NO_SLOT
-                if slot != _NO_SLOT or self._is_queued(record, seq):
-                    yield record, slot
+    def _copy_template(self, source: int, offset: int, target: int, fill: int) -> int:
+        log = self._log
+        record = log.read(source, offset)
+        if not record:
+            raise OSError(5, "segment %d cannot be read" % source)
+        length = write_template(log.pending, record)  # This buffer is idle after a commit.
+        log.write(target, fill, log.pending[:length])
+        return length
 
-    def _is_unloaded(self, record: memoryview, index: int, offset: int) -> bool:
-        """Tell whether a catalog record says something that a checkpoint could not."""
-        kind, backlog_id = record[2], record[3] | record[4] << 8
-        if kind > DELETE or backlog_id not in self._catalog.unloaded:
-            return False
-        released = self._catalog.released.get(backlog_id)
-        if kind < DEFINE and (released is None or number_at(record, 5) < released):
-            return False  # There is a later state.
-        return kind != RECEIPT or bool(self._log.read(index, offset + len(record)))
-
-    def _is_queued(self, record: memoryview, seq: int) -> bool:
-        at = topic_at(record)
-        while at > TARGETS_AT:
-            at -= 3
-            backlog_id = record[at] | record[at + 1] << 8
-            backlog = self._catalog.backlogs.get(backlog_id)
-            if backlog is None:
-                if seq > self._catalog.released.get(backlog_id, seq):
-                    return True
-            elif backlog.needs(seq, record[at + 2]):
-                return True
-        return False
-
-    def _needs_chunks(self, first_chunk: int, seq: int) -> bool:
-        if first_chunk in self.pinned:
-            return True
-        if first_chunk not in self._verdicts:
-            if len(self._verdicts) == _VERDICTS_MAX:
-                self._verdicts.clear()
-            record = find_message(self._log, first_chunk, seq - 1)
-            needed = bool(record and self._is_queued(record, seq_of(record)))
-            if record and record[2] & KEPT and not needed:
-                value = self._retained.find(topic_of(record))[1]
-                is_unloaded = not (value or self._retained.is_whole)
-                needed = is_unloaded or bool(
-                    value and read_message(value).first_chunk == first_chunk
-                )
-            self._verdicts[first_chunk] = needed
-        return self._verdicts[first_chunk]
+    def _adapt(self, offset: int, length: int, distance: int, verdict: int) -> memoryview:
+        """Return a copy of the record at an offset, as it has to be in its new place."""
+        log = self._log
+        record = log.pending[:length]
+        copy(record, 0, log.peek(log.order[self._place], offset, length), 0, length)
+        kind = record[2]
+        if kind & 0xC0 == REPEAT:
+            redirect(record, distance, verdict != QUEUED)
+        elif kind == RECEIPT:  # The message that made it count may not follow it.
+            record[2] = STATE
+        elif kind & MESSAGE and kind & KEPT and verdict == QUEUED:
+            record[2] &= ~KEPT
+        else:
+            return record
+        seal(record, 0, length - 4)
+        return record

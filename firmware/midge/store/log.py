@@ -1,33 +1,42 @@
 """An append-only log of checksummed records, in a row of equal segments.
 
 Once sync() returns, what was appended survives a power cut. An interrupted
-record comes back whole or not at all. Knows nothing of what records mean.
+record comes back whole or not at all.
 
 Segments are ordered by their base number, and each owns the sequence numbers
 from its base up to the next one's. Compaction keeps records in order, so log
 order is always sequence order, and a copy outside its segment's range is
 simply not there.
+
+An overwritten segment looks like a free one, so each head says how many segments
+the log has. Marks at its end count those removed since, and say that it has a successor.
 """
 
 from binascii import crc32
 from struct import pack, unpack_from
 
-from midge.compat import TYPE_CHECKING, Buffer, Iterator, Sequence, const
+from midge.compat import TYPE_CHECKING, Buffer, Callable, Iterator, Sequence, const
 from midge.errors import StoreFull
 from midge.kernels import copy
 from midge.monitor import Monitor
-from midge.store.records import FRAME_BYTES, pack_number, seq_of, write_record
+from midge.store.records import CRC_RESIDUE, FRAME_BYTES, pack_number, write_record
+from midge.store.repeats import REPEAT, Repeats
 from midge.store.rows import SPANS, discard, empty_row, splice
 
 if TYPE_CHECKING:
     from midge.store.medium import Medium
 
 MAGIC = b"Midg"
-VERSION = const(1)
+VERSION = const(2)
 HEADER_BYTES = const(34)
 _ZEROS = b"\0\0\0\0"
 _READ_AHEAD_BYTES = const(2048)
-CRC_RESIDUE = const(0x2144DF1C)  # Any data followed by its own CRC has this CRC.
+MARK_BYTES = const(8)  # These end a head. Seven have a bit for each removal, and one is its own.
+_REMOVALS_MAX = const(56)
+_TAIL_BYTES_MIN = const(11)  # The marks, and the erased bytes that end the records.
+_TAIL_BYTES_AT_FIRST = const(96)
+_READ_TRIES = const(3)
+_UNREADABLE_MAX = const(8)  # With more, it is the medium that has failed and not a segment.
 DAMAGED = "a damaged record in segment %d, at %d; the rest of that segment is lost"
 
 
@@ -37,7 +46,8 @@ class Log:
         self.monitor: Monitor | None = None  # Set after recovery, which reports damage itself.
         self._damaged = -1
         self.segment_bytes = medium.segment_bytes
-        self.record_bytes = min(record_bytes, medium.segment_bytes - HEADER_BYTES, 0xFFFE)
+        self._record_bytes_max = min(medium.segment_bytes - HEADER_BYTES - _TAIL_BYTES_MIN, 0xFFFE)
+        self.record_bytes = min(record_bytes, self._record_bytes_max)
         segments = max(medium.count, medium.extent)
         self.order = empty_row(segments)  # The segments in use, oldest first. The last is the head.
         self.bases = [0] * segments  # The base number of each of those.
@@ -48,11 +58,16 @@ class Log:
         self.has_failed = False  # Whether the medium failed in that time, rather than the heap.
         self._failed_once: list[int] = []  # Segments that failed when they were last taken.
         self.offset = 0  # Where the head takes its next record.
-        self._head_bytes = medium.segment_bytes
+        self._is_head_open = True
+        self.tail_bytes = _TAIL_BYTES_AT_FIRST  # Left free for a segment's summary and marks.
+        self.counted = self.removals = 0  # What the head's header and its marks say.
+        # Compaction leaves these segments alone. True means that reading them has been given up.
+        self.unreadable: dict[int, bool] = {}
+        self.on_unreadable: Callable[[int, OSError], object] = lambda index, error: None
+        self.repeats = Repeats(self._load)
         self.seq = 0  # The last number given out.
         self.synced_seq = 0
         self.epoch = 0  # This changes whenever records move.
-        self.identity = 0  # A random number that the store keeps for life.
         self.erases = 0  # The sum over all segments.
         self.garbage = 0  # At most so many bytes have died since the last pass started.
         self.urgent = False  # An acknowledgement may be waiting for the next sync.
@@ -64,20 +79,21 @@ class Log:
 
     def widen(self, record_bytes: int) -> None:
         """Allow for a record that is over the limits, if it is. Nothing may then be unsynced."""
-        if record_bytes > self.record_bytes:
-            self.record_bytes = record_bytes
+        if record_bytes > len(self.pending):
             self.pending = memoryview(bytearray(record_bytes))
+            self._window, self._window_index = memoryview(bytearray(record_bytes)), -1
+            self.record_bytes = min(record_bytes, self._record_bytes_max)
 
     def fits(self, size: int) -> bool:
-        return self.offset + size <= self._head_bytes
+        end = self.offset + size + self.tail_bytes
+        return self._is_head_open and (end <= self.segment_bytes or self.offset == HEADER_BYTES)
 
-    def is_reserved(self, size: int) -> bool:
-        """Tell whether reserve() would have nothing to do."""
-        return self.unsynced + size <= self.record_bytes and self.fits(size)
+    def head_room(self) -> int:
+        return self.segment_bytes - self.tail_bytes - self.offset
 
     def close_head(self) -> None:
         """Have the next record start a new segment."""
-        self._head_bytes = 0
+        self._is_head_open = False
 
     def reserve(self, size: int, checkpointing: bool = False) -> None:
         """Do whatever I/O it takes for append() to have room for size bytes."""
@@ -89,10 +105,13 @@ class Log:
             self.sync()
             self.seq += 1
             index, erases = self.erase_free()
-            self.write_header(index, erases, self.seq, checkpointing)
+            self.write_header(index, erases, self.seq, len(self.order) + 1, checkpointing)
             self.order.append(index)
             self.bases.append(self.seq)
-            self.offset, self._head_bytes = HEADER_BYTES, self.segment_bytes
+            self.offset, self._is_head_open = HEADER_BYTES, True
+            self.repeats.start_segment()
+            if len(self.order) > 1 and not checkpointing:  # A checkpoint may be undone.
+                self.mark_followed(self.order[-2])
         elif self.unsynced + size > self.record_bytes:
             self.sync()
 
@@ -120,11 +139,31 @@ class Log:
             self._window_index = -1
         self.medium.write(index, offset, memoryview(data))
 
-    def read(self, index: int, offset: int) -> memoryview | None:
-        """Return the record there, valid until the next read; None at the end or if damaged."""
-        if index == self._window_index and (record := self._buffered(offset - self._window_start)):
+    def read(self, index: int, offset: int, expands: bool = True) -> memoryview | None:
+        """Return the record there, valid until the next read; None at the end or after a fault."""
+        try:
+            at = offset - self._window_start
+            record = (index == self._window_index and self._buffered(at)) or self._fetch(
+                index, offset
+            )
+            if record and expands and record[2] & 0xC0 == REPEAT:
+                return self.repeats.expand(record, index, offset) or self._report(index, offset)
             return record
-        return self._fetch(index, offset)
+        except OSError:
+            if index in self.unreadable:
+                return None
+            raise
+
+    def _buffered(self, at: int) -> memoryview | None:
+        """The usual case of read(): a whole record that is in the window already."""
+        window, room = self._window, self._window_end - self._window_start - at
+        if at >= 0 and room >= FRAME_BYTES:
+            size = window[at] | window[at + 1] << 8
+            if FRAME_BYTES <= size <= room:
+                record = window[at : at + size]
+                if crc32(record) == CRC_RESIDUE:
+                    return record
+        return None
 
     def _fetch(self, index: int, offset: int) -> memoryview | None:
         if offset + FRAME_BYTES > self.segment_bytes:
@@ -133,60 +172,87 @@ class Log:
         size = head[0] | head[1] << 8
         if size in (0, 0xFFFF):  # The rest is sealed by recovery, or erased.
             return None
-        if FRAME_BYTES <= size <= self.segment_bytes - offset and self._is_whole(
-            index, offset, size
+        # A long record is checked in pieces first, so that a damaged length takes no heap.
+        if FRAME_BYTES <= size <= self.segment_bytes - offset and (
+            size <= len(self._window) or self.checksum(index, offset, offset + size) == CRC_RESIDUE
         ):
-            return self.peek(index, offset, size)
-        if self.monitor and index != self._damaged:
+            record = self.peek(index, offset, size)
+            if crc32(record) == CRC_RESIDUE:
+                return record
+        return self._report(index, offset)
+
+    def _report(self, index: int, offset: int) -> memoryview | None:
+        if self.monitor and index != self._damaged and index not in self.unreadable:
             self._damaged = index
             self.monitor.event("store/damaged", DAMAGED % (index, offset), True)
         return None
 
-    def _buffered(self, at: int) -> memoryview | None:
-        """The usual case of read(): a whole record that is in the window already."""
-        room = self._window_end - self._window_start - at
-        if at >= 0 and room >= FRAME_BYTES:
-            size = self._window[at] | self._window[at + 1] << 8
-            if FRAME_BYTES <= size <= room:
-                record = self._window[at : at + size]
-                if crc32(record) == CRC_RESIDUE:
-                    return record
-        return None
-
-    def _is_whole(self, index: int, offset: int, size: int) -> bool:
-        # In pieces, so that a damaged length cannot ask for more heap than there is.
+    def checksum(self, index: int, start: int, end: int) -> int:
         checksum, step = 0, len(self._window)
-        for at in range(offset, offset + size, step):
-            checksum = crc32(self.peek(index, at, min(step, offset + size - at)), checksum)
-        return checksum == CRC_RESIDUE
+        for at in range(start, end, step):
+            checksum = crc32(self.peek(index, at, min(step, end - at)), checksum)
+        return checksum
+
+    def is_erased(self, index: int, offset: int, size: int) -> bool:
+        for at in range(offset, offset + size, 256):
+            count = min(256, offset + size - at)
+            if bytes(self.peek(index, at, count)) != b"\xff" * count:
+                return False
+        return True
+
+    def bufferful(self, index: int, offset: int) -> memoryview | None:
+        """Return as many of a segment's synced bytes as one read gives, if there are any."""
+        end = self.offset - self.unsynced if index == self.order[-1] else self.segment_bytes
+        try:
+            size = min(end - offset, len(self._window), _READ_AHEAD_BYTES)
+            return self.peek(index, offset, size) if size > 0 else None
+        except OSError:
+            return None
 
     def peek(self, index: int, offset: int, size: int) -> memoryview:
         """Return raw bytes of a segment, through the read-ahead window."""
-        if size > len(self._window):  # The record was written under larger limits.
-            self._window = memoryview(bytearray(size))
-            self._window_index = -1
-        window = self._window
+        window, start = self._window, self._window_start
         at = offset - self.offset + self.unsynced
         if 0 <= at < self.unsynced and index == self.order[-1]:
             self._window_index = -1
             copy(window, 0, self.pending, at, at + size)
             return window[:size]
-        start = self._window_start
         if index != self._window_index or offset < start or offset + size > self._window_end:
-            ahead = _READ_AHEAD_BYTES if offset else 0  # Nothing is read after a header.
-            count = max(size, min(ahead, len(window), self.segment_bytes - offset))
             self._window_index = -1
-            self.medium.read(index, offset, window[:count])
+            if size > len(window):  # The record was written under larger limits.
+                window = self._window = memoryview(bytearray(size))
+            ahead = _READ_AHEAD_BYTES if offset >= HEADER_BYTES else 0
+            count = max(size, min(ahead, len(window), self.segment_bytes - offset))
+            self._load(index, offset, window[:count])
             self._window_index, self._window_end = index, offset + count
             self._window_start = start = offset
         return window[offset - start : offset - start + size]
+
+    def _load(self, index: int, offset: int, view: memoryview) -> None:
+        """Fill a view from a segment. If that keeps failing, give the segment up, and raise."""
+        at = offset - self.offset + self.unsynced
+        if 0 <= at < self.unsynced and index == self.order[-1]:
+            copy(view, 0, self.pending, at, at + len(view))
+            return
+        tries = 0 if self.unreadable and self.unreadable.get(index) else _READ_TRIES
+        while tries:
+            try:
+                return self.medium.read(index, offset, view)
+            except OSError as error:
+                tries -= 1
+                if not tries and len(self.unreadable) < _UNREADABLE_MAX:
+                    self.on_unreadable(index, error)
+                    self.unreadable[index] = True
+                    self._is_head_open &= not self.order or index != self.order[-1]
+        raise OSError(5, "segment %d cannot be read" % index)
 
     def records(self, index: int) -> Iterator[tuple[int, memoryview]]:
         """Yield each whole record of a segment with its offset."""
         offset = HEADER_BYTES
         while record := self.read(index, offset):
+            length = record[0] | record[1] << 8
             yield offset, record
-            offset += len(record)
+            offset += length
 
     def owns(self, place: int, seq: int) -> bool:
         """Tell whether a record in the segment at this place in the order is the real one."""
@@ -219,24 +285,28 @@ class Log:
         try:
             erases = self.erases_of(index, self.erases // self.medium.extent) + 1
             self._window_index = -1
+            self.repeats.forget()
             self.medium.erase(index)
+            self.medium.sync()  # Or a cut could leave a new header before old marks.
             self.erases += 1
             return index, erases
         except Exception:
-            self.free.append(index)
+            if index not in self.unreadable:
+                self.free.append(index)
             raise
 
     def write_header(
-        self, index: int, erases: int, base: int, checkpointing: bool, source: int = -1
+        self, index: int, erases: int, base: int, count: int, checkpointing: bool, source: int = -1
     ) -> None:
         """Make a segment part of the log; a copy of another, only once that is retired.
 
+        The count is the log's number of segments if this is to be the head, and otherwise 0.
         The checksum goes first and the magic last, and retire() clears them the other way
         round, so that magic with a bad checksum always means damage and never a power cut.
         """
         self.doomed.append(index)
         extent = min(self.medium.extent, self.medium.count)
-        fields = pack("<BBHIii", VERSION, checkpointing, extent, self.identity, erases, ~erases)
+        fields = pack("<BBHIii", VERSION, checkpointing, extent, count, erases, ~erases)
         fields += bytes(self.peek(source, 4, 4)) if source >= 0 else _ZEROS
         fields += pack_number(base)
         for offset, data in (4, pack("<I", crc32(fields)) + fields), (0, MAGIC):
@@ -244,6 +314,44 @@ class Log:
             self.medium.sync()
         self._set_aside_worn(index)
         self.doomed.pop()
+        if count:
+            self.counted, self.removals = count, 0
+
+    def mark_followed(self, index: int) -> None:
+        """Record in a former head that it has a successor, whose loss can then be noticed."""
+        end = self.segment_bytes
+        try:
+            if self.has_marks(index) and self.peek(index, end - 1, 1)[0]:
+                self.write(index, end - 1, b"\0")
+                self.medium.sync()
+        except OSError:
+            pass  # The head may have moved on because this block is bad.
+
+    def has_marks(self, index: int) -> bool:
+        """Tell whether a segment ends in marks. Records may fill a copy, or one of format 1."""
+        header = self.peek(index, 8, 8)
+        if header[0] > 1 and any(header[4:]):
+            return True
+        return self.is_erased(index, self.segment_bytes - MARK_BYTES, MARK_BYTES - 1)
+
+    def count_removal(self) -> None:
+        """Record that the log is about to lose a segment on purpose."""
+        if self.counted - self.removals < len(self.order):
+            return  # A cut came between the last mark and its removal.
+        if self.removals == _REMOVALS_MAX or self.order[-1] in self.unreadable:
+            if not self.free:
+                return  # The next start may report a loss, which is better than a stuck store.
+            self.close_head()
+            self.reserve(0)
+        removals = self.removals
+        try:
+            at = self.segment_bytes - MARK_BYTES + removals // 8
+            self.write(self.order[-1], at, bytes((0xFE << removals % 8 & 0xFF,)))
+            self.medium.sync()
+        except OSError:  # The block may be bad, so the next try starts a new head.
+            self.counted, self.removals = self.counted + _REMOVALS_MAX - removals, _REMOVALS_MAX
+            raise
+        self.removals += 1
 
     def _set_aside_worn(self, sound: int) -> None:
         """Stop using a segment that has failed twice running, while others have worked."""
@@ -267,53 +375,3 @@ class Log:
                     self.write(index, offset, _ZEROS)
                     self.medium.sync()
             self.free.append(self.doomed.pop())
-
-
-class Cursor:
-    """Reads chunks and messages in order, and finds its place again after they have moved."""
-
-    def __init__(self, log: Log, seq: int) -> None:
-        self._log = log
-        self.jump(seq)
-
-    def jump(self, seq: int, head_offset: int = 0) -> None:
-        """Go on after seq. An offset in the head segment, if known, saves the search."""
-        self.seq = seq
-        self._place = len(self._log.order) - 1
-        self._offset = head_offset
-        self._epoch = self._log.epoch if head_offset else -1
-
-    def read(self, last: int) -> memoryview | None:
-        """Return the next record, or None if there is no more up to number last."""
-        log = self._log
-        if self._epoch != log.epoch:
-            self._seek()
-        while self.seq < last:
-            record = log.read(log.order[self._place], self._offset)
-            if record:
-                seq = seq_of(record)
-                wanted = seq > self.seq and log.owns(self._place, seq)
-                if wanted and seq > last:
-                    break
-                self._offset += len(record)
-                if wanted:
-                    self.seq = seq
-                    return record
-            elif self._place + 1 < len(log.order):
-                self._place += 1
-                self._offset = HEADER_BYTES
-            else:
-                break
-        self.seq = max(self.seq, last)
-        return None
-
-    def _seek(self) -> None:
-        bases = self._log.bases
-        low, high = 0, len(bases)
-        while high - low > 1:
-            middle = (low + high) // 2
-            if bases[middle] <= self.seq + 1:
-                low = middle
-            else:
-                high = middle
-        self._place, self._offset, self._epoch = low, HEADER_BYTES, self._log.epoch

@@ -125,8 +125,8 @@ def _open_in_place(
     if not mapper.holds_folder():
         return None
     progress()
-    segment_bytes, extent, absent = survey(folder)
-    block_bytes = InPlaceMedium.segment_bytes
+    block_bytes, whole = InPlaceMedium.segment_bytes, mapper.count_files()
+    segment_bytes, extent, absent = (block_bytes, whole, []) if whole else survey(folder)
     if segment_bytes > block_bytes:
         raise StoreError(
             "the store %s has segments of %d bytes, which would wear this flash out; "

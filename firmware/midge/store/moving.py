@@ -1,8 +1,7 @@
-"""Moves a segment as it is, offsets and all. A lowered size or a bad block calls for it."""
+"""Moves a segment as it is, offsets and all: to level wear, or off a bad or surplus block."""
 
 from midge.compat import const
 from midge.store.log import HEADER_BYTES, Log
-from midge.store.records import KEPT, MESSAGE, topic_of
 from midge.store.retained import RetainedIndex
 
 _PIECE_BYTES = const(256)
@@ -13,15 +12,12 @@ def move(log: Log, retained: RetainedIndex, place: int, end: int) -> None:
     source = log.order[place]
     target, erases = log.erase_free()
     log.doomed.append(target)
+    moves = [retained.plan_move(entry, target) for entry in retained.within(source)]
     for at in range(HEADER_BYTES, end, _PIECE_BYTES):
         log.write(target, at, log.peek(source, at, min(_PIECE_BYTES, end - at)))
     log.medium.sync()
-    log.write_header(log.doomed.pop(), erases, log.bases[place], False, source)
+    count = len(log.order) * (place + 1 == len(log.order))
+    log.write_header(log.doomed.pop(), erases, log.bases[place], count, False, source)
     log.order[place] = target
     log.doomed.append(source)
-    for offset, record in log.records(target):
-        if record[2] & MESSAGE and record[2] & KEPT:
-            topic = topic_of(record)
-            slot = retained.slot_at(topic, source, offset)
-            if slot >= 0:
-                retained.replace(retained.plan(topic, slot, target, offset), 1, 1)
+    retained.apply_moves(moves)

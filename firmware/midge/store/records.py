@@ -27,6 +27,7 @@ if TYPE_CHECKING:
         def __len__(self) -> int: ...
 
 
+TEMPLATE = const(0)  # What a dead message's repeats still need of it. See repeats.py.
 STATE = const(1)  # How far a backlog has been consumed.
 RECEIPT = const(2)  # A STATE that counts only if the next record is whole.
 DEFINE = const(3)  # A STATE, followed by the backlog's kind, name and settings.
@@ -42,9 +43,10 @@ _EXPIRES = const(0x10)
 STAMPED = const(0x20)
 LARGE = const(0x40)
 
+CRC_RESIDUE = const(0x2144DF1C)  # Any data followed by its own CRC has this CRC.
 FRAME_BYTES = const(7)
 TARGETS_AT = const(27)
-MESSAGE_BYTES = const(34)  # What a message for one backlog adds to its own bytes.
+MESSAGE_BYTES = const(34)  # The most that a message for one backlog adds to its own bytes.
 
 
 def record_size(parts: Sequence[Buffer]) -> int:
@@ -80,6 +82,11 @@ def number_at(record: memoryview, at: int) -> int:
     return record[at] | record[at + 1] << 8 | record[at + 2] << 16 | high << 24
 
 
+def length_of(record: memoryview) -> int:
+    """Return the bytes that a record is stored in. A repeat has more once it is read."""
+    return record[0] | record[1] << 8
+
+
 def seq_of(record: memoryview) -> int:
     """Return the record's sequence number, or 0 for a kind that has none."""
     return number_at(record, 3) if record[2] >= CHUNK else 0
@@ -109,9 +116,9 @@ def write_message(
     targets: "Targets",
     extras: bytes,
     kept: bool,
-    clock: "Clock",
+    moment: tuple[int, int, int],
 ) -> int:
-    """As write_record(), but straight from a message's fields, as this runs for each one."""
+    """Write a message but for its checksum, and return where the whole record will end."""
     kind, property_bytes = MESSAGE | message.qos | message.retain * _RETAIN | kept * KEPT, 0
     at = start + TARGETS_AT
     for backlog, options in targets.items():
@@ -127,15 +134,31 @@ def write_message(
     pack_into(
         "<HBHIIIIHHH", buffer, start,
         at + 4 - start, kind, seq & 0xFFFF, seq >> 16,
-        clock.boot, clock.uptime, clock.date(),
+        moment[0], moment[1], moment[2],
         len(targets), len(message.topic), property_bytes,
     )  # fmt: skip
-    return seal(buffer, start, at)
+    return at + 4
 
 
 def topic_at(record: memoryview) -> int:
     """Return where a message's destinations end. Each is a backlog id (2) and its options (1)."""
     return TARGETS_AT + 3 * (record[21] | record[22] << 8)
+
+
+def shared_end(record: memoryview) -> int:
+    """Return where a message's topic and properties end. Its repeats share all before that."""
+    return topic_at(record) + (record[23] | record[24] << 8) + (record[25] | record[26] << 8)
+
+
+def options_for(record: memoryview, backlog_id: int) -> int:
+    """Return the options for a message's delivery to a backlog, or -1 if it does not name it."""
+    if record[2] & MESSAGE:
+        at = topic_at(record)
+        while at > TARGETS_AT:
+            at -= 3
+            if record[at] | record[at + 1] << 8 == backlog_id:
+                return record[at + 2]
+    return -1
 
 
 def topic_of(record: memoryview) -> bytes:
@@ -146,12 +169,12 @@ def topic_of(record: memoryview) -> bytes:
 def has_payload(record: memoryview) -> bool:
     if record[2] & (LARGE | _EXPIRES | STAMPED):
         return read_message(record).size > 0
-    return topic_at(record) + sum(unpack_from("<HH", record, 23)) + 4 < len(record)
+    return shared_end(record) + 4 < len(record)
 
 
 def weight_of(record: memoryview) -> int:
     """Return the bytes of store that a message takes, with its chunks."""
-    return len(record) + (read_message(record).size if record[2] & LARGE else 0)
+    return (record[0] | record[1] << 8) + (read_message(record).size if record[2] & LARGE else 0)
 
 
 def read_message(record: memoryview, clock: "Clock | None" = None) -> Message:

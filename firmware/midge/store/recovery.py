@@ -1,48 +1,44 @@
 """Rebuilds a store's RAM from its segments, at start-up only.
 
-The first pass checks every record and replays the catalog. The second, knowing
+The first pass replays the catalog. The second, knowing
 each backlog's final position, counts what is still queued and indexes what is
-retained. Nothing is written until both are done.
+retained. Both go by a segment's summary where they can. Nothing is written
+until both are done.
 """
 
 from array import array
-from binascii import crc32
 from struct import unpack_from
 
-from midge.clock import random_id
-from midge.compat import TYPE_CHECKING, Callable, const
+from midge.compat import Callable, const
 from midge.errors import StoreError
 from midge.monitor import Monitor
-from midge.store.backlog import Backlog
+from midge.store.backlog import ALL, GAP_SHIFT, SOME, Backlog
 from midge.store.catalog import key_of
-from midge.store.log import CRC_RESIDUE, DAMAGED, HEADER_BYTES
+from midge.store.log import DAMAGED, MARK_BYTES
 from midge.store.moving import move
 from midge.store.records import (
     CHECKPOINT,
-    CHUNK,
     DEFINE,
     DELETE,
     FRAME_BYTES,
-    KEPT,
-    LARGE,
-    RECEIPT,
     TARGETS_AT,
     UNSUBSCRIBE,
     has_payload,
     number_at,
+    seq_of,
+    topic_at,
     topic_of,
     weight_of,
 )
 from midge.store.rows import discard
-from midge.store.segments import read_headers
+from midge.store.segments import count_vanished, read_headers
 from midge.store.store import Store
-
-if TYPE_CHECKING:
-    Replay = Callable[[memoryview, int, int], int]
+from midge.store.summary import Summary
 
 _SEGMENTS_MIN = const(16)  # With fewer, the reserve and one backlog's quota take them all.
 _FILES_AT_FIRST = const(8)
 _DEFINE_BYTES = const(13)  # What a DEFINE adds to the shortest STATE, the name and the settings.
+_CHECKED_AT_START = const(32)  # On raw flash, older segments are checked after the start.
 _ANY = const(0x3FFFFFFF)
 # A store may have any number of sessions and of clients' losses. Their kind and name start so.
 _OF_CLIENTS = b"S", b"GS", b"G-"
@@ -51,6 +47,7 @@ _TOO_LARGE = (
     "the store holds more sessions, filters or retained topics than this heap does; the rest stay "
     "on flash, unused, until a start that has room"
 )
+_VANISHED = "a part of the log has been overwritten"
 _SEALED = b"\0\0\0"  # This is written over a bad record, so that it is reported once.
 
 
@@ -64,9 +61,13 @@ class Recovery:
         self._log = store.log
         self._catalog = store.catalog
         self._monitor = monitor
+        self._summary = Summary(store.log)
         self._checkpointing: set[int] = set()  # Segments with only an unfinished checkpoint.
         self._bad_tails: list[tuple[int, int]] = []
         self._lost_segments = 0
+        self._is_head_short = False  # The log may once have had more records than it has.
+        self._unsummarised: set[int] = set()  # Segments with no summary, or a wrong one.
+        self._displaced: list[int] = []  # Segments whose gap was closed while they were unreadable.
         self._states: dict[int, int] = {}  # Where each backlog's last STATE is.
         self._named: dict[bytes, Backlog] = {}  # The backlogs by kind and name.
 
@@ -74,37 +75,23 @@ class Recovery:
         """Bring RAM up to date with the segments, changing none of them."""
         log = self._log
         self._checkpointing, losses = read_headers(log)
+        unplaced = len(log.unreadable)
+        vanished = count_vanished(log) if log.order else 0
+        if vanished > len(losses) + unplaced:
+            losses.append(_VANISHED)
         for text in losses:
             self._monitor.event("store/damaged", text + "; its records are lost", True)
-        self._lost_segments = len(losses)
-        if not log.order:
-            log.close_head()
-        ends = [0] * len(log.order)
-        for place, index in enumerate(log.order):
-            log.seq = log.bases[place]
-            log.offset = self._walk(place, log.segment_bytes, self._replay_catalog)
-            self._check_tail(index, log.offset, index == log.order[-1])
-            ends[place] = log.offset
-        while log.order and log.order[-1] in self._checkpointing:
-            log.doomed.append(log.order[-1])
-            log.forget(len(log.order) - 1, len(log.order))
-            log.close_head()
+        self._lost_segments = max(len(losses), vanished)
+        self._replay_catalog()
+        self._load_states()
         log.garbage = len(log.order) * log.segment_bytes
-        for backlog in self._catalog.backlogs.values():
-            if backlog.id in self._states:
-                record = log.read(*divmod(self._states[backlog.id], log.segment_bytes))
-                assert record
-                log.widen(len(record) + len(backlog.name + backlog.settings) + _DEFINE_BYTES)
-                _read_state(backlog, record)
-            backlog.newest = min(backlog.flight) - 1 if backlog.flight else backlog.position
-            backlog.cursor.jump(backlog.newest)
-            log.seq = max(log.seq, backlog.position, backlog.shed_to)
-            self._catalog.size += self._catalog.size_of(backlog)
         for place in range(len(log.order)):
-            self._walk(place, ends[place], self._replay_messages)
+            self._store.progress()
+            if log.order[place] not in log.unreadable:
+                self._guarded(self._replay_messages, place)
         for backlog in self._catalog.backlogs.values():
             backlog.flight = {seq: weight for seq, weight in backlog.flight.items() if weight}
-        if self._lost_segments or not log.fits(0):
+        if self._lost_segments or self._is_head_short:
             # Records that are gone may have been seen by a peer. Never give their numbers again.
             log.seq += log.segment_bytes * (1 + self._lost_segments)
             log.close_head()
@@ -123,14 +110,49 @@ class Recovery:
             log.write(index, offset, _SEALED)
         medium.sync()
         log.retire()
-        log.identity = log.identity or random_id()
+        for index in list(log.unreadable):
+            self._catalog.note_gap(index)
+        returned = self._find_returned()
+        if len(log.order) > 1:
+            log.mark_followed(log.order[-2])
         if log.order:
             self._store.commit()  # This wins back what the cut took from the reserve.
         if medium.extent > medium.count:
             self._shrink()
-        if not log.order or self._lost_segments:
+        if self._lost_segments:
             log.reserve(0)
-        log.monitor = self._monitor
+        while len(log.order) < 2:  # Each of the two would tell of the other's loss.
+            log.close_head()
+            log.reserve(0)
+        log.monitor, self._store.is_busy = self._monitor, True
+        for index in returned:
+            self._rescue(index)
+
+    def _find_returned(self) -> list[int]:
+        """Return the segments that can be read again, and keep compaction away from them."""
+        log, returned = self._log, list(self._displaced)
+        for backlog in self._catalog.backlogs.values():
+            for index in backlog.gaps:
+                if index in log.unreadable or index in returned:
+                    continue
+                if index in list(log.order):
+                    returned.append(index)
+                else:
+                    backlog.set_gap(index, None)  # It has turned out to be a free one.
+        for index in returned:
+            log.unreadable[index] = False
+        return returned
+
+    def _rescue(self, index: int) -> None:
+        from midge.store.rescue import rescue  # Few boards will ever need it.
+
+        log, is_in_order = self._log, index not in self._displaced
+        if rescue(self._store, index, is_in_order) and not log.unreadable[index]:
+            self._store.commit()
+            del log.unreadable[index]
+            if not is_in_order:
+                log.doomed.append(index)
+                log.retire()
 
     def _shrink(self) -> None:
         """Fit the store into its size and delete the surplus files, or raise and lose nothing."""
@@ -169,71 +191,98 @@ class Recovery:
         for index in medium.absent:
             discard(log.free, index)
 
-    def _walk(self, place: int, end: int, replay: "Replay") -> int:
-        """Pass a segment to replay() in bufferfuls, and return where it stopped.
+    def _guarded(self, replay: Callable[[int], None], place: int) -> None:
+        """Replay a segment as far as it can be read."""
+        try:
+            replay(place)
+        except OSError:
+            if self._log.order[place] not in self._log.unreadable:
+                raise
 
-        Both passes work with offsets: a call for each field would double a board's start-up.
-        """
-        self._store.progress()
-        log, index, offset = self._log, self._log.order[place], HEADER_BYTES
-        while offset < end:
-            data = log.pending[: end - offset]  # This buffer is idle until the first append.
-            log.medium.read(index, offset, data)
-            if done := replay(data, place, offset):
-                offset += done
-            elif (record := log.read(index, offset)) and len(record) > len(data):
-                log.widen(len(record))
-            else:
+    def _replay_catalog(self) -> None:
+        log, place, replay = self._log, 0, self._replay_segment
+        # The store goes on from the first segment that has no summary, or has not been checked.
+        is_all_checked = len(log.order) <= _CHECKED_AT_START or not log.medium.wears
+        self._store.summary_base = log.bases[-1] if log.order and is_all_checked else 0
+        while place < len(log.order):
+            self._store.progress()
+            count = len(log.order)
+            self._guarded(replay, place)
+            place += count == len(log.order)
+        self._is_head_short |= bool(log.order) and log.order[-1] in log.unreadable
+        while log.order and log.order[-1] in self._checkpointing:
+            if log.order[-1] in log.unreadable:
                 break
-        return offset
+            log.doomed.append(log.order[-1])
+            log.forget(len(log.order) - 1, len(log.order))
+            self._is_head_short = True
+            if log.order:
+                count_vanished(log)
 
-    def _replay_catalog(self, data: memoryview, place: int, offset: int) -> int:
-        log, index, released = self._log, self._log.order[place], self._catalog.released
-        start, end = 0, len(data)
-        while start + FRAME_BYTES <= end:
-            stop = start + (data[start] | data[start + 1] << 8)
-            if not start + FRAME_BYTES <= stop <= end or crc32(data[start:stop]) != CRC_RESIDUE:
-                break
-            kind = data[start + 2]
-            if kind <= RECEIPT:
-                if kind == RECEIPT and not log.read(index, offset + stop):
-                    break
-                backlog_id = data[start + 3] | data[start + 4] << 8
-                if backlog_id in released:
-                    released[backlog_id] = _released_in(data[start:stop])
-                else:
-                    self._states[backlog_id] = index * log.segment_bytes + offset + start
-            elif kind < CHUNK and self._apply(data[start:stop], log.bases[place]):
+    def _replay_segment(self, place: int) -> None:
+        log, index, base = self._log, self._log.order[place], self._log.bases[place]
+        is_head, before = place + 1 == len(log.order), log.seq
+        log.seq = max(before, base)
+        summary = self._summary
+        may_wait = log.medium.wears and place + _CHECKED_AT_START < len(log.order)
+        if summary.read(place) and ((may_wait and not summary.catalog) or summary.is_true(place)):
+            self._is_head_short = is_head
+        else:
+            self._unsummarised.add(index)
+            self._store.summary_base = min(self._store.summary_base, base)
+            summary.survey(place)
+            summary.make_room()
+            self._is_head_short = not self._check_tail(index, summary.end, is_head) and is_head
+        if before > summary.last and not is_head:
+            self._displaced.append(index)
+            self._lost_segments += 1  # This has a new head count the segments afresh.
+            log.forget(place, place + 1)
+            return
+        log.seq, log.offset = max(log.seq, summary.last), summary.end
+        log.widen(summary.longest)
+        for offset in summary.catalog:
+            record = log.read(index, offset)
+            if record and self._apply(record, base):
                 self._checkpointing.discard(index)
-            start = stop
-        return start
+        states, released = summary.states, self._catalog.released
+        for at in range(0, len(states), 2):
+            if states[at] not in released:
+                self._states[states[at]] = index * log.segment_bytes + states[at + 1]
+            elif record := log.read(index, states[at + 1]):
+                released[states[at]] = _released_in(record)
 
-    def _check_tail(self, index: int, end: int, is_head: bool) -> None:
+    def _load_states(self) -> None:
+        log = self._log
+        for backlog in self._catalog.backlogs.values():
+            location = self._states.get(backlog.id)
+            if location and (record := log.read(*divmod(location, log.segment_bytes))):
+                length = len(record)
+                _read_state(backlog, record)
+                log.widen(length + len(backlog.name + backlog.settings) + _DEFINE_BYTES)
+            backlog.newest = min(backlog.flight) - 1 if backlog.flight else backlog.position
+            backlog.cursor.jump(backlog.newest)
+            log.seq = max(log.seq, backlog.position, backlog.shed_to)
+            self._catalog.size += self._catalog.size_of(backlog)
+
+    def _check_tail(self, index: int, end: int, is_head: bool) -> bool:
+        """Tell whether only erased bytes follow a segment's whole records. Report any others."""
         log = self._log
         room = log.segment_bytes - end
         start = bytes(log.peek(index, end, min(room, len(_SEALED))))
         # The head is about to be appended to, so all of its tail has to be erased.
-        if self._is_erased(index, end, room if is_head else len(start)):
-            return
-        if is_head:
-            log.close_head()
+        if log.is_erased(index, end, max(len(start), (room - MARK_BYTES) * is_head)):
+            return True
         if start != _SEALED and room >= FRAME_BYTES:
             self._bad_tails.append((index, end))
             # One flipped bit in a length leaves the next record one bit away from where it says.
             size = start[0] | start[1] << 8
             sizes = [size] + [size ^ 1 << bit for bit in range(16)]
-            if any(size and log.read(index, end + size) for size in sizes):
+            if any(size and log.read(index, end + size, False) for size in sizes):
                 self._monitor.event("store/damaged", DAMAGED % (index, end), True)
             else:
                 text = "dropped an incomplete record in segment %d, at %d, as a power cut leaves"
                 self._monitor.event("store/torn", text % (index, end), True)
-
-    def _is_erased(self, index: int, offset: int, size: int) -> bool:
-        for at in range(offset, offset + size, 256):
-            count = min(256, offset + size - at)
-            if bytes(self._log.peek(index, at, count)) != b"\xff" * count:
-                return False
-        return True
+        return False
 
     def _apply(self, record: memoryview, base: int) -> bool:
         """Replay one catalog record. Return whether it told us anything new."""
@@ -316,72 +365,90 @@ class Recovery:
         self._catalog.trie.remove_all(backlog.id)
         self._catalog.forget(backlog)
 
-    def _replay_messages(self, data: memoryview, place: int, offset: int) -> int:
-        log, backlogs = self._log, self._catalog.backlogs
-        index, limit = log.order[place], log.bases[place + 1] if place + 1 < len(log.bases) else 0
-        start = stop = seq = live = 0
-        last = len(data) - FRAME_BYTES
-        while stop <= last:
-            start = stop
-            weight, kind = data[start] | data[start + 1] << 8, data[start + 2]
-            if not FRAME_BYTES <= weight <= last + FRAME_BYTES - start:
-                break
-            stop += weight
-            if kind < CHUNK:
-                continue
-            seq = number_at(data, start + 3)
-            if kind == CHUNK or 0 < limit <= seq:
-                continue
-            if kind & LARGE:
-                weight = weight_of(data[start:stop])
-            queued = 0
-            at = start + TARGETS_AT
-            end = at + 3 * (data[at - 6] | data[at - 5] << 8)
-            while at < end:
-                backlog, options = backlogs.get(data[at] | data[at + 1] << 8), data[at + 2]
-                if backlog is not None and options & 3 and seq > backlog.position:
-                    queued = weight
-                    backlog.add(seq, weight, options)
-                elif backlog is not None and backlog.holds(seq, options):
-                    queued = weight
-                    backlog.add(seq, weight, options)
-                    if seq in backlog.flight:
-                        backlog.flight[seq] = weight if options & 3 else -weight
-                elif seq > self._catalog.released.get(data[at] | data[at + 1] << 8, seq):
-                    queued = weight
-                at += 3
-            if kind & KEPT:
-                live += weight if self._retain(data[start:stop], index, offset + start) else queued
-            else:
-                live += queued
-        log.seq = max(log.seq, seq)
-        log.garbage -= live
-        return stop
+    def _replay_messages(self, place: int) -> None:
+        log, backlogs, index = self._log, self._catalog.backlogs, self._log.order[place]
+        summary = self._summary
+        has_summary = index not in self._unsummarised and summary.read(place)
+        if not (has_summary and log.owns(place, summary.last) and self._drop_released(place)):
+            summary.survey(place, self._holds)
+        for backlog_id, qos, count, size, last in summary.tallies:
+            if backlog := backlogs.get(backlog_id):
+                backlog.count += count
+                backlog.size += size
+                backlog.direct_size += 0 if qos else size
+                backlog.newest = max(backlog.newest, log.bases[place] + last)
+        log.garbage -= summary.queued
+        for offset in summary.values:
+            record = log.read(index, offset)
+            if record and log.owns(place, seq_of(record)):
+                is_counted = summary.queued and topic_at(record) > TARGETS_AT
+                weight = self._retain(record, index, offset)
+                log.garbage -= 0 if is_counted else weight
 
-    def _retain(self, record: memoryview, index: int, offset: int) -> bool:
-        """Replay a retained message. Return False if it clears its topic."""
+    def _drop_released(self, place: int) -> bool:
+        """Keep the tallies that are still held. Return False if the records have to decide."""
+        summary, catalog, base = self._summary, self._catalog, self._log.bases[place]
+        for tally in tuple(summary.tallies):
+            last = base + tally[4]
+            if backlog := catalog.backlogs.get(tally[0]):
+                share = backlog.share(tally[1], base, last)
+            else:
+                share = ALL * (last > catalog.released.get(tally[0], last))
+            if share == SOME:
+                return False
+            if not share:  # If this counts too few bytes, compaction only starts sooner.
+                summary.tallies.remove(tally)
+                summary.queued = max([0] + [other[3] for other in summary.tallies])
+        return True
+
+    def _holds(self, place: int, key: int, seq: int, weight: int) -> bool:
+        backlog = self._catalog.backlogs.get(key >> 2)
+        if not self._log.owns(place, seq):
+            return False
+        if backlog is None:
+            return seq > self._catalog.released.get(key >> 2, seq)
+        if seq in backlog.flight:
+            backlog.flight[seq] = weight if key & 3 else -weight
+        return backlog.holds(seq, key)
+
+    def _retain(self, record: memoryview, index: int, offset: int) -> int:
+        """Replay a retained message. Return its weight, or 0 if it clears its topic."""
         retained, topic = self._store.retained, topic_of(record)
         weight = weight_of(record) if has_payload(record) else 0
         slot, old = retained.find(topic)
         if weight and not old and retained.count >= self._retained_max:
             retained.is_whole = False
         elif old or weight:
-            move = retained.plan(topic, slot, index, offset)
-            retained.replace(move, weight_of(old) if old else 0, weight)
-        return weight > 0
+            old_weight = weight_of(old) if old else 0
+            if old and not self._catalog.is_queued(old, seq_of(old)):
+                self._log.garbage += old_weight
+            change = retained.plan(topic, slot, index, offset)
+            retained.replace(change, old_weight, weight)
+        return weight
 
 
 def _released_in(record: memoryview) -> int:
     """Return the number up to which a state says that its backlog holds nothing."""
-    skipped = unpack_from("<H", record, 11)[0] if len(record) > 15 else 0
-    return min([number_at(record, 21 + 6 * n) - 1 for n in range(skipped)] + [number_at(record, 5)])
+    return min([seq - 1 for seq in _read_skipped(record)[0]] + [number_at(record, 5)])
+
+
+def _read_skipped(record: memoryview) -> tuple[list[int], dict[int, int]]:
+    """Return a state's messages in flight, and its gaps."""
+    count = unpack_from("<H", record, 11)[0] if len(record) > 15 else 0
+    numbers, gaps = [number_at(record, 21 + 6 * n) for n in range(count)], {}
+    while len(numbers) > 1 and numbers[-2] >> GAP_SHIFT:
+        after = numbers.pop()
+        gaps[numbers.pop() & 0xFFFF] = after
+    return numbers, gaps
 
 
 def _read_state(backlog: Backlog, record: memoryview) -> None:
-    backlog.position = number_at(record, 5)
-    backlog.shed_to, backlog.flight, backlog.marks = 0, {}, ()
+    flight, gaps = _read_skipped(record)
+    backlog.position, backlog.flight = number_at(record, 5), dict.fromkeys(flight, 0)
+    backlog.shed_to, backlog.marks = 0, ()
+    if gaps or backlog.gaps:
+        backlog.gaps = gaps
     if len(record) > 15:
         skipped, marks = unpack_from("<HH", record, 11)
-        numbers = [number_at(record, 15 + 6 * n) for n in range(1 + skipped + marks)]
-        backlog.shed_to, backlog.marks = numbers[0], numbers[1 + skipped :]
-        backlog.flight = dict.fromkeys(numbers[1 : 1 + skipped], 0)
+        backlog.shed_to = number_at(record, 15)
+        backlog.marks = [number_at(record, 21 + 6 * (skipped + n)) for n in range(marks)]

@@ -16,7 +16,9 @@ if TYPE_CHECKING:
     from midge.store.log import Log
 
     # A bucket, a slot in it, and the entry to put there.
-    Move: TypeAlias = tuple[list[int], int, int]
+    Change: TypeAlias = tuple[list[int], int, int]
+    # A bucket's number, a slot in it, and the entry that is there.
+    Entry: TypeAlias = tuple[int, int, int]
 
 _TAG_BITS = const(8)
 _TAG_MASK = const(0xFF)
@@ -46,13 +48,33 @@ class RetainedIndex:
                     return self._buckets[bucket].index(entry), record
         return -1, None
 
-    def slot_at(self, topic: bytes, index: int, offset: int) -> int:
-        """Return the topic's slot if the record at this location is its value, or else -1."""
+    def locate(self, topic: bytes, index: int, offset: int) -> "Entry | None":
+        """Return the topic's entry if the record at this location is its value."""
         bucket, tag = self._hash(topic)
         entries, entry = self._buckets[bucket], self._entry(index, offset, tag)
-        return entries.index(entry) if entry in entries else -1
+        return (bucket, entries.index(entry), entry) if entry in entries else None
 
-    def plan(self, topic: bytes, slot: int, index: int, offset: int) -> "Move":
+    def within(self, index: int) -> "Iterator[Entry]":
+        """Yield the entries whose records are in a segment."""
+        low, high = self._entry(index, 0, 1), self._entry(index + 1, 0, 0)
+        for bucket, entries in enumerate(self._buckets):
+            for entry in entries:
+                if low <= entry < high:
+                    yield bucket, entries.index(entry), entry
+
+    def plan_move(self, entry: "Entry", index: int, offset: int = 0) -> "tuple[Entry, int]":
+        """Prepare to point an entry at a copy of its record, by default at the same offset."""
+        offset = offset or (entry[2] >> _TAG_BITS) % self._log.segment_bytes
+        return entry, self._entry(index, offset, entry[2] & _TAG_MASK)
+
+    def apply_moves(self, moves: "list[tuple[Entry, int]]") -> None:
+        """This needs no heap. A topic that has had a new value since the plan keeps that."""
+        for place in range(len(moves)):
+            (bucket, slot, old), new = moves[place]
+            if self._buckets[bucket][slot] == old:
+                self._buckets[bucket][slot] = new
+
+    def plan(self, topic: bytes, slot: int, index: int, offset: int) -> "Change":
         """Prepare to point the topic's slot, or if that is -1 a new one, at a record.
 
         All the heap is taken here, so that the index can follow the log without fail.
@@ -65,10 +87,9 @@ class RetainedIndex:
             slot = entries.index(0)
         return entries, slot, self._entry(index, offset, tag)
 
-    def replace(self, move: "Move", old_weight: int, weight: int) -> None:
+    def replace(self, change: "Change", old_weight: int, weight: int) -> None:
         """Make a record the value, in place of one of that weight. With none, clear the topic."""
-        entries, slot, entry = move
-        self._log.garbage += old_weight
+        entries, slot, entry = change
         self.size += weight - old_weight
         self.count += (weight > 0) - (entries[slot] != 0)
         entries[slot] = entry if weight else 0

@@ -12,6 +12,9 @@ always reaches the floor, however often the power fails on the way.
 Above the reserve lies the headroom, which long backlogs leave alone. Half of it is
 for retained values and the short backlogs of absent consumers, a quarter for sessions,
 and the rest for consumers that keep up.
+
+Compaction takes a step a turn. A long backlog that outruns it in a nearly full store
+misses messages, so that the rest of the site does not wait.
 """
 
 from midge.compat import TYPE_CHECKING, Callable, const
@@ -24,7 +27,11 @@ from midge.store.catalog import Catalog
 from midge.store.compaction import Compactor
 from midge.store.log import Log
 from midge.store.moving import move
+from midge.store.records import MESSAGE_BYTES
+from midge.store.repeats import FULL_BYTES_MAX, REPEAT_BYTES
 from midge.store.retained import RetainedIndex
+from midge.store.rows import place_in
+from midge.store.summary import Summary
 from midge.topics.trie import Trie
 
 if TYPE_CHECKING:
@@ -34,6 +41,30 @@ RECORD_OVERHEAD = const(256)  # The most that a header, destinations and a recei
 _AHEAD = const(2)  # A busy turn writes about so many segments.
 FROM_RESERVE = const(-1)  # In place of the headroom to leave: the write may even use the reserve.
 _FAILURES = OSError, RuntimeError  # A RuntimeError means that the stack is full.
+_RESERVE_MIN = const(6)
+_SUMMARY_CHECKS = const(8)  # One commit checks so many summaries, or writes one.
+_UNREADABLE = "segment %d cannot be read (%s); it is left as it is, and each start tries it again"
+
+
+def _headroom(segments: int) -> int:
+    return max(min(segments // 8, 9), segments // 24)
+
+
+def _spool_share(backlog_bytes: int) -> int:
+    """Headers and summaries take some of the rest, and compaction works in what is left."""
+    return backlog_bytes // 16 * 15
+
+
+def readings_that_fit(
+    segments: int, payload_bytes: int, topic_bytes: int = 24, topics: int = 4
+) -> int:
+    """Estimate how many readings a spool keeps in a store of so many 4 KiB segments."""
+    size = MESSAGE_BYTES + topic_bytes + payload_bytes
+    if size <= FULL_BYTES_MAX:
+        short = REPEAT_BYTES + payload_bytes
+        count = max(topics, (4000 - topics * (size - short)) // short)
+        size = short + (topics * (size - short) + count - 1) // count
+    return _spool_share(max(0, segments - _RESERVE_MIN - _headroom(segments)) * 4096) // size
 
 
 def _cost_of_dropping(backlog: Backlog) -> int:
@@ -54,13 +85,16 @@ class Room:
         self.is_busy = False  # tidy() has work, however little garbage there is.
         self._wanted = 0  # A message has come close to needing so many segments of headroom.
         self._is_wanted_guaranteed = False
-        self.headroom = medium.count // 8  # In segments.
+        self._may_step = True  # Compaction has taken no step since a caller last committed.
+        self.summary_base = 0  # Segments from this base on may lack a summary, or be unchecked.
+        self.headroom = _headroom(medium.count)  # In segments.
         # This is told of each message that has given way, and whether it was Guaranteed.
         self.on_shed: Callable[[Backlog, bool], object] = lambda backlog, was_guaranteed: None
         self.progress: Callable[[], object] = int  # Long work calls this, to feed a watchdog.
         self._monitor = monitor
         self._failures = 0  # The writes that have failed in a row.
         self._catalog_bytes_per_segment = log.segment_bytes * 7 // 8
+        log.on_unreadable = self._note_unreadable
 
     def has_room_for(self, message: Message, spared: int = 0) -> bool:
         """Make room for a message if that can be done, leaving so many segments of headroom."""
@@ -72,6 +106,7 @@ class Room:
         if has_room:
             self._wanted, self.is_busy = max(self._wanted, spared + _AHEAD), True
             self._is_wanted_guaranteed |= message.qos > 0
+            self._give_way_early(message.size + REPEAT_BYTES, message.qos > 0)
         if spared == self.headroom:
             self.is_short = not has_room
         return has_room
@@ -103,7 +138,9 @@ class Room:
             self._regain_floor()
         except _FAILURES as error:
             raise self._failure(error)
-        log.urgent, self._failures = False, 0
+        log.urgent, self._failures, self._may_step = False, 0, True
+        if log.monitor and self._is_summary_due():  # There is no monitor during start-up.
+            self._summarise()
 
     def needs_tidying(self) -> bool:
         """Tell cheaply whether tidy() may have work."""
@@ -120,6 +157,10 @@ class Room:
         """Return how much of the store long backlogs may fill between them."""
         return self.size - self.reserve() * self.log.segment_bytes - self.headroom_bytes()
 
+    def spool_bytes(self) -> int:
+        """Return the quota of a backlog that may have most of the store."""
+        return _spool_share(self.backlog_bytes_max())
+
     def headroom_bytes(self) -> int:
         return self.headroom * self.log.segment_bytes
 
@@ -133,17 +174,17 @@ class Room:
 
         It keeps ahead of the messages, because from inside routing a Pico has no stack for it.
         """
-        wanted, is_guaranteed = self._wanted, self._is_wanted_guaranteed
+        wanted, guaranteed = self._wanted, self._is_wanted_guaranteed
         self._wanted, self._is_wanted_guaranteed = 0, False
-        if not self.compactor.is_running:
-            if is_guaranteed and self.log.garbage < self._worthwhile():
-                self._give_way(self._worthwhile())
-            if not self._is_pass_due():
-                self.is_busy = False
-                return False
-        self.is_busy = True
+        if not (self.compactor.is_running or self._is_pass_due()):
+            self.is_busy = self._is_summary_due()
+            if self.is_busy:
+                self.commit()
+            return self.is_busy
         self._step()
         while wanted and self.compactor.is_running and self._spare() < self._least(wanted) - 1:
+            if wanted == self.headroom + _AHEAD and self._may_go_without(guaranteed):
+                break
             self._step()
         return True
 
@@ -160,21 +201,23 @@ class Room:
         return late or (half and not log.medium.wears)
 
     def _least(self, spared: int) -> int:
-        """Return the headroom to leave just now. A pass gives back what its checkpoint took."""
+        """Return the headroom to leave just now. A pass borrows some, and gives it back."""
         if not self.compactor.is_running or self.is_short:
             return spared
-        return max(0, spared - 2 - 2 * (self.catalog.size // self._catalog_bytes_per_segment))
+        checkpoint = 2 + 2 * (self.catalog.size // self._catalog_bytes_per_segment)
+        return max(0, spared - spared // 4 - checkpoint)
 
     def compact(self) -> None:
         """Give back all the room that can be had, however long it takes."""
         for _ in range(2):  # The first may only finish an earlier pass.
+            self.compactor.may_be_quick = False
             self._step()
             while self.compactor.is_running:
                 self._step()
 
     def reserve(self, growth: int = 0) -> int:
         """Return how many segments messages must leave free, were the catalog to grow so much."""
-        return 6 + 5 * ((self.catalog.size + growth) // self._catalog_bytes_per_segment)
+        return _RESERVE_MIN + 5 * ((self.catalog.size + growth) // self._catalog_bytes_per_segment)
 
     def would_lose_headroom(self, growth: int) -> bool:
         """Tell whether the reserve for a larger catalog would take the last of the headroom."""
@@ -204,9 +247,53 @@ class Room:
         log, failures = self.log, self._failures
         # The head's block may be bad. Moving costs an erase, so it is tried ever more rarely.
         if log.unsynced and failures > 1 and not failures & (failures - 1):
-            move(log, self.retained, len(log.order) - 1, log.offset - log.unsynced)
+            if log.order[-1] in log.unreadable:
+                self._abandon_head()
+            else:
+                move(log, self.retained, len(log.order) - 1, log.offset - log.unsynced)
         log.sync()
         self._regain_floor()  # Compaction may be what failed, and the states need its room.
+
+    def _abandon_head(self) -> None:
+        """Give up what a head that cannot even be copied has refused. None was acknowledged."""
+        log, catalog = self.log, self.catalog
+        for backlog in catalog.backlogs.values():
+            if backlog.kind:
+                catalog.single[backlog] = 0
+        log.offset, log.unsynced = log.offset - log.unsynced, 0
+
+    def _note_unreadable(self, index: int, error: OSError) -> None:
+        self._monitor.event("store/unreadable", _UNREADABLE % (index, error), True)
+        if self.log.monitor:  # Recovery does this itself, once it knows the backlogs.
+            self.catalog.note_gap(index)
+
+    def _is_summary_due(self) -> bool:
+        """A segment waits for half of the next, by when most retained values in it are old."""
+        log = self.log
+        back = 2 if 2 * log.offset > log.segment_bytes else 3
+        return len(log.bases) >= back and log.bases[-back] >= self.summary_base
+
+    def _summarise(self) -> None:
+        log = self.log
+        try:
+            summary = Summary(log)
+            for _ in range(_SUMMARY_CHECKS):
+                place = place_in(log.bases, self.summary_base - 1)
+                base = log.bases[place]
+                self.summary_base = base + 1
+                # A pass of compaction summarises the segments that it covers.
+                is_covered = self.compactor.is_running and base < self.catalog.checkpoint_base
+                if not summary.read(place):
+                    if not is_covered and summary.write(place, self.retained):
+                        break
+                elif not summary.is_true(place):
+                    summary.survey(place)  # This finds the damage, and reports it.
+                    break
+                if not self._is_summary_due():
+                    break
+        except (OSError, RuntimeError, MemoryError):
+            pass  # The segment does without.
+        self.is_busy |= self._is_summary_due()
 
     def _regain_floor(self) -> None:
         log, compactor = self.log, self.compactor
@@ -238,18 +325,17 @@ class Room:
 
     def _find_room(self, size: int, guaranteed: bool, spared: int, growth: int = 0) -> bool:
         log = self.log
-        # While backlogs go without anyway, a pass is left to the loop and pauses nobody.
-        may_pause = not (self.is_short and spared == self.headroom)
+        is_for_long_backlog = spared == self.headroom
         spared += size // log.segment_bytes
         # A head that was opened from the reserve takes no messages, or the reserve would erode.
         while (lack := self._least(spared) + (not log.fits(size)) - self._spare(growth)) > 0:
             wanted = max(self._worthwhile(), (lack - 1) * log.segment_bytes if spared else 0)
-            if self.compactor.is_running and not may_pause:
-                return False
             if self.compactor.is_running or log.garbage >= wanted:
-                may_pause = True
+                has_had_turn = self.compactor.is_running and not self._may_step
+                if is_for_long_backlog and has_had_turn and self._may_go_without(guaranteed):
+                    return False
                 self._step()
-            elif not (guaranteed and self._give_way(wanted)):
+            elif not self._give_way(wanted, guaranteed):
                 return False
         return True
 
@@ -257,10 +343,31 @@ class Room:
         """Return the least garbage that repays a pass, which reads the whole log."""
         return len(self.log.order) * self.log.segment_bytes // 64
 
-    def _give_way(self, wanted: int) -> bool:
+    def _may_go_without(self, guaranteed: bool) -> bool:
+        """Tell whether a message for a long backlog is missed, rather than wait for compaction."""
+        for backlog in self.catalog.backlogs.values() if guaranteed else ():
+            is_ring = backlog.when_full == DROP_OLDEST and backlog.count > backlog.count_max
+            if is_ring or backlog.direct_size > self.log.segment_bytes:
+                return False  # These give way first.
+        return self.used_bytes() > self.backlog_bytes_max() // 4 * 3
+
+    def _give_way_early(self, size: int, guaranteed: bool) -> None:
+        """Drop a little for each message, so that a pass is worthwhile by the time it is needed."""
+        log = self.log
+        if not self.compactor.is_running and log.garbage < self._worthwhile():
+            self._give_way(log.garbage + size * (2 + len(log.order) // 128), guaranteed)
+
+    def _give_way(self, wanted: int, guaranteed: bool) -> bool:
         """Drop messages that were kept only as far as there is room, until so much is garbage."""
         log, before = self.log, self.log.garbage
         backlogs = self.catalog.backlogs.values()
+        if not guaranteed:  # A spool that fills the store turns over, as it would at its quota.
+            for backlog in backlogs:
+                if backlog.direct_size > self.size // 2:
+                    while log.garbage < wanted and self.shed(backlog):
+                        pass
+                    break
+            return log.garbage > before
         for backlog in sorted(backlogs, key=_cost_of_dropping):
             if backlog.when_full == DROP_OLDEST and not backlog.expendable:
                 self._drop_copies(wanted)
@@ -277,7 +384,7 @@ class Room:
     def _step(self) -> None:
         self.commit()  # What compaction takes for dead must be dead after a cut too.
         self.progress()
-        self.is_busy = True
+        self.is_busy, self._may_step = True, False
         try:
             self.compactor.step()
         except Exception as error:

@@ -6,6 +6,8 @@ MicroPython's arrays have no insert(), pop() or remove(), but keep their room th
 
 from array import array
 
+from midge.compat import Sequence
+
 
 class _Spans:
     def __getitem__(self, span: slice) -> slice:
@@ -33,3 +35,15 @@ def discard(row: "array[int]", number: int) -> bool:
             splice(row, place, place + 1)
             return True
     return False
+
+
+def place_in(keys: Sequence[int], key: int) -> int:
+    """Return how many of the sorted keys are at most this one."""
+    low, high = 0, len(keys)
+    while low < high:
+        middle = (low + high) // 2
+        if keys[middle] <= key:
+            low = middle + 1
+        else:
+            high = middle
+    return low

@@ -1,51 +1,61 @@
-"""Reads the segments' headers, and so finds the log's order. Start-up only."""
+"""Reads the segments' headers, and so finds the log's order and what is lost. Start-up only."""
 
 from binascii import crc32
 from struct import unpack_from
 
-from midge.compat import Sequence
 from midge.errors import StoreError
-from midge.store.log import HEADER_BYTES, MAGIC, VERSION, Log
+from midge.store.log import HEADER_BYTES, MAGIC, MARK_BYTES, VERSION, Log
 from midge.store.records import number_at
-from midge.store.rows import empty_row, splice
+from midge.store.rows import empty_row, place_in, splice
 
 
 def read_headers(log: Log) -> tuple[set[int], list[str]]:
     """Sort the segments into the log's lists, changing none of them.
 
-    Return those that a checkpoint opened, and a line for each one that is lost.
+    Return those that a checkpoint opened, and a line for each one that is plainly lost.
     """
     medium = log.medium
     checkpointing, losses = set(), []
     wear = empty_row(medium.extent)  # The erases of each free segment. The least worn goes first.
+    checksums = bytearray(2 * medium.extent)  # A byte of each header's own, and of its source's.
     newer = newest = witnessed = 0
     for index in range(medium.extent):
-        header = memoryview(bytes(log.peek(index, 0, HEADER_BYTES)))
-        checksum, version, flag, extent, identity = unpack_from("<IBBHI", header, 4)
-        has_magic, is_whole = bytes(header[:4]) == MAGIC, checksum == crc32(header[8:])
-        if version > VERSION and (is_whole or has_magic):
+        try:
+            header = log.peek(index, 0, HEADER_BYTES)
+        except OSError:
+            if index not in log.unreadable:
+                raise
+            continue
+        magic, checksum, version, flag, extent, _, erases, complement = unpack_from(
+            "<4sIBBHIii", header
+        )
+        erases = erases if ~complement == erases >= 0 else 0
+        log.erases += erases
+        is_whole = checksum == crc32(header[8:])
+        if version > VERSION and (is_whole or magic == MAGIC):
             newer = version
             if is_whole:
                 log.forget(0, len(log.order))
                 break
         if is_whole:
             base = number_at(header, 28)
-            place = _place_in(log.bases, base)
+            place = len(log.bases) if base > newest else place_in(log.bases, base)
             log.bases.insert(place, base)
-            splice(log.order, place, place, index)
-            log.identity = identity
+            if place == len(log.order):
+                log.order.append(index)
+            else:
+                splice(log.order, place, place, index)
+            checksums[2 * index], checksums[2 * index + 1] = header[4], header[24]
             if base > newest:
                 newest, witnessed = base, extent
             if flag:
                 checkpointing.add(index)
-        elif has_magic:
+        elif magic == MAGIC:
             log.doomed.append(index)
             losses.append("segment %d has a damaged header" % index)
-        erases = log.erases_of(index, 0)
-        log.erases += erases
-        if not (is_whole or has_magic):
+        else:
             erases = min(erases * medium.wears, 0xFFFF)
-            place = _place_in(wear, erases)
+            place = place_in(wear, erases)
             splice(wear, place, place, erases)
             splice(log.free, place, place, index)
     if newer and not log.order:  # Among headers of our own, a higher number is a flipped bit.
@@ -53,33 +63,38 @@ def read_headers(log: Log) -> tuple[set[int], list[str]]:
             "the store has format %d, and this Midge reads up to %d; upgrade Midge"
             % (newer, VERSION)
         )
-    for index in range(witnessed):
-        if index >= medium.extent or index in medium.absent:
+    if log.unreadable and not log.order:
+        raise OSError(5, "no segment that is in use can be read")
+    for index in medium.absent + list(range(medium.extent, witnessed)):
+        if index < witnessed:
             losses.append("segment %d is missing" % index)
-    _undo_copy(log)
+    _undo_copy(log, checksums)
     return checkpointing, losses
 
 
-def _place_in(keys: Sequence[int], key: int) -> int:
-    """Return where a key belongs among sorted ones. Sorting pairs would take far more heap."""
-    low, high = 0, len(keys)
-    while low < high:
-        middle = (low + high) // 2
-        if keys[middle] <= key:
-            low = middle + 1
-        else:
-            high = middle
-    return low
+def count_vanished(log: Log) -> int:
+    """Return how many segments the head knows of that are not in the order."""
+    head = log.order[-1]
+    version, _, _, count = unpack_from("<BBHI", log.peek(head, 8, 8))
+    if version == 1:
+        log.close_head()  # It must hold nothing that its own version could not read.
+    if not log.has_marks(head):
+        return int(version > 1)  # It is a copy, so there was a later segment.
+    marks = log.peek(head, log.segment_bytes - MARK_BYTES, MARK_BYTES)
+    log.counted = count if version > 1 else 0
+    log.removals = sum([bin(byte ^ 0xFF).count("1") for byte in marks[:-1]])
+    is_followed = not marks[-1] or (version > 1 and not count)
+    return max(0, log.counted - log.removals - len(log.order)) + is_followed
 
 
-def _undo_copy(log: Log) -> None:
+def _undo_copy(log: Log, checksums: bytearray) -> None:
     """Drop a copy whose source still stands, which is then next to it in the order."""
-    before: tuple[int, int] | None = None
-    for place, index in enumerate(log.order):
-        checksum, _, source = unpack_from("<I16sI", log.peek(index, 0, HEADER_BYTES), 4)
-        if before and (source == before[0] or checksum == before[1]):
-            copy = place if source == before[0] else place - 1
-            log.doomed.append(log.order[copy])
-            log.forget(copy, copy + 1)
-            return
-        before = checksum, source
+    order = log.order
+    for place in range(1, len(order)):
+        for copy, source in (place, place - 1), (place - 1, place):
+            if checksums[2 * order[copy] + 1] == checksums[2 * order[source]]:
+                checksum = bytes(log.peek(order[source], 4, 4))
+                if bytes(log.peek(order[copy], 24, 4)) == checksum:
+                    log.doomed.append(order[copy])
+                    log.forget(copy, copy + 1)
+                    return

@@ -16,8 +16,9 @@ from midge.store import records
 from midge.store.backlog import Backlog
 from midge.store.catalog import DEFINE_BYTES, pack_definition, pack_filter
 from midge.store.chunks import CHUNK_OVERHEAD, DATA_AT, first_chunk_of
-from midge.store.log import Cursor
+from midge.store.cursor import Cursor
 from midge.store.records import pack_number, read_message, record_size
+from midge.store.repeats import REPEAT_BYTES
 from midge.store.room import FROM_RESERVE, Room
 from midge.topics.trie import Trie
 
@@ -110,9 +111,13 @@ class Store(Room):
         targets: dict[Backlog, int],
         kept: bool = False,
         receipt: "Receipt | None" = None,
+        original: Message | None = None,
     ) -> None:
-        """Append a message once for all its backlogs, and if kept as its topic's retained value."""
-        log = self.log
+        """Append a message once for all its backlogs, and if kept as its topic's retained value.
+
+        It is dated now, unless it is a copy of an original that was stored before.
+        """
+        log, clock = self.log, self._clock
         extras = records.pack_extras(message)
         size = records.message_size(message, len(targets), extras)
         state = (receipt[0].pack_state(receipt[1]),) if receipt else ()
@@ -121,25 +126,40 @@ class Store(Room):
             payload, message.payload = message.payload, b""
             try:
                 self.add_chunks(message, payload)
-                self.add(message, targets, kept, receipt)
+                self.add(message, targets, kept, receipt, original)
             finally:
                 self.end_chunks(message)
                 message.payload, message.first_chunk = payload, 0
             return
-        if self._failures or not log.is_reserved(lead + size) or self._spare() < 0:
-            self._make_room(
-                lead + size, message.qos > 0, 0 if targets or message.size else FROM_RESERVE
-            )
-        at, offset, seq = log.unsynced, log.offset + lead, log.seq + 1
+        if original:
+            moment = original.boot, original.uptime, original.date
+        else:
+            moment = clock.boot, clock.uptime, clock.date()
+        # The head may have room for the message only as a repeat, so that is tried first.
+        has_room = (
+            log.unsynced + lead + size <= log.record_bytes
+            and log.fits(lead + REPEAT_BYTES + len(message.payload))
+            and not self._failures
+            and self._spare() >= 0
+        )
+        while True:
+            if not has_room:
+                spared = 0 if targets or message.size else FROM_RESERVE
+                self._make_room(lead + size, message.qos > 0, spared)
+            at, offset, seq = log.unsynced + lead, log.offset + lead, log.seq + 1
+            records.write_message(log.pending, at, seq, message, targets, extras, kept, moment)
+            length = log.repeats.shorten(log.pending[at : at + size], seq, log.order[-1], offset)
+            if not has_room or log.fits(lead + length):
+                break
+            has_room = False
         if kept:
             slot, old = self.retained.find(message.topic)
             old_weight = records.weight_of(old) if old else 0
-            move = self.retained.plan(message.topic, slot, log.order[-1], offset)
+            dies = old and not self.catalog.is_queued(old, records.seq_of(old))
+            change = self.retained.plan(message.topic, slot, log.order[-1], offset)
         if receipt:
-            at = records.write_record(log.pending, at, records.RECEIPT, state)
-        at = records.write_message(
-            log.pending, at, seq, message, targets, extras, kept, self._clock
-        )
+            records.write_record(log.pending, log.unsynced, records.RECEIPT, state)
+        at = records.seal(log.pending, at, at + length - 4)
         message.seq = seq
         log.advance(at)  # Nothing below needs heap, so RAM cannot fall behind the log.
         log.seq = seq
@@ -147,7 +167,7 @@ class Store(Room):
             receipt[0].marks = receipt[1]
             log.garbage += lead
             log.urgent = True
-        weight = size + (message.first_chunk and message.size)
+        weight = length + (message.first_chunk and message.size)
         for backlog in targets:
             backlog.add(seq, weight, targets[backlog], offset)
             if backlog.kind and targets[backlog] & 3:
@@ -155,7 +175,10 @@ class Store(Room):
         if kept:
             log.urgent |= message.qos > 0
             self.retained.has_new_copies |= bool(message.stamp)
-            self.retained.replace(move, old_weight, message.size and weight)
+            log.garbage += old_weight if dies else 0
+            self.retained.replace(change, old_weight, message.size and weight)
+        if length == size:
+            log.repeats.note_written(offset)
 
     def add_chunks(self, message: Message, data: Buffer) -> None:
         """Append more of a large payload. Call end_chunks() afterwards, whatever happens."""
@@ -163,7 +186,7 @@ class Store(Room):
         spared = self.headroom // 4 if message.size > log.segment_bytes else 0
         while data:
             self._make_room(CHUNK_OVERHEAD + _CHUNK_BYTES_MIN, message.qos > 0, spared)
-            room = min(log.segment_bytes - log.offset, log.record_bytes - log.unsynced)
+            room = min(log.head_room(), log.record_bytes - log.unsynced)
             piece, data = data[: room - CHUNK_OVERHEAD], data[room - CHUNK_OVERHEAD :]
             if not message.first_chunk:
                 message.first_chunk = 0  # The attribute may need heap, so it is made first.

@@ -1,14 +1,14 @@
-"""Starts a broker as main.py does. Prints the milliseconds spent loading code, and then opening."""
+"""Starts a broker as main.py does. Prints the milliseconds of that, and the spool's messages."""
 
-from midge.compat import ticks_diff, ticks_ms
+from time import ticks_diff, ticks_ms  # type: ignore[attr-defined]
+
 from midge.launch import load_settings, open_broker
 
 _STORE = ("blockmap", "inplace", "mount", "recovery")
 _OTHERS = ("broker", "assemble", "mesh.uplink", "mqtt.fast_path", "features.health.reporter")
 
-began = ticks_ms()
-for name in _OTHERS + tuple("store." + name for name in _STORE):
+for name in _OTHERS + tuple("store." + name for name in _STORE):  # The code is loaded first.
     __import__("midge." + name)
-loaded = ticks_ms()
-open_broker(load_settings())
-print(ticks_diff(loaded, began), ticks_diff(ticks_ms(), loaded))
+began = ticks_ms()
+broker = open_broker(load_settings())
+print(ticks_diff(ticks_ms(), began), broker.node.backlogs(b"U")[0].count)

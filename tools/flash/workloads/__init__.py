@@ -17,9 +17,14 @@ if TYPE_CHECKING:
 
 class Workload:
     segments = 16
+    cuts_max = 0  # If this is set, it starts afresh after so many cuts.
 
     def settings(self) -> "dict[str, Any]":
         return {}
+
+    def first_image(self, storage: str, noise: "Noise") -> bytes:
+        """Return what the storage holds at the first start."""
+        return b""
 
     def room(self, noise: "Noise") -> "tuple[int, int, int] | None":
         """Return the sessions, bytes of filters and retained topics that the next start loads."""

@@ -109,6 +109,29 @@ class Retained(Traffic):
     retain_percent = 80
 
 
+class Readings(Traffic):
+    """Short messages, which are stored as repeats, and which leave in any order."""
+
+    mix: "tuple[str, ...]" = ("burst",) * 8 + (
+        "publish",
+        "consume",
+        "drain",
+        "drain",
+        "hang_up",
+        "retain_rarely",
+    )
+    sizes = (5, 5, 1500)
+    retain_percent = 25
+
+    def burst(self, rig: "Rig", noise: "Noise", consumer: Consumer) -> None:
+        for _ in range(1 + noise.below(12)):
+            retain = noise.below(100) < self.retain_percent
+            self.publisher.publish(noise.choice(_TOPICS), noise.choice((5, 5, 90)), 1, retain)
+        rig.turn(noise.choice((0, 0, 1000, 60_000)))
+        if noise.below(2):
+            rig.run_until_idle()
+
+
 class Sessions(Traffic):
     mix = Traffic.mix + ("resubscribe",) * 4 + ("start_afresh",)
 
@@ -221,6 +244,7 @@ def _state_of(rig: "Rig", device: Device) -> bytes:
 WORKLOADS = {
     "queued": Traffic,
     "retained": Retained,
+    "readings": Readings,
     "sessions": Sessions,
     "full": Full,
     "qos2": ExactlyOnce,

@@ -16,7 +16,7 @@ from midge.features.messaging.consumer import Consumer
 from midge.features.messaging.queues import set_filters
 from midge.message import Message, user_property
 from midge.store.backlog import DROP_OLDEST
-from midge.store.log import Cursor
+from midge.store.cursor import Cursor
 from midge.store.records import read_message, topic_of
 from midge.topics.filters import matches
 

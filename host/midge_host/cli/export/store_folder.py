@@ -13,8 +13,8 @@ from midge.errors import quoted
 from midge.limits import Limits
 from midge.message import Message
 from midge.store.backlog import Backlog
+from midge.store.cursor import Cursor
 from midge.store.files import FileMedium
-from midge.store.log import Cursor
 from midge.store.mount import survey, try_lock
 from midge.store.records import KEPT, MESSAGE, read_message, topic_of, weight_of
 from midge.store.recovery import Recovery

@@ -1,0 +1,52 @@
+"""Delivers what backlogs had to skip in a segment that could not be read, once it can.
+
+Their consumers have moved on, so the messages are stored again, after the newest ones.
+"""
+
+from midge.errors import StoreFull
+from midge.message import Message
+from midge.store.backlog import Backlog
+from midge.store.copying import with_own_chunks
+from midge.store.records import KEPT, MESSAGE, options_for, read_message, seq_of
+from midge.store.store import Store
+
+
+def rescue(store: Store, index: int, is_in_order: bool) -> bool:
+    """Store a segment's skipped messages again. Return False if there is no room for them yet.
+
+    Compaction may have closed the gap where the segment was. None of it is then read in place.
+    """
+    try:
+        for backlog in list(store.catalog.backlogs.values()):
+            if index in backlog.gaps:
+                _rescue_for(store, backlog, index, is_in_order)
+        for _, record in () if is_in_order else store.log.records(index):
+            if record[2] & MESSAGE and record[2] & KEPT:
+                message = read_message(record).own()
+                if message.size and not store.retained.find(message.topic)[1]:
+                    _store_again(store, message, {})
+    except StoreFull:
+        return False
+    return True
+
+
+def _rescue_for(store: Store, backlog: Backlog, index: int, is_in_order: bool) -> None:
+    position = backlog.position
+    for _, record in store.log.records(index):
+        seq = seq_of(record)
+        options = options_for(record, backlog.id)
+        is_passed = not is_in_order or (seq <= position and seq not in backlog.flight)
+        is_shed = seq <= backlog.shed_to and not options & 3
+        if options >= 0 and seq > backlog.gaps[index] and is_passed and not is_shed:
+            _store_again(store, read_message(record).own(), {backlog: options})
+            backlog.set_gap(index, seq)
+    backlog.set_gap(index, None)
+
+
+def _store_again(store: Store, message: Message, targets: dict[Backlog, int]) -> None:
+    def add(copy: Message) -> None:
+        copy.retain = message.retain
+        store.add(copy, targets, not targets, None, message)
+
+    if store.is_intact(message):
+        with_own_chunks(store, message, add)
