@@ -8,10 +8,13 @@ import sys
 from contextlib import suppress
 
 import pytest
+import trustme
 
+from midge_host.build import firmware
 from midge_host.common.errors import Exit
+from midge_host.flashing import plan
 from midge_host.settings.passwords import hash_password
-from tools.kit.processes import Midge, free_port, run_midge, wait_until
+from tools.kit.processes import Midge, free_port, run_micropython, run_midge, wait_until
 
 pytestmark = pytest.mark.fleet
 
@@ -177,3 +180,42 @@ def test_the_log_keeps_the_newest_lines_and_print_still_needs_no_heap(start, tmp
     lines = run_midge("logs", "--port", board.port).stdout.splitlines()
     assert "no longer in the board's log" in lines[1] and lines[-2] == "1 2 3 4 5"
     assert lines[-1002:-2] == [f"line {number}" for number in range(4000, 5000)]
+
+
+def test_a_certificate_goes_with_the_settings_and_a_wrong_one_is_rolled_back(
+    start, mosquitto_with, tmp_path
+):
+    authority, secure = trustme.CA(), free_port()
+    own = tmp_path / "broker.pem"
+    authority.issue_cert("localhost").private_key_and_cert_chain_pem.write_to_path(own)
+    broker = mosquitto_with(f"listener {secure} 127.0.0.1", f"certfile {own}", f"keyfile {own}")
+    file, on_board = tmp_path / "midge.toml", tmp_path / "sim/board/midge-tls/1-ca.der"
+    at = "--port", start("sim").port
+
+    def deploy(upstream, trusted):
+        file.write_text(f"[[upstreams]]\n{upstream}")
+        trusted.cert_pem.write_to_path(tmp_path / "ca.pem")
+        return run_midge("deploy", "--patience", 5, *at, cwd=tmp_path).stdout
+
+    over_tls = f'url = "mqtts://localhost:{secure}"\nca_file = "ca.pem"'
+    assert "has kept" in deploy(over_tls, authority)
+    assert "is up to date" in deploy(over_tls, authority)
+    right = on_board.read_bytes()
+    assert "did not regain its link" in deploy(over_tls, trustme.CA())
+    assert on_board.read_bytes() == right
+    assert "has kept" in deploy(f'url = "{broker.url}"', authority)
+    assert not on_board.parent.exists()
+
+
+def test_a_board_with_midge_as_files_gets_the_modules_that_it_comes_to_need(start, tmp_path):
+    at, root = ("--port", start("sim").port), tmp_path / "sim/board"
+    mpy = int(run_micropython("import sys; print(sys.implementation._mpy)"))
+    settings = json.loads((root / "midge.json").read_text())
+    for path, code in plan.package_files(firmware.architecture_of(mpy), settings).items():
+        (root / path[1:]).parent.mkdir(parents=True, exist_ok=True)
+        (root / path[1:]).write_bytes(code)
+    (tmp_path / "midge.toml").write_text("messaging = true")
+    report = run_midge("deploy", "--dry-run", *at, cwd=tmp_path).stdout
+    assert "copy /lib/midge/features/messaging/queue.mpy" in report and "router" not in report
+    (root / "lib/midge/core/router.mpy").write_bytes(b"another build")
+    assert "another build of Midge" in run_midge("deploy", *at, cwd=tmp_path).stderr

@@ -38,7 +38,7 @@ class Log:
         count = (first is not _UNSET) + (second is not _UNSET) + (third is not _UNSET)
         stream = sys.stdout if file is None else file
         try:
-            out = io.StringIO() if stream is sys.stdout or stream is sys.stderr else stream
+            out: Any = io.StringIO() if stream is sys.stdout or stream is sys.stderr else stream
             self._print(*(first, second, third)[:count] + more, sep=sep, end=end, file=out)
             if out is not stream:
                 text = out.getvalue()

@@ -135,7 +135,7 @@ def _change(job: _Job, progress: Progress, patience: int) -> None:
         _say(error.message)
         for line in error.lines[:-1]:
             _say(f"  {line}")
-        if "link" in error.lines[-1] and plan.SETTINGS in job.files:
+        if "its link" in error.lines[-1] and job.file and board.target.node:
             _say(_KEY_ADVICE)
     except CommandError as error:
         _say(f"{name}: {error.message}")

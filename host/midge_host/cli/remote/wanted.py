@@ -37,7 +37,8 @@ def changes(board: RemoteBoard, file: Settings | None, app: Path | None, no_app:
         _keep_old_keys(before, settings)
         wanted |= plan.start_files(settings)
         del wanted[plan.MAIN]
-        if settings == before:  # The same settings need not be the same text.
+        stale += [path for path, _ in board.sizes(plan.CERTIFICATES) if path not in wanted]
+        if json.loads(wanted[plan.SETTINGS]) == before:  # Their text may differ.
             del wanted[plan.SETTINGS]
     if modules := dict(board.sizes(_PACKAGE)):
         code = [wanted[path] for path in wanted if path.startswith(plan.APPLICATION)]
