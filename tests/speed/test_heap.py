@@ -5,8 +5,10 @@ from dataclasses import replace
 import pytest
 
 from midge_host.common.boards import load_board
-from tools.bench.site import exercise, measured_limits, on_board, with_tables
+from tools.bench import DEVICE
+from tools.bench.site import exercise, limits_of, measured_limits, on_board, with_tables
 from tools.bench.soak import soak
+from tools.kit.processes import Node
 
 pytestmark = pytest.mark.bits32
 
@@ -36,6 +38,19 @@ def test_a_limit_in_the_settings_only_lowers_the_measured_one():
     wishes = site.settings["limits"] | {"subscriptions": 5000, "sessions": 2}
     limits = measured_limits(replace(site, settings=site.settings | {"limits": wishes}), heap)
     assert limits["sessions"] == 2 and abs(limits["subscriptions"] - usual["subscriptions"]) < 10
+
+
+@pytest.mark.parametrize("has_messaging", [False, True])
+def test_the_simulator_finds_about_the_limits_that_frozen_code_does(tmp_path, has_messaging):
+    site, heap = on_board(load_board("pico-w"))
+    site = replace(site, settings=site.settings | {"messaging": has_messaging})
+    flags = ["--board", "pico-w", "--store-size", site.store_bytes, "--serial", tmp_path / "cable"]
+    flags += ["--app", DEVICE / "probe.py"]
+    with Node("sim", tmp_path / "board", *flags, settings=site.settings) as board:
+        simulated = limits_of(board, site)
+    frozen = measured_limits(site, heap)
+    for table in TABLES:
+        assert simulated[table] == pytest.approx(frozen[table], rel=0.1), table
 
 
 def test_churn_and_traffic_leave_the_heap_where_it_was():

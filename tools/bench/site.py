@@ -35,7 +35,7 @@ class Site:
     absent: int = 1  # persistent sessions
     store_bytes: int = 512 << 10
     uplink: bool = True  # a serial one, with a bridge at the far end
-    frozen: bool = False  # into the interpreter, by firmware/manifest.py
+    frozen: bool = False  # into the interpreter, as `midge flash` does it
     settings: dict[str, Any] = field(default_factory=dict)
     login: tuple[str, str] | None = None
     at_once: int = 1  # clients that subscribe at the same moment
@@ -59,7 +59,12 @@ def on_board(board: Board) -> tuple[Site, int]:
 
 
 def measured_limits(site: Site, heap: int) -> dict[str, int]:
-    with running(site, heap) as board, closing(RawClient(board.port, "a", 5, site.login)) as client:
+    with running(site, heap) as board:
+        return limits_of(board, site)
+
+
+def limits_of(board: Node, site: Site) -> dict[str, int]:
+    with closing(RawClient(board.port, "a", 5, site.login)) as client:
         client.subscribe(b"probe/answer")
         client.send(client.publication(b"probe/ask", b"limits"))
         limits: dict[str, int] = json.loads(client.receive().payload)

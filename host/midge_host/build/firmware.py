@@ -7,12 +7,14 @@ import hashlib
 import re
 import subprocess
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from keyword import iskeyword
 from pathlib import Path
 
 import mpy_cross
 
 from midge_host.build import linker, parts
+from midge_host.build.mpy import read_module
 from midge_host.common.cache import cached
 from midge_host.common.errors import CommandError
 from midge_host.common.paths import FIRMWARE
@@ -23,6 +25,14 @@ _ARCHITECTURES = (
     *("xtensa", "xtensawin", "rv32imc"),
 )
 _NATIVE_DECORATOR = re.compile(rb"^ *@micropython\.(viper|native)\b", re.MULTILINE)
+_ASKED_FOR_BY = {  # the larger packages, and the settings that make a board load them
+    "access": ("users", "vpns"),
+    "messaging": ("messaging", "queues", "replay"),
+    "upstream": ("upstreams",),
+    "forward": ("uplink", "downlinks", "upstreams"),
+    "link": ("uplink", "downlinks"),
+    "mesh": ("uplink", "downlinks"),
+}
 _NO_ASSERTIONS = 1  # mpy-cross's level of optimisation
 
 
@@ -74,6 +84,14 @@ def spare_modules(unused_parts: list[str]) -> list[set[str]]:
     return parts.spare_files(sources("midge"), unused_parts)
 
 
+def loaded_bytes(architecture: str, keys: Iterable[str]) -> int:
+    """Return about how much compiled code a board loads, given the settings that it has."""
+    asked = {*keys}
+    absent = {package for package, own in _ASKED_FOR_BY.items() if asked.isdisjoint(own)}
+    files = build(architecture).glob("midge/**/*.mpy")
+    return sum(path.stat().st_size for path in files if path.parent.name not in absent)
+
+
 def rom_image(architecture: str) -> Path:
     """Return the lean build's midge/ as a ROMFS image, for simulator.rom."""
     from mpremote.romfs import VfsRomWriter  # slow to import
@@ -92,9 +110,18 @@ def rom_image(architecture: str) -> Path:
     def write(folder: Path) -> None:
         writer = VfsRomWriter()
         add(writer, package)
+        writer.mkfile("midge_names.mpy", _all_names(architecture))
         (folder / "midge.rom").write_bytes(writer.finalise())
 
     return cached(f"rom/{package.parent.name}", write) / "midge.rom"
+
+
+def _all_names(architecture: str) -> bytes:
+    """Return a module that does nothing but mention the names that Midge uses."""
+    modules = map(read_module, compiled_modules(architecture, "midge").values())
+    names = {name.decode() for each in modules for name in each.names if isinstance(name, bytes)}
+    lines = [f" _.{name}" for name in sorted(names) if name.isidentifier() and not iskeyword(name)]
+    return compile_module("midge_names.py", "\n".join(["def _():", *lines]).encode(), "")
 
 
 def sources(package: str) -> dict[str, bytes]:

@@ -1,16 +1,17 @@
 """Puts something of this computer's in place of the hardware that a board's settings name."""
 
+import math
 from pathlib import Path
 
 from midge.settings import normalise
 from midge.store.mount import default_blocks
 from midge_host.common.boards import Board
 from midge_host.common.errors import CommandError
-from midge_host.common.paths import DATA
+from midge_host.common.paths import DATA, FIRMWARE
 from midge_host.settings import NodeSettings
 from midge_host.settings.root import Settings
 
-_CODE_BYTES = 560 << 10  # The firmware's files take this much of a board's filesystem.
+_COMPILED_SHARE = 0.38  # of a module's source
 _BARE_BLOCKS = 7  # The filesystem itself and the settings take these.
 _PINS = ("console", "uart")
 
@@ -42,8 +43,16 @@ def for_simulator(file: Settings, config: Path | None, board: Board | None) -> N
     return settings
 
 
+def _code_blocks(block_bytes: int) -> int:
+    """Return about how much of a filesystem Midge's files take. A package takes two blocks."""
+    modules = list((FIRMWARE / "midge").rglob("*.py"))
+    sizes = [path.stat().st_size * _COMPILED_SHARE for path in modules]
+    packages = sum(path.name == "__init__.py" for path in modules)
+    return packages + sum(math.ceil(size / block_bytes) for size in sizes)
+
+
 def _default_store_bytes(board: Board) -> int:
     block_bytes = board.flash.block_bytes
     total = board.flash.filesystem_bytes // block_bytes
-    free = total - _BARE_BLOCKS - _CODE_BYTES // block_bytes * (not board.frozen)
+    free = total - _BARE_BLOCKS - (0 if board.frozen else _code_blocks(block_bytes))
     return default_blocks(total, free, 0, board.heap_bytes + board.psram_bytes) * block_bytes

@@ -26,10 +26,10 @@ from midge_host.sim.files import install
 
 _WIDE_HEAP_FACTOR = 1.75  # The same objects take 1.5 to 1.9 times the heap on 64 bits.
 _ROOMY_HEAP_BYTES = 8 << 20
-# Of a 32-bit heap, beyond what a board spends: on the simulator's own code, and on the names and
-# tables that an image in ROMFS keeps in the heap and frozen code does not.
-SIMULATOR_BYTES = 2 << 10
-_ROM_BYTES = 58 << 10
+SIMULATOR_BYTES = 2 << 10  # of a 32-bit heap, for the simulator's own code
+# The heap that a byte of code takes in ROMFS and not when it is frozen, with words of 32 and of 64
+# bits. tests/speed/test_heap.py holds the simulator's limits to those of frozen code.
+_ROM_HEAP_PER_BYTE = 0.433, 0.695
 _LEAST_HEAP_BYTES = 16 << 10
 _DESCRIBE = (
     "import sys; print(sys.implementation._mpy, sys.maxsize, *sys.implementation.version[:2])"
@@ -63,19 +63,22 @@ def simulate(options: Options) -> NoReturn:
     interpreter = (options.micropython or runtimes.micropython()).absolute()
     architecture, is_wide = _describe(interpreter)
     frozen = options.frozen or bool(board and board.frozen)
+    settings = for_simulator(file, options.config, board)
     heap = options.heap
     if board and not heap:
-        heap = board.heap_bytes + board.psram_bytes + SIMULATOR_BYTES + _ROM_BYTES * frozen
+        heap = board.heap_bytes + board.psram_bytes + SIMULATOR_BYTES
         # The unix port's TLS allocates outside the heap, where a board's has to fit.
         heap -= TLS_BYTES * sum(upstream.url.uses_tls for upstream in file.upstreams)
         heap = int(heap * (_WIDE_HEAP_FACTOR if is_wide else 1))
+        if frozen:
+            keys = [*filter(settings.get, settings), *["uplink"] * bool(options.serial)]
+            heap += int(firmware.loaded_bytes(architecture, keys) * _ROM_HEAP_PER_BYTE[is_wide])
     # A limited heap gets the build that a board gets. Otherwise tracebacks keep their lines.
     search_path = [firmware.build(architecture, lean=bool(heap) or frozen)]
     fakes = options.fakes or (options.app and options.app.parent / "fakes")
     if fakes and fakes.is_dir():
         search_path.insert(0, fakes.absolute())
 
-    settings = for_simulator(file, options.config, board)
     if not (options.config or heap):
         settings["messaging"] = True  # There is room, and it stores nothing until it is asked to.
     store = Path(options.store or settings["store"]["path"]).absolute()
