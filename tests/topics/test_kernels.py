@@ -1,10 +1,15 @@
 import subprocess
 import sys
+from itertools import zip_longest
 
 import pytest
+from hypothesis import assume, given
+from hypothesis import strategies as st
 
 from midge import kernels
 from midge.mqtt import runs
+from midge.topics import outlines
+from midge.topics.filters import EITHER, compile_filter, matches
 from tools.kit.processes import run_micropython
 
 EDGES = bytes.fromhex("00 23 2b 2f 41 7f 80 8f 90 9f a0 bf c0 c1 c2 df e0 ed ef f0 f4 f5 ff")
@@ -66,3 +71,27 @@ def test_kernels_compile_for(architecture, module, tmp_path):
     command = [sys.executable, "-m", "mpy_cross", f"-march={architecture}", module.__file__]
     subprocess.run([*command, "-o", tmp_path / "kernels.mpy"], check=True)
     assert (tmp_path / "kernels.mpy").stat().st_size
+
+
+_LEVELS = st.lists(st.sampled_from(["a", "b", "ab", "", "ü"]), min_size=1, max_size=6)
+
+
+@given(_LEVELS, _LEVELS, st.lists(st.sampled_from(["+", "a*", "", "#", ">"]), max_size=6))
+def test_an_outline_never_hides_a_match(topic, levels, marks):
+    levels = [mark or level for level, mark in zip_longest(levels, marks[: len(levels)])]
+    last = next((at for at, level in enumerate(levels) if level in ("#", ">")), len(levels))
+    text, topic = "/".join(levels[: last + 1]).encode(), "/".join(topic).encode()
+    assume(text and topic)
+    compiled, ours, wanted = compile_filter(text, EITHER), bytearray(8), bytearray(4)
+    outlines.draw(ours, 1, topic)
+    outlines.draw(wanted, 0, compiled)
+    assert outlines.next_fit(ours, 1, wanted) == 1 or not matches(compiled, topic)
+
+
+def test_a_narrow_filter_fits_few_outlines():
+    ours, wanted = bytearray(4000), bytearray(4)
+    for number in range(1000):
+        outlines.draw(ours, number, b"site/room%d/sensor%d/value" % divmod(number, 10))
+    outlines.draw(wanted, 0, compile_filter(b"site/room7/#", EITHER))
+    fits = {outlines.next_fit(ours, place, wanted) for place in range(1000)} - {-1}
+    assert set(range(70, 80)) <= fits and len(fits) <= 30

@@ -7,10 +7,12 @@ from midge.core.router import Router
 from midge.message import Message
 from midge.store.records import read_message, topic_of
 from midge.topics.filters import is_exact, matches_at
+from midge.topics.outlines import OUTLINE_BYTES, draw
 
 # So many wildcard filters are tried one by one. The router's trie finds the others, which need only
 # be recognised, by a checksum: after a power cut every client has a scan under way at once.
 _FEW = const(8)
+_OUTLINES_MAX = const(96)  # A scan for more filters than this reads every topic.
 _FOUND = const(0x100)  # This is set beside a filter's options, which may be 0.
 
 
@@ -22,6 +24,7 @@ class Scan:
         self._exact: dict[bytes, int] = {}
         self._few = b""  # for each filter: its options, itself, and FF
         self._few_count = 0
+        self._outlines = b""  # These are of the wildcard filters.
         self._many: dict[int, int] = {}  # options, by checksum
         self._is_late = False  # The wear budget has kept some values from being written first.
         self.seq = 0  # Any message after this one reaches the subscriber live.
@@ -39,6 +42,12 @@ class Scan:
         self.seq = self._router.store.last_seq()
 
     def _add_wildcard(self, compiled: bytes, options: int) -> None:
+        outline = bytearray(OUTLINE_BYTES)
+        if len(self._outlines) < _OUTLINES_MAX * OUTLINE_BYTES and self._outlines != outline:
+            draw(outline, 0, compiled)
+            self._outlines += outline
+        else:
+            self._outlines = bytes(outline)
         has_room = len(self._few) + len(compiled) < self._router.limits.send_bytes // 4
         if not self._few or (has_room and self._few_count < _FEW):
             self._few += bytes((options,)) + compiled + b"\xff"
@@ -58,7 +67,10 @@ class Scan:
             yield self._value(topic), self._exact[topic]
             del self._exact[topic]  # This comes last, as sending may fail for want of heap.
         if self._few:
-            for record in router.store.retained.scan():
+            for record in router.store.retained.search(self._outlines):
+                if record is None:
+                    yield None, 0
+                    continue
                 topic = topic_of(record)
                 options = self._match(topic)
                 if options and self._is_late:

@@ -63,7 +63,9 @@ class Interest:
         self._changes: list[bytes] | None = None  # None asks for a full pass.
         self._steps: Iterator[None] | None = None
         self._last = (b"", 0)
-        self._hiding: dict[bytes, None] = {}  # These were sent in place of narrower filters.
+        # These may have been sent in place of narrower filters. Each has the level at which all
+        # of those were last looked at, or 0.
+        self._hiding: dict[bytes, int] = {}
         self._has_hurried = False
 
     def changed(self, compiled: bytes) -> None:
@@ -134,9 +136,10 @@ class Interest:
 
     def _run(self) -> Iterator[None]:
         wide = self._changes.pop(0) if self._changes else b""
-        if wide:
-            self._advertise(wide, False)
-        else:
+        level = self._advertise(wide, False) if wide else 0
+        if level and self._hiding.get(wide) == level:
+            return  # Only the number of its subscribers has changed.
+        if not wide:
             self._changes, self._hiding, self._last = [], {}, (b"", 0)
             self._connection.mark_pass(False)
         if (
@@ -151,6 +154,8 @@ class Interest:
                     if not wide or (narrow != wide and covers(wide, narrow)):
                         self._advertise(narrow, bool(wide))
                     yield
+            if level and wide not in (self._changes or ()):  # It has not changed meanwhile.
+                self._hiding[wide] = level
         if wide:
             self._advertise(wide, True)
         else:
@@ -167,20 +172,24 @@ class Interest:
         stem = wide[: wide.replace(b"\xfd", b"\xfc").find(b"\xfc") + 1].rfind(b"/") + 1
         return node > 0 and len(tree.path(tree.nodes.words[node + PARENT])) >= stem
 
-    def _advertise(self, compiled: bytes, may_be_known: bool) -> None:
-        if self._concerns(compiled):
-            wanted = self.matching(compiled)
-            widest, level = compiled, wanted.get(compiled, 0)
-            for other, other_level in wanted.items() if self._connection.merges else ():
-                if 0 < level <= other_level and covers(other, widest):
-                    widest, level = other, other_level
-            if (widest, level) != self._last and (level or may_be_known):
-                self._last = widest, level
-                self._connection.advertise(widest, level)
-            if widest != compiled:
-                self._hiding[widest] = None
-                if may_be_known:
-                    self._connection.advertise(compiled, 0)
+    def _advertise(self, compiled: bytes, may_be_known: bool) -> int:
+        """Tell the neighbour of a filter, or of one that covers it. Return the filter's level."""
+        if not self._concerns(compiled):
+            return 0
+        wanted = self.matching(compiled)
+        widest, level = compiled, wanted.get(compiled, 0)
+        for other, other_level in wanted.items() if self._connection.merges else ():
+            if 0 < level <= other_level and covers(other, widest):
+                widest, level = other, other_level
+        if (widest, level) != self._last and (level or may_be_known):
+            self._last = widest, level
+            self._connection.advertise(widest, level)
+        if widest != compiled:
+            if self._hiding.get(widest) != level:
+                self._hiding[widest] = 0
+            if may_be_known:
+                self._connection.advertise(compiled, 0)
+        return wanted.get(compiled, 0)
 
     def matching(self, compiled: bytes) -> dict[bytes, int]:
         """Return the levels of the filters that match this text. They include all that cover it."""

@@ -1,14 +1,16 @@
-"""Finds each topic's retained message in the log, at one machine word of RAM a topic.
+"""Finds each topic's retained message in the log, at two machine words of RAM a topic.
 
 An entry is a record's location and eight bits of its topic's hash. Topics stay
 on flash, so a look-up reads the records whose hash agrees. An entry keeps its
-slot for life, which lets a scan pause and resume.
+slot for life, which lets a scan pause and resume. The outline of the slot's topic
+spares a wildcard most of the reading.
 """
 
 from binascii import crc32
 
-from midge.compat import TYPE_CHECKING, Iterator, const
+from midge.compat import TYPE_CHECKING, Buffer, Iterator, const
 from midge.store.records import KEPT, MESSAGE, STAMPED, topic_of
+from midge.topics.outlines import OUTLINE_BYTES, draw, next_fit
 
 if TYPE_CHECKING:
     from typing import TypeAlias
@@ -22,7 +24,8 @@ if TYPE_CHECKING:
 
 _TAG_BITS = const(8)
 _TAG_MASK = const(0xFF)
-TOPIC_BYTES = const(5)  # A topic takes so much of a board's heap.
+TOPIC_BYTES = const(10)  # A topic takes so much of a board's heap.
+_BUCKETS_A_STEP = const(16)
 _BUCKET_ENTRIES = const(32)  # A bucket has about so many when the index is full.
 
 
@@ -35,6 +38,7 @@ class RetainedIndex:
         self.count = 0
         self.size = 0  # The bytes of store that the values take.
         self._buckets: list[list[int]] = [[]] * (topics_max // _BUCKET_ENTRIES + 1)
+        self._outlines = [bytearray()] * len(self._buckets)
         self.has_new_copies = True  # Some have come since the search for copies last started.
         self._search: Iterator[memoryview] = iter(())
 
@@ -83,8 +87,10 @@ class RetainedIndex:
         entries = self._buckets[bucket]
         if slot < 0:
             if 0 not in entries:  # Add one block of heap. append() would double the list.
+                outlines = self._outlines[bucket][: len(entries) * OUTLINE_BYTES]
+                self._outlines[bucket] = outlines + bytes(4 * OUTLINE_BYTES)
                 entries = self._buckets[bucket] = entries + [0, 0, 0, 0]
-            slot = entries.index(0)
+            slot = draw(self._outlines[bucket], entries.index(0), topic)
         return entries, slot, self._entry(index, offset, tag)
 
     def replace(self, change: "Change", old_weight: int, weight: int) -> None:
@@ -107,9 +113,16 @@ class RetainedIndex:
 
     def scan(self) -> Iterator[memoryview]:
         """Yield every retained record, as it is at the time."""
-        buckets = self._buckets
-        for bucket in range(len(buckets)):
-            for slot in range(len(buckets[bucket])):
+        return filter(None, self.search(bytes(OUTLINE_BYTES)))
+
+    def search(self, wanted: Buffer) -> Iterator[memoryview | None]:
+        """Yield the records that fit some outlines, and now and then None, to bound a turn."""
+        buckets, searched = self._buckets, 0
+        for bucket in range(len(buckets) if self.count else 0):
+            if not buckets[bucket]:
+                continue
+            slot = next_fit(self._outlines[bucket], 0, wanted)
+            while 0 <= slot < len(buckets[bucket]):
                 entry = buckets[bucket][slot]
                 if entry:
                     record = self._read(entry)
@@ -118,6 +131,10 @@ class RetainedIndex:
                     else:  # The record has been damaged since start-up.
                         buckets[bucket][slot] = 0
                         self.count -= 1
+                slot = next_fit(self._outlines[bucket], slot + 1, wanted)
+            searched += 1
+            if not searched % _BUCKETS_A_STEP:
+                yield None
 
     def _hash(self, topic: bytes) -> tuple[int, int]:
         digest = crc32(topic) >> 2

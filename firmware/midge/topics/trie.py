@@ -9,6 +9,7 @@ from midge.kernels import EXCEPTION, HIT, NEXT, VALUE, gather
 from midge.topics.tree import Pool, Tree, unlink, zeros
 
 _TAG = const(2)
+_FEW_KEYS = const(64)
 _CELL_WORDS = const(3)
 _SHORT_BYTES = const(24)
 
@@ -75,7 +76,7 @@ class Trie:
                 table.extend(zeros(subscriber + 8 - len(table)))
         self.cells.reserve(1)
         key = self._key(compiled, True)
-        cell = self._cell(key, subscriber)
+        cell = self._cell_if_any(key, subscriber)
         cells, nodes = self.cells.words, self.tree.nodes.words
         if not cell:
             try:
@@ -95,7 +96,7 @@ class Trie:
 
     def get(self, compiled: bytes, subscriber: int) -> tuple[int, int] | None:
         """Return a subscription's options and tag, if there is one."""
-        cell = self._cell(self._key(compiled), subscriber)
+        cell = self._cell_if_any(self._key(compiled), subscriber)
         return (
             (self.cells.words[cell + HIT] & 0xFF, self.cells.words[cell + _TAG]) if cell else None
         )
@@ -140,6 +141,11 @@ class Trie:
     def _key(self, compiled: bytes, create: bool = False) -> int:
         exception = int(compiled[0] == 0xFE)
         return self.tree.find(compiled[exception:] + b"/", create) << 1 | exception
+
+    def _cell_if_any(self, key: int, subscriber: int) -> int:
+        """A filter may have hundreds of subscribers, so a short list of keys is asked first."""
+        keys = self._keys.get(subscriber, ())
+        return self._cell(key, subscriber) if len(keys) > _FEW_KEYS or key in keys else 0
 
     def _cell(self, key: int, subscriber: int) -> int:
         cells = self.cells.words
