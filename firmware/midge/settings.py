@@ -232,7 +232,7 @@ def normalise(given: Mapping[str, Any]) -> "Settings":
 def _complete_upstream(given: "Table", settings: "Table") -> "Table":
     table: Table = {"name": "upstream", "fallbacks": [], "keepalive": 30, "window": 100}
     table.update({"export": ["#"], "import": [], "follow_subscriptions": True, "presence": True})
-    table.update({"prefix": "", "rewrite": [], "drain_rate": 400})
+    table.update({"prefix": "", "rewrite": [], "drain_rate": 250})
     for key, value in given.items():
         table[key] = list(value) if isinstance(value, tuple) else value
     place, first = "upstreams." + table["name"], Address(table["url"])

@@ -75,6 +75,15 @@ def case_several_bad_topics_ahead_of_a_good_one_do_not_block_it():
     assert site.payloads(b"site/good") == numbers(30) and site.dead() == 60
 
 
+def case_a_witness_that_is_refused_gives_way_to_the_next():
+    site = Site()
+    site.hangs_up_on, site.refuses = lambda topic, payload: topic == b"secret", b"refused"
+    for topic in "secret", "refused", "refused", "good":
+        site.publish(topic, "x")
+    site.run(3)
+    assert site.payloads(b"good") and not site.upstream.forwarder.backlog.count
+
+
 def case_a_message_that_is_too_large_leaves_its_topic_open():
     site = Site(4)
     site.hangs_up_on = lambda topic, payload: len(payload) > 1000

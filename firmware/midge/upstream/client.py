@@ -176,10 +176,11 @@ class Client(Dialogue):
         message.size = reader.end - reader.at + reader.more
         if reader.more:
             message.first_chunk = -(message.size > self.node.limits.packet_bytes)
-            self._incoming = message, packet_id, False
+            self._incoming = message, packet_id, (first & 8) > 0
             return self._read_payload(reader)
         message.payload = reader.buffer[reader.at : reader.end]
-        self.inbound.take(self.inbound.screen(message, self._identifier), packet_id)
+        wanted = self.inbound.screen(message, self._identifier, packet_id, (first & 8) > 0)
+        self.inbound.take(wanted, packet_id)
 
     def _skip_topic(self, reader: Reader) -> None:
         assert self._incoming
@@ -194,7 +195,8 @@ class Client(Dialogue):
     def on_publish(self, message: Message, packet_id: int, duplicate: bool) -> None:
         """Take a large message. Its chunks can be read only while it has a number."""
         message.seq = last = self.node.store.last_seq()
-        self.inbound.take(self.inbound.screen(message, self._identifier), packet_id)
+        wanted = self.inbound.screen(message, self._identifier, packet_id, duplicate)
+        self.inbound.take(wanted, packet_id)
         if message.seq == last:
             message.seq = 0  # It was not stored, so its chunks are given up.
 

@@ -39,7 +39,9 @@ class Inbound:
         if not dialogue.has_session:
             spool.echoes.clear()
 
-    def screen(self, message: Message, identifier: int) -> Message | None:
+    def screen(
+        self, message: Message, identifier: int, packet_id: int, duplicate: bool
+    ) -> Message | None:
         """Return the message to route, or None if it is to go nowhere."""
         spool, subscriptions, monitor = self._spool, self._subscriptions, self._node.monitor
         remote, self._busy_at = message.topic, self._node.clock.uptime
@@ -47,7 +49,7 @@ class Inbound:
         if remote and not topic:
             return None
         spool.on_heard(message)
-        if self._is_echo(message):
+        if self._is_echo(message, packet_id, duplicate):
             return None
         is_copy = identifier and self._is_copy(message, identifier)
         message.topic = topic
@@ -121,7 +123,7 @@ class Inbound:
         if self._spool.contested.values and not self._spool.backlog.count:
             self._spool.contested.clear()
         if not waiting and self._node.clock.uptime - self._busy_at >= _QUIET_SECONDS:
-            for echoes in self._echoes:
+            for echoes in self._echoes[0], self._echoes[1], self._spool.heard_echoes:
                 echoes.clear()
         if (
             self._has_overflowed
@@ -182,11 +184,16 @@ class Inbound:
             is_imported = is_imported or matches(compiled, topic)
         return bool(is_imported) and not (topic[:5] == b"$SYS/" or topic[:6] == b"$admin")
 
-    def _is_echo(self, message: Message) -> bool:
+    def _is_echo(self, message: Message, packet_id: int, duplicate: bool) -> bool:
         if self._dialogue.version == 5:
             return self._translator.is_ours(message)
+        heard = self._spool.heard_echoes
+        if duplicate and heard.get(packet_id) == self._translator.digest(message):
+            return True
+        heard.put(packet_id, 0)
         for echoes in () if message.retain else self._echoes:
             if echoes.values and (due := echoes.get(digest := self._translator.digest(message))):
+                heard.put(packet_id, digest)
                 echoes.put(digest, due - 1)
                 return True
         return False

@@ -187,7 +187,7 @@ class Outbound:
                 spool.drain_rate = max(
                     spool.drain_rate // 3, _DRAIN_RATE_MIN * bool(spool.drain_rate)
                 )
-                spool.wary_until = uptime + _WARY_SECONDS
+                spool.wary_until = spool.slowed_until = uptime + _WARY_SECONDS
                 dialogue.end("it left a message unanswered", False)
 
     def on_hang_up(self, is_quiet: bool) -> None:
@@ -214,11 +214,10 @@ class Outbound:
     def give_up(self, message: Message, source: int, cause: str) -> None:
         """A Guaranteed message from the spool becomes a dead letter. Any other is counted."""
         spool, topic, seq = self._spool, message.topic, message.seq
-        is_spooled = source in (SPOOLED, WITNESS)
-        if not (is_spooled and message.qos) or topic.startswith(GAP):
+        if source == WITNESS:  # It is given up in its turn.
+            self._dismiss(message)
+        elif not (source == SPOOLED and message.qos) or topic.startswith(GAP):
             self._node.monitor.blame("dropped/upstream_refused", spool.backlog.name, topic)
-        elif source == WITNESS:
-            return  # It is given up in its turn.
         elif spool.give_up(message, cause):
             text = "it refused a message on %s (%s); see `midge queue browse dead`"
             spool.report("dead", text % (quoted(topic), cause))
@@ -242,6 +241,13 @@ class Outbound:
         if source != STATE:
             self._search = None
         return False
+
+    def _dismiss(self, witness: Message) -> None:
+        """Have another witness chosen, at once unless this one has been tried before."""
+        suspect = self._suspects.suspect(witness.topic, witness.size)
+        suspect.strikes += 1
+        if self._failing and suspect.strikes == 1:
+            self._failing.wants_witness = True
 
     def _strike(self, message: Message, is_named: bool) -> None:
         spool, topic = self._spool, message.topic
@@ -277,7 +283,9 @@ class Outbound:
                 if stored:
                     message.payload = stored.payload
                 return self.give_up(message, sent.source, cause)
-        if reason not in _FOR_NOW and self._is_alone:
+        if sent.source == WITNESS:
+            self._dismiss(message)
+        elif reason not in _FOR_NOW and self._is_alone:
             self._strike(message, False)
         if reason != self._complaint:
             self._complaint = reason
@@ -308,6 +316,8 @@ class Outbound:
         monitor.count("dropped/upstream_ring")
         if source == SPOOLED:
             self._spool.release(message.seq)
+        elif source == WITNESS:
+            self._dismiss(message)
         if "upstream/ring" not in monitor.counters:
             text = "what goes up is published back to this node; one link carries both ways"
             self._spool.report("ring", text + ", so remove the other")

@@ -16,7 +16,7 @@ from midge.message import Message
 from midge.mqtt.inbox import inbox_of
 from midge.store.records import read_message
 from midge.topics.filters import EITHER, compile_filter, matches
-from midge.upstream.notes import TOPICS_MAX, Notes
+from midge.upstream.notes import TOPICS_MAX, Notes, Table
 from midge.upstream.presence import Presence
 from midge.upstream.suspects import Suspects
 from midge.upstream.translation import Translator
@@ -62,6 +62,7 @@ class Spool(PrivateSpool):
     lone_sends = 0  # So many more messages go one at a time, as one of them may be at fault.
     wary_until = 0  # After a refusal they go singly up to this uptime, so that none overtakes.
     was_paced = False
+    slowed_until = 0  # It has dropped messages, so up to this uptime live ones keep the pace too.
     epoch = 0  # Subscription identifiers begin with this.
     resumes_until = 0  # Up to this uptime, a new connection carries on where the last ended.
     _allowed = _live = _paced_at = 0  # The first counts thousandths of a message.
@@ -75,6 +76,7 @@ class Spool(PrivateSpool):
         self.deleted = notes.table("deleted")  # topics whose deletion here it does not have
         self.contested = notes.table("contested")  # See Inbound, also for the echoes.
         self.echoes = notes.table("echo")
+        self.heard_echoes = Table("", None)  # by packet id, in case our answers were lost
         self.filters.most, self.echoes.most = _FILTERS_MAX, 4 * TOPICS_MAX
         if not facts.get("client id"):  # Every broker takes up to 23 letters and digits.
             facts.put("identity", random_id() | 1)
@@ -97,7 +99,8 @@ class Spool(PrivateSpool):
         if plan == NOW and message.size >= self.direct_room:
             plan = KEEP
         if plan == KEEP:
-            if self.online and not (message.stamp and self._is_backlog(message)):
+            is_flowing = self.online and self.node.clock.uptime >= self.slowed_until
+            if is_flowing and not (message.stamp and self._is_backlog(message)):
                 self._live = min(self._live, backlog.count) + 1
             size = backlog.size + message.size + len(message.properties) + _MARGIN_BYTES
             is_tight = size > backlog.quota or self.node.store.is_short
@@ -107,14 +110,9 @@ class Spool(PrivateSpool):
 
     def pause_ms(self) -> int:
         """Return how long the next stored message has to wait, so that a drain keeps its pace."""
-        rate = self.drain_rate
-        if (
-            self._allowed >= 1000
-            or not rate
-            or (self._live and rate == self.settings["drain_rate"])
-        ):
+        rate, now = self.drain_rate, self.node.clock.now
+        if self._live or self._allowed >= 1000 or not rate:
             return 0
-        now = self.node.clock.now
         elapsed = min(abs(ticks_diff(now, self._paced_at)), 1000)
         self._allowed = min(self._allowed + rate * elapsed, 100 * rate + 1000)
         self._paced_at = now
@@ -122,7 +120,7 @@ class Spool(PrivateSpool):
 
     def count_for_pace(self) -> None:
         """Each live message makes room for one more, so that the backlog shrinks under any load."""
-        if self._live and self.drain_rate == self.settings["drain_rate"]:
+        if self._live:
             self._live -= 1
         elif self._allowed >= 1000:
             self._allowed -= 1000

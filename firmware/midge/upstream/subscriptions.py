@@ -126,10 +126,16 @@ class Subscriptions:
             self._has_seen_every_filter = False
             while self._unwanted:
                 remote = self._unwanted.popitem()[0]
-                if self._spool.filters.get(remote):
-                    self._note(remote, 0)
-                    self._send(0xA2, 0, sized(filter_text(remote)))
+                if self.withdraw(remote):
                     self._spool.tell("unsubscribed from " + filter_text(remote).decode())
+
+    def withdraw(self, remote: bytes) -> bool:
+        """Unsubscribe, unless a filter is wanted. Return whether that was done."""
+        is_due = remote not in self._wanted and self._spool.filters.get(remote) > 0
+        if is_due:
+            self._note(remote, 0)
+            self._send(0xA2, 0, sized(filter_text(remote)))
+        return is_due
 
     def on_answer(self, packet_id: int, reason: int) -> None:
         if remote := self.asked.pop(packet_id, b""):

@@ -8,6 +8,7 @@ touches a value that the mesh published.
 from itertools import islice
 
 from midge.forward import stamp
+from midge.forward.interest import DIRECT
 from midge.message import Message
 from midge.topics.filters import is_exact, matches
 from midge.topics.trie import Trie
@@ -15,6 +16,7 @@ from midge.upstream.client import Client
 
 _SILENCE_MS = 2000
 _ASKED_AT_ONCE = 200
+_FEW = 8  # The services that lack subscription identifiers also allow few subscriptions.
 
 
 class Mirror:
@@ -26,6 +28,7 @@ class Mirror:
         self._heard: dict[bytes, None] = {}  # since then, by the broker's names for them
         self._missing: dict[bytes, None] = {}
         self._asked: dict[bytes, bool] = {}  # True once the broker has granted the question.
+        self._subscribed: list[bytes] = []  # A broker may begin to send well after its SUBACK.
         self._arrivals, self._since = 0, self._clock.now
         for topic, checksum in [] if client.has_session else list(self._spool.heard.values.items()):
             self._spool.heard.put(topic, -abs(checksum))  # What it has forgotten, nobody deleted.
@@ -68,9 +71,15 @@ class Mirror:
             ):
                 self._missing[remote] = None
         self._granted, self._heard = Trie(), {}
-        self._asked = dict.fromkeys(islice(self._missing, _ASKED_AT_ONCE), False)
-        for remote in self._asked:
+        for remote in self._subscribed:
+            subscriptions.withdraw(remote)
+        self._subscribed = list(
+            islice(self._missing, _ASKED_AT_ONCE if client.has_identifiers else _FEW)
+        )
+        self._asked = dict.fromkeys(self._subscribed, False)
+        for remote in self._subscribed:
             del self._missing[remote]
+            spool.filters.put(remote, spool.filters.get(remote) or DIRECT)
             subscriptions.ask(remote)
 
     def _delete(self, topic: bytes) -> None:
