@@ -168,8 +168,9 @@ def _announce(broker: "Broker", root: str) -> None:
         text = "restarted after a crash: %r" % crash.take_last_line(root)
         broker.node.monitor.event("board/crashed", text, True)
     ports = "".join(" on %(host)s:%(port)d" % each.settings for each in broker.listeners)
-    kibibytes = broker.node.store.size >> 10
-    print("midge: ready%s, with a store of %d KiB" % (ports, kibibytes))
+    kibibytes, erases = broker.node.store.size >> 10, broker.node.store.mean_erases()
+    wear = "" if erases is None else " (%d erases a block)" % erases
+    print("midge: ready%s, with a store of %d KiB%s" % (ports, kibibytes, wear))
 
 
 def _with_traceback(report: Callable[[Exception], object]) -> Callable[[Exception], object]:

@@ -9,7 +9,6 @@ from unittest.mock import Mock
 import pytest
 import serial
 
-from midge import Broker
 from midge.compat import ticks_ms
 from midge.link.serial import SerialLink
 from midge_host.build import firmware
@@ -19,7 +18,7 @@ from midge_host.common.paths import FIRMWARE
 from midge_host.flashing import plan
 from midge_host.flashing.confirm import Console
 from midge_host.flashing.fit import heap_for_files
-from midge_host.settings.for_board import for_board, message_capacity
+from midge_host.settings.for_board import for_board
 from midge_host.settings.load import check_settings, load_settings
 from midge_host.settings.passwords import hash_password
 from tools.kit.processes import run_micropython, run_midge
@@ -64,17 +63,6 @@ def test_a_board_is_known_by_what_its_firmware_calls_it(machine, name):
 def test_settings_that_the_board_cannot_honour_are_refused(name, settings, advice):
     with pytest.raises(CommandError, match=advice):
         for_board(settings, load_board(name))
-
-
-def test_the_stated_capacity_is_what_a_store_holds(tmp_path):
-    broker = Broker(
-        {"store": {"path": str(tmp_path), "size": 256 << 10}, "limits": {"retained": 9999}}
-    )
-    held = 0
-    while broker.publish(f"{held:024}", bytes(64), retain=True):
-        held += 1
-    broker.close()
-    assert 0.9 * held <= message_capacity(256 << 10) <= held
 
 
 @pytest.mark.parametrize(

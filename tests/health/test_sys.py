@@ -75,8 +75,8 @@ def test_nothing_is_loaded_or_published_until_somebody_listens(tmp_path):
     """
     assert run_micropython(script, tmp_path / "store").splitlines() == [
         "0 ['reporter']",
-        "3 ['report', 'reporter']",
-        "3 ['report', 'reporter']",
+        "3 ['forecast', 'report', 'reporter']",
+        "3 ['forecast', 'report', 'reporter']",
     ]
 
 

@@ -31,6 +31,9 @@ class Disk:
         self.extent = extent
         self.memory[extent * BLOCK_BYTES :] = b""
 
+    def free_bytes(self) -> int:
+        return max(0, self.capacity - self.extent) * BLOCK_BYTES
+
     def read(self, index: int, offset: int, view: memoryview) -> None:
         address = index * BLOCK_BYTES + offset
         view[:] = self.memory[address : address + len(view)]

@@ -103,10 +103,15 @@ class Admission:
         """Beyond the wear budget, a Direct message goes only where it pushes no other out."""
         if message.first_chunk or (message.retain and not message.size):
             return  # The first is on flash already, and a lost deletion would never be mended.
-        size = MESSAGE_BYTES + len(message.topic) + message.size
+        size, store = MESSAGE_BYTES + len(message.topic) + message.size, self._registry.store
+        is_tight = store.used_bytes() > store.spool_bytes() // 8 * 7  # Then some give way early.
         for backlog in list(stored):
             is_full = backlog.size + size > backlog.quota or 0 < backlog.count_max <= backlog.count
-            if is_full or not self._wear.allows(FILLING):
+            if (
+                is_full
+                or (is_tight and backlog.size > SHORT_BYTES)
+                or not self._wear.allows(FILLING)
+            ):
                 self.miss(backlog, stored.pop(backlog) & 3, "wear")
 
     def refusal(self, message: Message, origin: object, is_taken: bool) -> str:

@@ -15,6 +15,7 @@ from midge.errors import MidgeError, StoreError, quoted
 from midge.forward.handover import SENT_AHEAD, Handover
 from midge.forward.interest import DIRECT, DURABLE, Interest, may_cross
 from midge.forward.stamp import PARENT, is_handed_back, read
+from midge.forward.traffic import Traffic
 from midge.message import Message
 from midge.store.backlog import SKIP
 from midge.store.records import read_message
@@ -77,6 +78,7 @@ class Forwarder(Subscriber):
         self.hop = PARENT if self.leads_up else name  # This names the neighbour in a stamp's route.
         # Any recovered message may be a deletion.
         self.deleted_at = self._recovered_to = self.backlog.newest
+        self.traffic = Traffic()
         self.ahead: list[int] = []  # These numbers were sent ahead, and await an answer.
         self._arrived: list[int] = []  # These were answered after a copy had been stored.
         if self.leads_up and router.handover is None:
@@ -112,6 +114,7 @@ class Forwarder(Subscriber):
         self.interest = self.link = self.sparing = None
         self.online = False
         self._recall()
+        self.traffic.older = self.traffic.newer = self.router.clock.uptime, self.backlog.size
         for compiled, _, level in list(self.router.trie.filters(self.id)):
             if level != DURABLE:
                 self.want(compiled, 0)
@@ -206,6 +209,10 @@ class Forwarder(Subscriber):
 
     def plan(self, message: Message, qos: int) -> int:
         backlog = self.backlog
+        if self._saves_direct:
+            self.traffic.note(message)
+            if not self.online:
+                self.traffic.note_size(self.router.clock.uptime, backlog.size)
         if qos or (message.retain and not message.size):
             return KEEP
         is_large = message.first_chunk or message.size > 2 * self.router.limits.buffer_bytes

@@ -8,6 +8,7 @@ import os
 from midge.compat import TYPE_CHECKING, const
 from midge.store.folder import (
     create_segment,
+    free_bytes,
     segment_path,
     sync_file,
     sync_folder,
@@ -61,6 +62,9 @@ class FileMedium:
             if self.extent in self._files:
                 self._files.pop(self.extent).close()
             os.remove(segment_path(self._folder, self.extent))
+
+    def free_bytes(self) -> int:
+        return free_bytes(self._folder)
 
     def read(self, index: int, offset: int, view: memoryview) -> None:
         if index in self.absent:

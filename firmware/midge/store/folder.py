@@ -64,6 +64,15 @@ def create_segment(folder: str, index: int, segment_bytes: int) -> None:
     getattr(os, "replace", os.rename)(folder + _DRAFT, segment_path(folder, index))
 
 
+def free_bytes(folder: str) -> int:
+    if not ON_MICROPYTHON:
+        import shutil
+
+        return shutil.disk_usage(folder).free
+    figures = os.statvfs(folder)
+    return figures[1] * figures[4]
+
+
 def remove_draft(folder: str) -> None:
     remove(folder + _DRAFT)
 

@@ -53,6 +53,9 @@ class InPlaceMedium:
             if not self.absent and self.extent == self.count:
                 self.resize = None  # This frees the block mapper.
 
+    def free_bytes(self) -> int:
+        return 0  # All of its segments are made at the start.
+
     def read(self, index: int, offset: int, view: memoryview) -> None:
         block = self._blocks[index]
         if block == _UNMAPPED:

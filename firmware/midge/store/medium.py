@@ -17,6 +17,9 @@ class Medium(Protocol):
     def provide(self, extent: int) -> None:
         """Make exactly the segments 0 to extent - 1 exist, absent ones too. New ones are erased."""
 
+    def free_bytes(self) -> int:
+        """Return the room that is left for more segments."""
+
     def read(self, index: int, offset: int, view: memoryview) -> None:
         """Fill the view, with everything written so far, synced or not."""
 

@@ -10,7 +10,7 @@ import sys
 
 from midge.compat import ON_MICROPYTHON, TYPE_CHECKING, Any, Callable, Iterator, const
 from midge.errors import StoreError
-from midge.store.folder import remove_draft, sync_folder
+from midge.store.folder import free_bytes, remove_draft, sync_folder
 
 if TYPE_CHECKING:
     from typing import BinaryIO
@@ -90,7 +90,7 @@ def _open_files(folder: str, size: int | None) -> "Medium":
     try:
         segment_bytes, extent, absent = survey(folder)
         if ON_MICROPYTHON:
-            room = _free_bytes(folder) + extent * segment_bytes
+            room = free_bytes(folder) + extent * segment_bytes
             default = min(_DEFAULT_BYTES_MICROPYTHON, room * 3 // 4)
         else:
             default = _DEFAULT_MEBIBYTES_CPYTHON << 20
@@ -107,6 +107,7 @@ def _open_files(folder: str, size: int | None) -> "Medium":
                 "the store %s has segments of %d bytes, so its size can be at most %d"
                 % (folder, segment_bytes, segment_bytes * _SEGMENTS_MAX)
             )
+        _note_size(folder, count * segment_bytes)
         return FileMedium(folder, segment_bytes, count, extent, absent, lock)
     except BaseException:
         if lock:
@@ -201,9 +202,23 @@ def _segment_bytes_for(size: int) -> int:
     return segment_bytes
 
 
-def _free_bytes(folder: str) -> int:
-    figures = os.statvfs(folder)
-    return figures[1] * figures[4]
+def _note_size(folder: str, size: int) -> None:
+    """Files are made as they are needed, so a reader of the folder could not tell its size."""
+    if noted_size(folder) != size:
+        try:
+            with open(folder + "/size", "w") as file:
+                file.write("%d\n" % size)
+        except OSError:
+            pass  # The disk is full, and the broker can do without.
+
+
+def noted_size(folder: str) -> int:
+    """Return the size that the last broker gave a store in files, or 0."""
+    try:
+        with open(folder + "/size") as file:
+            return int(file.read(16))
+    except (OSError, ValueError):
+        return 0
 
 
 def _make_folder(path: str) -> str:

@@ -37,6 +37,7 @@ from midge.store.summary import Summary
 
 _SEGMENTS_MIN = const(16)  # With fewer, the reserve and one backlog's quota take them all.
 _FILES_AT_FIRST = const(8)
+_NO_SPACE = const(28)  # ENOSPC
 _DEFINE_BYTES = const(13)  # What a DEFINE adds to the shortest STATE, the name and the settings.
 _CHECKED_AT_START = const(32)  # On raw flash, older segments are checked after the start.
 _ANY = const(0x3FFFFFFF)
@@ -183,6 +184,8 @@ class Recovery:
             medium.provide(max(extent, medium.count if medium.wears else _FILES_AT_FIRST))
         except OSError as error:
             if medium.extent - len(medium.absent) < _FILES_AT_FIRST:
+                if error.errno == _NO_SPACE:
+                    raise StoreError("the disk is too full for a store; free some space") from None
                 raise
             self._monitor.event("store/failed", "cannot add to the store: %s" % error, True)
             if medium.wears:

@@ -75,6 +75,8 @@ def _cost_of_dropping(backlog: Backlog) -> int:
 class Room:
     """The half of a Store that knows nothing of how records are made."""
 
+    _is_disk_full = False  # The last file that was wanted could not be made.
+
     def __init__(self, medium: "Medium", trie: Trie, limits: Limits, monitor: Monitor) -> None:
         self.log = log = Log(medium, limits.buffer_bytes + RECORD_OVERHEAD)
         self.catalog = Catalog(log, trie)
@@ -153,6 +155,14 @@ class Room:
         rough = (len(log.order) - 1) * log.segment_bytes + log.offset - log.garbage - catalog.size
         return catalog.size + min(sum(sizes), max(rough, max(sizes)))
 
+    def usable_bytes(self) -> int:
+        """Return the store's size, or as much of it as the disk has room for."""
+        medium = self.log.medium
+        more = 0 if self._is_disk_full and self.is_short else medium.free_bytes()
+        return (
+            min(medium.count, medium.extent + more // medium.segment_bytes) * medium.segment_bytes
+        )
+
     def backlog_bytes_max(self) -> int:
         """Return how much of the store long backlogs may fill between them."""
         return self.size - self.reserve() * self.log.segment_bytes - self.headroom_bytes()
@@ -229,7 +239,11 @@ class Room:
         spare = len(self.log.free) - self.reserve(growth)
         if medium.extent >= medium.count:
             return spare
-        return spare + (medium.count - medium.extent if spare > 0 else self._add_files(1 - spare))
+        least = 1 + self._is_disk_full * (
+            self.headroom + _AHEAD
+        )  # Such a store keeps its headroom.
+        more = medium.count - medium.extent if spare >= least else self._add_files(least - spare)
+        return spare + more
 
     def _add_files(self, wanted: int) -> int:
         """Make so many, and return how many segments that and any later ones can bring."""
@@ -240,6 +254,8 @@ class Room:
             last = medium.count
         except OSError:  # The disk is full, so this is all the store there is.
             last = medium.extent
+        self.is_short |= last < medium.count and not self._is_disk_full
+        self._is_disk_full, self.headroom = last < medium.count, _headroom(last)
         log.add_free(extent, medium.extent)
         return last - extent
 
@@ -317,7 +333,8 @@ class Room:
         if self._failures or (spared == FROM_RESERVE and not log.fits(size)):
             self.commit()
         if spared != FROM_RESERVE and not self._find_room(size, guaranteed, spared, growth):
-            raise StoreFull("the store is full; drain a backlog or raise store.size")
+            cure = "free some disk space" if self._is_disk_full else "raise store.size"
+            raise StoreFull("the store is full; drain a backlog or " + cure)
         try:
             log.reserve(size)
         except _FAILURES as error:

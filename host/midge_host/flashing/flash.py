@@ -19,8 +19,9 @@ from midge_host.flashing.options import Options
 from midge_host.flashing.ports import only_device, usb_ports
 from midge_host.flashing.program import Choice, Keep, Program, choose, obtain
 from midge_host.flashing.repl import Identity, Repl
+from midge_host.health.outlook import describe_store
 from midge_host.settings import NodeSettings
-from midge_host.settings.for_board import addresses, for_board, message_capacity
+from midge_host.settings.for_board import addresses, for_board
 from midge_host.settings.load import load_settings
 from midge_host.settings.root import Settings
 
@@ -218,8 +219,7 @@ def _confirm(repl: Repl, settings: NodeSettings) -> None:
         click.echo("The broker answers over the cable.")
     for network, address in addresses(settings):
         click.echo(f"On the network {network!r} it will be {address}.")
-    kibibytes = int(re.findall(r"(\d+) KiB", ready)[-1])
-    click.echo(
-        f"The broker is ready. Its store of {kibibytes} KiB holds about "
-        f"{message_capacity(kibibytes << 10):,} messages of 64 bytes, shared among its backlogs."
-    )
+    size, worn = int(re.findall(r"(\d+) KiB", ready)[-1]) << 10, re.search(r"(\d+) erases", ready)
+    quota = (settings.get("upstreams") or [settings["uplink"]])[0].get("quota")
+    lines = describe_store(size, int(worn[1]) if worn else None, quota)
+    click.echo("The broker is ready. " + "\n".join(lines))

@@ -8,6 +8,9 @@ THERE = "\0"  # This stands for the options that take a command to the node conc
 
 SEEN = "Run `midge seen` once you have taken note."
 STORE = "Bring back the consumer of the largest backlog, or raise store.size if there is room."
+DISK = "Free some space on that disk, or bring back the consumer of the largest backlog."
+BUDGET = "Publish less often, or retain and export fewer of those topics."
+WEAR = "Send frequent readings at QoS 0, or let only the uplink keep them."
 MEMORY = "Turn a feature off, make the application smaller, or use a board with more RAM."
 UNCLAIMED = f"Put it back in the settings. Or discard them, with `midge forget NAME{THERE}`."
 
@@ -53,6 +56,7 @@ _DEAD = f"`midge queue browse dead{THERE}` shows them."
 COUNTED = {
     "store/failed": ("failed writes to the store", "Free some disk space, or replace the flash."),
     "store/worn": ("worn-out segments in the store", "Drain it, and replace the flash."),
+    "dropped/wear": ("QoS 0 messages dropped to spare the flash", BUDGET),
     "store/damaged": ("damage found in the store", "`midge store` checks a copy of it."),
     "store/too_large": (
         "the heap could not load all that the store holds",
@@ -111,6 +115,11 @@ COUNTED = {
     "refused/packet_size": ("packets too large", _beyond("packet_bytes", "send less at once")),
     "refused/memory": ("the heap ran out", MEMORY),
 }
+
+
+def on_a_full_disk(remedy: str) -> str:
+    """A larger store is no remedy where the disk is what limits it."""
+    return remedy if "store.size" not in remedy else DISK + f" {SEEN}" * remedy.endswith(SEEN)
 
 
 def drain(kind: str) -> str:

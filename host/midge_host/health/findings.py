@@ -29,6 +29,8 @@ _HEAP_BYTES_LOW = 6 * 1024
 _SYSTEM_BYTES_LOW = 8 * 1024
 _SLOW_TURN_MS = 2000
 _WORN_ERASES = 80_000  # NOR flash is usually rated for 100,000 erases.
+_SHORT_YEARS = 2
+_STEADY_SECONDS = 3600  # A shorter time may have held one burst.
 _FRESH_SECONDS = 300  # An event counts as the present for this long.
 _URGENT = ("store/failed", "link/wrong_key", "link/refused", "wifi/failed")  # while they are fresh
 # What stands for a loss in the report of a node that keeps no record of them.
@@ -54,6 +56,8 @@ def examine(reports: list[Report]) -> list[Finding]:
             verdicts += _judge(report)
         way_there = _way_to(report, reports[0])
         for is_problem, text, remedy in verdicts:
+            if "allowed" in report["store"]:
+                remedy = advice.on_a_full_disk(remedy)
             remedy = remedy.replace(advice.THERE, way_there)
             found.append(
                 Finding("problem" if is_problem else "warning", report["name"], text, remedy)
@@ -147,18 +151,37 @@ def _judge_backlog(backlog: Backlog, report: Report) -> Iterator[_Verdict]:
         yield is_full and not backlog["drops"], text, advice.drain(kind)
 
 
-def _judge_room(report: Report) -> Iterator[_Verdict]:
-    for backlog in report["backlogs"]:
-        yield from _judge_backlog(backlog, report)
-    store, heap = report["store"], report["heap"]
+def _judge_store(report: Report) -> Iterator[_Verdict]:
+    store = report["store"]
     used = store["used"] / max(1, store["size"])
     is_short = store.get("short", used >= _FILLING and "refused/store_full" in report["counters"])
-    if is_short:
+    if "allowed" in store and (is_short or used >= _FILLING):
+        state = "full, so the store has no room for new messages" if is_short else "nearly full"
+        sizes = map(words.size, (store["used"], store["size"], store["allowed"]))
+        text = "it holds {}, and the disk has room for {} of the {} that it may take".format(*sizes)
+        yield is_short, f"the disk is {state}; {text}", advice.DISK
+    elif is_short:
         yield True, f"the store has no room for new messages, at {used:.0%} full", advice.STORE
     elif used >= _FILLING:
         yield False, f"the store is {used:.0%} full", advice.STORE
+    if store.get("over_budget"):
+        text = (
+            "QoS 0 messages are beyond the flash's wear budget, so retained values are stored "
+            "less often and a full backlog keeps fewer new messages"
+        )
+        yield False, text, advice.BUDGET
+    years = store.get("years")
     if (store["wear"] or 0) >= _WORN_ERASES:
         yield False, f"each flash block has had {store['wear']} erases", "Replace the board soon."
+    elif years is not None and years < _SHORT_YEARS and report["uptime"] >= _STEADY_SECONDS:
+        yield False, f"the flash will last {words.years(years)} at this rate", advice.WEAR
+
+
+def _judge_room(report: Report) -> Iterator[_Verdict]:
+    for backlog in report["backlogs"]:
+        yield from _judge_backlog(backlog, report)
+    yield from _judge_store(report)
+    heap = report["heap"]
     if heap and heap["lowest"] < _HEAP_BYTES_LOW:
         text = f"free heap has been down to {words.size(heap['lowest'])}"
         yield heap["free"] < _HEAP_BYTES_LOW // 2, text, advice.MEMORY

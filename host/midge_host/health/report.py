@@ -29,9 +29,12 @@ class Heap(TypedDict):
 
 class Store(TypedDict):
     size: int
+    allowed: NotRequired[int]  # The settings allow this size, but the disk has no room for it.
     used: int
     wear: int | None  # erases of each block, on raw flash
     short: NotRequired[bool]  # Messages are being skipped for want of room.
+    years: NotRequired[float | None]  # The flash lasts so much longer, or at least 100.
+    over_budget: NotRequired[bool]  # Direct messages have used up the wear budget.
 
 
 class Backlog(TypedDict):

@@ -1,11 +1,17 @@
 """Quantities as people say them."""
 
+YEARS_MAX = 100  # A node forecasts no further.
+
 
 def duration(seconds: float) -> str:
     for unit, length in (("years", 365 * 86400), ("days", 86400), ("h", 3600), ("min", 60)):
         if seconds >= 2 * length:
             return f"{seconds // length:.0f} {unit}"
     return f"{seconds:.0f} s"
+
+
+def years(count: float) -> str:
+    return f"over {YEARS_MAX} years" if count >= YEARS_MAX else duration(count * 365 * 86400)
 
 
 def size(count: float) -> str:

@@ -5,17 +5,12 @@ from typing import Any
 
 from midge.board import hostname
 from midge.errors import MidgeError
-from midge.message import Message
 from midge.settings import Address, normalise
-from midge.store.log import HEADER_BYTES
-from midge.store.records import message_size
 from midge_host.common.boards import Board
 from midge_host.common.errors import CommandError
 from midge_host.settings import NodeSettings
 
 _WATCHDOG_SECONDS = 30
-_SEGMENT_BYTES = 4096
-_RESERVED_SEGMENTS = 9  # Compaction, the sessions' definitions and the losses take these.
 _ESP32_CONSOLE_RING_BYTES = 260  # The ring overflows silently.
 _CLIENTS_BESIDE_TLS = 16  # A Pico W's network pools for more would take the heap that they need.
 _ACCESS_POINT_ADDRESS = "192.168.4.1"  # It is the same on an ESP32 and a Pico.
@@ -67,13 +62,6 @@ def addresses(settings: NodeSettings) -> Iterator[tuple[str, str]]:
         yield wifi["ssid"], hostname(settings["name"]) + ".local"
     if "access_point" in wifi:  # An ESP32 answers mDNS only once it has joined a network.
         yield wifi["access_point"]["ssid"], _ACCESS_POINT_ADDRESS
-
-
-def message_capacity(store_bytes: int) -> int:
-    """Estimate a board's capacity, in messages with a 24-byte topic and a 64-byte payload."""
-    size = message_size(Message(bytes(24), bytes(64), 1), 1, b"")
-    per_segment = (_SEGMENT_BYTES - HEADER_BYTES) // size
-    return max(0, store_bytes // _SEGMENT_BYTES - _RESERVED_SEGMENTS) * per_segment
 
 
 def _completed(carrier: dict[str, Any], board: Board) -> dict[str, Any]:

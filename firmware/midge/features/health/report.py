@@ -23,10 +23,11 @@ from midge.core.kinds import DOWNLINK, SESSION, UPLINK, UPSTREAM
 from midge.core.node import Node
 from midge.core.router import Router
 from midge.core.subscriber import Subscriber
+from midge.features.health.forecast import flash_years, outage_hours
 from midge.message import Message
 from midge.mqtt.server import Server
 from midge.store.backlog import DROP_OLDEST, REFUSE, Backlog
-from midge.store.records import MESSAGE_BYTES, read_message
+from midge.store.records import read_message
 from midge.topics.filters import is_exception
 
 if TYPE_CHECKING:
@@ -48,7 +49,6 @@ _SMALL_PAGE_BYTES = const(560)  # A tight heap has few long gaps.
 _TIGHT_HEAP_BYTES = const(24 << 10)
 _AGE_RECORDS = const(32)  # The search for a backlog's oldest message reads no more than these.
 _NAME_CHARACTERS = const(64)
-_RATE_SECONDS = const(10)  # An average over a shorter uptime means nothing.
 _PATIENCE_MS = const(3000)  # One round waits no longer than this for slow subscribers.
 _PAUSE_MS = const(10)
 _PAGE_MS = const(120)  # A link at 115200 baud carries a page in this time.
@@ -148,9 +148,7 @@ def mark_seen(node: Node, request: "Request") -> None:
 def _describe_node(server: Server, heap: object, delay_ms: int, lost: int) -> "Page":
     node = server.node
     store, monitor = node.store, node.monitor
-    used = store.used_bytes()
-    spools = [neighbour.backlog for neighbour in _neighbours(node) if neighbour.export]
-    room = min([store.backlog_bytes_max() - used] + [b.quota - b.size for b in spools])
+    spools = [neighbour for neighbour in _neighbours(node) if neighbour.export]
     return {
         "name": node.name,
         "version": VERSION,
@@ -169,13 +167,8 @@ def _describe_node(server: Server, heap: object, delay_ms: int, lost: int) -> "P
         "received": monitor.received,
         "received_bytes": monitor.received_bytes,
         "sent": monitor.sent,
-        "store": {
-            "size": store.size,
-            "used": used,
-            "wear": store.mean_erases(),
-            "short": store.is_short,
-        },
-        "outage_hours": _hours_to_fill(node, room) if spools else None,
+        "store": _describe_store(node),
+        "outage_hours": outage_hours(node, spools),
         "queued": sum(one.backlog.count for one in node.router.destinations.values()),
         "lost": lost,  # With the total here, a missing page cannot hide a loss.
         "backlogs": [],
@@ -235,13 +228,21 @@ def _reset_cause() -> str | None:
     return None
 
 
-def _hours_to_fill(node: Node, room: int) -> float | None:
-    """Assume that all traffic goes up, at its average rate since the start."""
-    monitor, seconds = node.monitor, node.clock.uptime
-    if seconds < _RATE_SECONDS or not monitor.received:
-        return None
-    per_second = (monitor.received_bytes + MESSAGE_BYTES * monitor.received) / seconds
-    return max(0, room) / per_second / 3600
+def _describe_store(node: Node) -> dict[str, object]:
+    store = node.store
+    usable = store.usable_bytes()
+    described: dict[str, object] = {
+        "size": usable,
+        "used": store.used_bytes(),
+        "wear": store.mean_erases(),
+        "short": store.is_short,
+    }
+    if usable < store.size:
+        described["allowed"] = store.size
+    if described["wear"] is not None:
+        described["years"] = flash_years(node)
+        described["over_budget"] = node.router.wear.is_over
+    return described
 
 
 def _describe_backlog(node: Node, destination: Destination) -> dict[str, object]:

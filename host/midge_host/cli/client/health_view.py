@@ -12,6 +12,8 @@ from midge_host.health import words
 from midge_host.health.findings import Finding, examine
 from midge_host.health.report import (
     LINK_KINDS,
+    UPLINK,
+    UPSTREAM,
     Backlog,
     Link,
     Report,
@@ -83,10 +85,18 @@ def _summary(report: Report, earlier: Report | None) -> Iterator[tuple[str, str]
         "Messages",
         f"{report['received']} in ({received:.1f}/s), {report['sent']} out ({sent:.1f}/s){largest}",
     )
-    wear = f", {store['wear']} erases a block" if store["wear"] is not None else ""
-    yield "Store", f"{words.size(store['used'])} of {words.size(store['size'])} used{wear}"
+    limit = ", which is all that the disk has room for" * ("allowed" in store)
+    yield "Store", f"{words.size(store['used'])} of {words.size(store['size'])} used{limit}"
     if hours is not None:
-        yield "Outage", f"room for {words.duration(hours * 3600)} at the average rate"
+        is_out = any(
+            link["kind"] in (UPLINK, UPSTREAM) and not link["up"] for link in report["links"]
+        )
+        rate = "more at the recent rate" if is_out else "at the average rate"
+        yield "Outage", f"room for {words.duration(hours * 3600)} {rate}"
+    if store["wear"] is not None:
+        years = store.get("years")
+        life = "" if years is None else f"; {words.years(years)} left at the average rate"
+        yield "Flash", f"{store['wear']} erases a block{life}"
     if heap:
         free, size, lowest = map(words.size, (heap["free"], heap["size"], heap["lowest"]))
         yield "Heap", f"{free} of {size} free, {lowest} at the lowest"

@@ -10,19 +10,19 @@ from midge.core import losses
 from midge.core.kinds import has_destinations
 from midge.core.node import Node
 from midge.errors import quoted
+from midge.features.health.forecast import RATED_ERASES
 from midge.limits import Limits
 from midge.message import Message
 from midge.store.backlog import Backlog
 from midge.store.cursor import Cursor
 from midge.store.files import FileMedium
-from midge.store.mount import survey, try_lock
-from midge.store.records import KEPT, MESSAGE, read_message, topic_of, weight_of
+from midge.store.mount import noted_size, survey, try_lock
+from midge.store.records import KEPT, MESSAGE, read_message, topic_of
 from midge.store.recovery import Recovery
 from midge.topics.filters import filter_text
 from midge_host.common.errors import CommandError
 from midge_host.health.report import backlog_kinds
 
-RATED_ERASES = 100_000  # Of the usual W25Q flash.
 _FLASH_BLOCK_BYTES = 4096
 _WILLS = b"W"
 _SOURCE_AT = 24  # In a segment's header.
@@ -46,11 +46,12 @@ def open_folder(path: Path) -> "Iterator[StoreFolder]":
             raise CommandError(f"{path} is not a store: it has no segment files")
         medium = _ReadOnly(str(path), segment_bytes, extent, extent, absent, None)
         stack.callback(medium.close)
-        yield StoreFolder(path.resolve().name, medium)
+        yield StoreFolder(path.resolve().name, medium, noted_size(str(path)))
 
 
 class StoreFolder:
-    def __init__(self, name: str, medium: FileMedium) -> None:
+    def __init__(self, name: str, medium: FileMedium, allowed_bytes: int = 0) -> None:
+        """The settings allowed the store so many bytes, which may be more than its files have."""
         limits = Limits()
         limits.retained = 1 << 17  # Sizes the index, and limits nothing here.
         self.node = Node(name, medium, Clock(), limits)
@@ -58,6 +59,8 @@ class StoreFolder:
         self.node.monitor.event = self._note  # type: ignore[method-assign]
         self._store = self.node.store
         self._log = self._store.log
+        more = min(allowed_bytes - self._store.size, medium.free_bytes()) // medium.segment_bytes
+        self._size = self._store.size + max(0, more) * medium.segment_bytes
         Recovery(self._store, self.node.monitor).read()
         self.node.router.losses.recover(self.node.backlogs(losses.KIND))
         everything = self._store.catalog.backlogs.values()
@@ -65,7 +68,7 @@ class StoreFolder:
 
     def messages(self, backlogs: list[Backlog], retained: bool) -> Iterator[Message]:
         """Yield, oldest first and once each, what backlogs hold and perhaps what is retained."""
-        for message, _ in self._live(backlogs, retained):
+        for message in self._live(backlogs, retained):
             if not self._store.is_intact(message):
                 self._note("damaged", f"part of a large message on {quoted(message.topic)} is lost")
                 continue
@@ -80,8 +83,8 @@ class StoreFolder:
         return {
             "segments": log.medium.extent,
             "segment_bytes": log.segment_bytes,
-            "size": self._store.size,
-            "used": sum(weight for _, weight in self._live(self.backlogs + wills, True)),
+            "size": self._size,
+            "used": self._store.used_bytes(),
             "retained": self._store.retained.count,
             "erases_least": min(erases),
             "erases_most": max(erases),
@@ -104,7 +107,7 @@ class StoreFolder:
             "filters": sorted(filter_text(text).decode(errors="replace") for text, _, _ in filters),
         }
 
-    def _live(self, backlogs: list[Backlog], retained: bool) -> Iterator[tuple[Message, int]]:
+    def _live(self, backlogs: list[Backlog], retained: bool) -> Iterator[Message]:
         cursor = Cursor(self._log, 0)
         while record := cursor.read(self._log.seq):
             if record[2] & MESSAGE:
@@ -113,7 +116,7 @@ class StoreFolder:
                     backlog.options_in(record, cursor.seq) >= 0 for backlog in backlogs
                 )
                 if is_waiting or (retained and self._is_retained(record)):
-                    yield read_message(record), weight_of(record)
+                    yield read_message(record)
 
     def _is_retained(self, record: memoryview) -> bool:
         return bool(record[2] & KEPT) and self._store.retained.find(topic_of(record))[1] == record
