@@ -8,7 +8,7 @@ from pathlib import Path
 
 import serial
 
-from midge_host.build import firmware, pools, rp2
+from midge_host.build import firmware, parts, pools, rp2
 from midge_host.common.boards import load_board
 from midge_host.flashing import plan
 from midge_host.settings.for_board import for_board
@@ -55,7 +55,8 @@ def installed_image(file, is_enlarged, main):
     if is_enlarged:
         sizes = pools.Pools.for_clients(settings["limits"].get("clients"))
         program, constants = pools.enlarge(program, sizes), constants | sizes.constants()
-    program = rp2.freeze(program, firmware.frozen_modules("armv6m", constants))
+    spare = firmware.spare_modules(parts.unused("rp2", True, settings))
+    program = rp2.freeze(program, firmware.frozen_modules("armv6m", constants), spare)
     return flash_image(files, board="pico-w", program=program)
 
 

@@ -11,6 +11,7 @@ from midge.board.lookup import Lookup
 from midge.compat import TYPE_CHECKING, Any, Iterator, const, ticks_diff, ticks_ms
 from midge.core.node import Node
 from midge.errors import SHORTAGES
+from midge.forward import forwarder  # noqa: F401 - From within the client it would nest too deep.
 from midge.io.loop import READ, WRITE, Loop
 from midge.io.tcp import Socket, TcpStream, find_guard, prepare
 from midge.upstream.upstream import Upstream
