@@ -8,9 +8,8 @@ import errno
 import socket
 
 from midge.board.lookup import Lookup
-from midge.compat import TYPE_CHECKING, Any, Iterator, const, ticks_diff, ticks_ms
+from midge.compat import TYPE_CHECKING, Any, Callable, Iterator, const, ticks_diff, ticks_ms
 from midge.core.node import Node
-from midge.errors import SHORTAGES
 from midge.forward import forwarder  # noqa: F401 - From within the client it would nest too deep.
 from midge.io.loop import READ, WRITE, Loop
 from midge.io.tcp import Socket, TcpStream, find_guard, prepare
@@ -20,6 +19,7 @@ if TYPE_CHECKING:
     from midge.io.tls import Tls, TlsStream
     from midge.settings import Address, Settings
 
+_FAILURES = OSError, ValueError, MemoryError, RuntimeError  # The last is for a full stack.
 _IDLE_MS = const(500)
 _LOOKUP_MS = const(20)
 _LONGEST_PAUSE_MS = const(5000)
@@ -53,7 +53,8 @@ class Dialer:
         self._found: dict[str, tuple[Any, int]] = {}  # by URL: the address, and the uptime then
         self._attempt: Iterator[int] | None = None  # It yields the milliseconds that it can wait.
         self._failure = ""  # This is what to report if the present stage does not end in time.
-        self._deadline = self._events = 0
+        self._deadline = 0  # an uptime
+        self._events = 0  # The handshake's next step waits for these.
         self._opened: Any = None  # The attempt's look-up or socket.
         self._stream: TlsStream | None = None
         self._rest = 1
@@ -69,7 +70,7 @@ class Dialer:
 
     def _dial(self, address: "Address") -> None:
         self._attempt = self._connect(address)
-        self._allow(0, "")
+        self._allow(_STAGE_SECONDS + self._rest_seconds(), "no answer")
 
     def _tend(self, stream: "TlsStream") -> None:
         if self._upstream.connected:
@@ -79,28 +80,30 @@ class Dialer:
             self._stream = None
 
     def _advance(self, attempt: Iterator[int]) -> int:
+        """Once the deadline has passed, every turn tries to end the attempt, until one has heap."""
         try:
-            if not 0 < self._deadline <= self._node.clock.uptime:
+            if self._node.clock.uptime < self._deadline:
                 wait_ms = next(attempt, -1)
                 if wait_ms < 0:
                     self._attempt = None
                 return max(0, wait_ms)
-        except (OSError, ValueError) as error:
-            self._failure = _in_words(error)
-        except SHORTAGES:
-            self._node.monitor.is_heap_short = True
-            self._failure = "the heap is full"
-        self._deadline = (
-            self._node.clock.uptime or 1
-        )  # If a step below finds no heap, it is redone.
+        except _FAILURES as error:
+            self._give_up(error)
         self._release()
         self._upstream.on_failed(self._failure)
         self._attempt = None
         return 0
 
     def _allow(self, seconds: int, failure: str) -> None:
-        """Begin a stage that may take so long, or any time if that is 0."""
-        self._deadline, self._failure = seconds and self._node.clock.uptime + seconds, failure
+        """Begin a stage that may take so long."""
+        self._deadline, self._failure = self._node.clock.uptime + seconds, failure
+
+    def _give_up(self, error: Exception) -> None:
+        self._deadline, self._failure = 0, "the heap is full"
+        if isinstance(error, MemoryError):
+            self._node.monitor.is_heap_short = True
+        else:
+            self._failure = _in_words(error)
 
     def _connect(self, address: "Address") -> Iterator[int]:
         node, tls = self._node, self._tls
@@ -133,7 +136,7 @@ class Dialer:
         clock, known = self._node.clock, self._found.get(str(address))
         if known and clock.uptime - known[1] < _ADDRESS_SECONDS:
             return
-        self._allow(0, "")
+        self._allow(_STAGE_SECONDS, "no answer from DNS")
         self._opened = lookup = Lookup(address.host, address.port)
         try:
             while not (found := lookup.poll(clock.now, self._node.inbox)):
@@ -154,7 +157,7 @@ class Dialer:
         except OSError as error:
             if error.errno != errno.EINPROGRESS:
                 raise
-        yield from self._wait_for(READ | WRITE)
+        yield from self._wait_for(READ | WRITE, self._stop_waiting)
         if sock.readinto(self._node.inbox) is not None:  # This raises if the connection failed.
             raise OSError(errno.ECONNRESET)
 
@@ -162,25 +165,31 @@ class Dialer:
         self._allow(_HANDSHAKE_SECONDS, "no answer in the TLS handshake")
         self._rest, self._cost_ms = min(2 * self._rest, _REST_IF_REFUSED), 0
         tls.begin(host, self._opened, output)
-        events = WRITE
-        while events:
-            yield from self._wait_for(events)
-            self._node.store.progress()  # This feeds the watchdog, which a step can nearly outlast.
-            began = ticks_ms()
-            try:
-                events = tls.shake_hands()
-            finally:
-                self._cost_ms += ticks_diff(ticks_ms(), began)
-                self._shaken_at = self._node.clock.uptime
+        self._events = WRITE
+        while self._events:
+            yield 0  # What came during the last step is served before the next begins.
+            yield from self._wait_for(self._events, self._take_step)
 
-    def _wait_for(self, events: int) -> Iterator[int]:
-        self._events = 0
-        self._loop.watch(self._opened, self._on_ready, events)
-        while not self._events:
+    def _take_step(self, events: int) -> None:
+        """The loop calls this directly, as only there has a Pico enough stack left for it."""
+        assert self._tls
+        self._stop_waiting(events)
+        self._node.store.progress()  # This feeds the watchdog, which a step can nearly outlast.
+        began = ticks_ms()
+        try:
+            self._events = self._tls.shake_hands()
+        except _FAILURES as error:
+            self._give_up(error)
+        self._cost_ms += ticks_diff(ticks_ms(), began)
+        self._shaken_at = self._node.clock.uptime
+
+    def _wait_for(self, events: int, on_ready: Callable[[int], None]) -> Iterator[int]:
+        self._loop.watch(self._opened, on_ready, events)
+        while self._opened in self._loop.watched:
             yield _IDLE_MS
 
-    def _on_ready(self, events: int) -> None:
-        self._events = events
+    def _stop_waiting(self, events: int) -> None:
+        self._loop.forget(self._opened)
 
     def _release(self) -> None:
         if self._opened:

@@ -73,6 +73,7 @@ def prepare(sock: "Connected", guard: "Guard | None") -> Any:
 
 class TcpStream:
     listener: "Listener | None" = None  # A connection that this node opened has none.
+    _has_more = False  # TLS may hold input, of which the socket shows nothing.
 
     def __init__(
         self, loop: Loop, sock: "Connected", output: Any, inbox: memoryview, accept: "Accept"
@@ -102,6 +103,8 @@ class TcpStream:
         if events & WRITE:
             self._loop.watch(self._socket, self._on_ready)
             self._client.writable()
+            if self._has_more:
+                events |= READ
         if events != WRITE:
             count = self._read(self._client.partial)
             if count:

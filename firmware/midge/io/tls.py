@@ -1,7 +1,7 @@
 """TLS to one upstream broker, whose certificate and name are always verified.
 
 mbedTLS needs far more stack than is left where a packet is written, and a board would not notice
-the overflow. So it is called only from the top of a turn, and output waits in a buffer until then.
+the overflow. So output waits in a buffer, and is encrypted later in the turn.
 """
 
 import io
@@ -120,7 +120,7 @@ class TlsStream(TcpStream):
     ) -> None:
         self._tls = tls
         self._is_open = True
-        self._has_more = False  # mbedTLS may hold input, of which the socket shows nothing.
+        self._has_more = False
         super().__init__(loop, sock, output, inbox, accept)
 
     def write(self, buffer: Buffer, count: int) -> int:
@@ -144,14 +144,10 @@ class TlsStream(TcpStream):
             self._loop.watch(self._socket, self._on_ready, READ | WRITE)
         return self._is_open
 
-    def _on_ready(self, events: int) -> None:
-        if self._is_open:
-            super()._on_ready(events | READ if self._has_more else events)
-
     def _read(self, partial: bytes) -> int | None:
         room = self._inbox[len(partial) :] if partial else self._inbox
         try:
-            count = self._tls.readinto(room)
+            count = self._tls.readinto(room) if self._is_open else None
         except (OSError, MemoryError):  # Either may have lost what was read before it.
             count = 0
         self._has_more = count == len(room)
