@@ -39,7 +39,7 @@ class Tls:
         self._session: Any = None
         self._arena: Any = _SystemHeap()
         if sys.platform == "rp2":
-            from midge.board.arena import Arena
+            from midge.board.tls_arena import Arena
 
             self._arena = Arena(arena_bytes)
         self.begin("-", None, None)
