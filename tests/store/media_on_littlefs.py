@@ -242,6 +242,23 @@ def folder_on_another_filesystem_uses_files(port):
         assert board.flash.snapshot() == before
 
 
+def young_store_in_files_opens_on_a_full_disk(port):
+    card = NorFlash(64, 1)
+    vfs.VfsLfs2.mkfs(card)
+    with Board(port, BLOCKS):
+        vfs.mount(vfs.VfsLfs2(card), "/sd")
+        broker = Broker({"store": {"path": "/sd/store"}})
+        size = broker.node.store.size
+        broker.close()
+        refusal(lambda: [write_file(f"/sd/filler{number}", bytes(4096)) for number in range(64)])
+        for number in range(3):  # littlefs needs some blocks to rewrite a file.
+            os.remove(f"/sd/filler{number}")
+        broker = Broker({"store": {"path": "/sd/store"}})
+        assert broker.node.store.usable_bytes() < size == broker.node.store.size
+        broker.close()
+        vfs.umount("/sd")
+
+
 def encrypted_partition_uses_files(port):
     board = Board(port, BLOCKS)
     board.flash.encrypted = True

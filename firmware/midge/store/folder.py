@@ -70,7 +70,8 @@ def free_bytes(folder: str) -> int:
 
         return shutil.disk_usage(folder).free
     figures = os.statvfs(folder)
-    return figures[1] * figures[4]
+    # littlefs counts some blocks twice, so on a full flash the figure wraps around.
+    return figures[1] * figures[4] if 0 <= figures[4] <= figures[2] else 0
 
 
 def remove_draft(folder: str) -> None:

@@ -91,7 +91,7 @@ def _open_files(folder: str, size: int | None) -> "Medium":
         segment_bytes, extent, absent = survey(folder)
         if ON_MICROPYTHON:
             room = free_bytes(folder) + extent * segment_bytes
-            default = min(_DEFAULT_BYTES_MICROPYTHON, room * 3 // 4)
+            default = min(_DEFAULT_BYTES_MICROPYTHON, max(room * 3 // 4, noted_size(folder)))
         else:
             default = _DEFAULT_MEBIBYTES_CPYTHON << 20
         segment_bytes = segment_bytes or _segment_bytes_for(size or default)

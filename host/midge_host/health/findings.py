@@ -156,9 +156,11 @@ def _judge_store(report: Report) -> Iterator[_Verdict]:
     used = store["used"] / max(1, store["size"])
     is_short = store.get("short", used >= _FILLING and "refused/store_full" in report["counters"])
     if "allowed" in store and (is_short or used >= _FILLING):
-        state = "full, so the store has no room for new messages" if is_short else "nearly full"
+        state = "full, so new messages are missed" if is_short else "nearly full"
         sizes = map(words.size, (store["used"], store["size"], store["allowed"]))
-        text = "it holds {}, and the disk has room for {} of the {} that it may take".format(*sizes)
+        text = "the store holds {}, and can have only {} of the {} that it is allowed".format(
+            *sizes
+        )
         yield is_short, f"the disk is {state}; {text}", advice.DISK
     elif is_short:
         yield True, f"the store has no room for new messages, at {used:.0%} full", advice.STORE
