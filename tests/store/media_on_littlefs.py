@@ -7,9 +7,11 @@ import vfs
 
 from midge import Broker
 from midge.errors import StoreError
+from midge.store.blockmap import BlockMapper
+from midge.store.directory import one_block_files
 from midge.store.mount import open_medium
 from tools.flash.littlefs import Board
-from tools.flash.nor import NorFlash
+from tools.flash.nor import Noise, NorFlash
 
 BLOCKS = 40
 USER_FILES = {"/main.py": b"import app\n", "/data.bin": bytes(range(256)) * 40}
@@ -122,6 +124,34 @@ def short_and_missing_files_are_never_mapped(port):
     with board:
         assert_files_show_the_writes(5)
         assert_user_files_intact()
+
+
+def the_directory_reads_as_littlefs_reads_it_after_any_cut(port):
+    board, noise, images = Board(port, 120), Noise(1), []
+    flash = board.flash
+
+    def cut(address, data):
+        if not noise.below(60):
+            images.append(flash.torn(address, data, len(images)))
+
+    with board:
+        os.mkdir("/a")
+        os.mkdir("/a/store")
+        flash.watcher = cut
+        for _ in range(300):
+            path = "/a/store/%05d.seg" % noise.below(90)
+            write_file(path, bytes(noise.choice((0, 9, 4095, 4096, 4096, 4096, 4097))))
+            if not noise.below(4):
+                os.remove(path)
+    assert len(images) > 30
+    for image in images:
+        board = Board(port, 120, image)
+        with board:
+            mapper = BlockMapper(board.flash, "/a/store", int)
+            view = mapper._mount()
+            whole = [entry[0] for entry in os.ilistdir("/a/store") if entry[3] == 4096]
+            proved = {name.encode(): mapper._block_of(view, "/a/store/" + name) for name in whole}
+            assert dict(one_block_files(board.flash, "/a/store")) == proved
 
 
 def rewritten_file_is_mapped_afresh(port):

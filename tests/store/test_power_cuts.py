@@ -6,7 +6,7 @@ import pytest
 
 from midge.errors import StoreError
 from midge.mesh.peer import Peer
-from midge.store import log, records, segments
+from midge.store import compaction, log, records, segments
 from midge.store.catalog import Catalog
 from midge.store.liveness import Liveness
 from midge.store.store import Store
@@ -24,7 +24,7 @@ def test_every_promise_is_kept_under_littlefs():
 
 
 def remove_the_commit(patch):
-    patch.setattr(Store, "commit", lambda store: setattr(store.log, "urgent", False))
+    patch.setattr(Store, "commit", lambda store, *_: setattr(store.log, "urgent", False))
 
 
 def remove_the_sync(patch):
@@ -46,6 +46,14 @@ def part_the_receipt_from_its_message(patch):
 
 def trust_a_copy_before_its_source_is_retired(patch):
     patch.setattr(segments, "_undo_copy", lambda *_: None)
+
+
+def leave_repeats_pointing_at_their_old_templates(patch):
+    patch.setattr(compaction, "redirect", lambda *_: None)
+
+
+def remove_segments_unannounced(patch):
+    patch.setattr(log.Log, "count_removal", lambda *_: None)
 
 
 def ignore_the_parents_mark(patch):
@@ -70,6 +78,8 @@ def compact_away_what_was_not_loaded(patch):
         (part_the_receipt_from_its_message, "link", "lost|did not"),
         (ignore_the_parents_mark, "link", "was deleted"),
         (trust_a_copy_before_its_source_is_retired, "retained", "retains"),
+        (leave_repeats_pointing_at_their_old_templates, "readings", "lost|did not|torn|retains"),
+        (remove_segments_unannounced, "queued", "loss of a segment"),
         (compact_away_queued_messages, "queued", "lost|did not"),
         (compact_away_what_was_not_loaded, "crowded", "lost|did not"),
     ],

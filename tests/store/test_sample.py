@@ -1,6 +1,6 @@
 """sample_v1/ is a store of format 1 with every kind of record. Every later release must open it.
 
-Never regenerate it: when the format changes, add another folder.
+sample_v2/ has what format 2 adds. Never regenerate either: for a new format, add another folder.
 """
 
 import shutil
@@ -9,8 +9,10 @@ import zlib
 from pathlib import Path
 
 from midge import cbor
+from midge.store.summary import Summary
 from midge_host.cli.export.store_folder import open_folder
 from tools.kit.processes import run_micropython
+from tools.kit.rig import Rig
 
 SAMPLE = Path(__file__).with_name("sample_v1")
 FOREVER = b"\xff" * 4
@@ -142,3 +144,42 @@ def test_the_sample_opens_with_all_that_it_holds(tmp_path):
         assert receive(b"worker", b"$queue/jobs") == [(b"job/1", b"work", False)]
     """
     run_micropython(script, shutil.copytree(SAMPLE, tmp_path / "store"))
+
+
+def test_the_sample_keeps_all_that_it_holds_through_every_cut_of_its_upgrade():
+    def waiting(rig):
+        return {backlog.name: backlog.count for backlog in rig.node.backlogs(b"S")}
+
+    def cut(tear):
+        images.append(tear(len(images)))
+
+    images = []
+    image = b"".join(path.read_bytes() for path in sorted(SAMPLE.iterdir()))
+    rig = Rig(40, "disk", image, cut)
+    before = waiting(rig)
+    for number in range(40):
+        rig.broker.publish("filler", b"%900d" % number, retain=True)
+    rig.node.store.compact()
+    assert len(images) > 60 and before[b"away"] == 4
+    for image in images:
+        life = Rig(40, "disk", image)
+        assert waiting(life) == before
+        payloads = [payload[:9] for payload in life.connect(b"away", durable=True).payloads()]
+        assert payloads == BACKLOGS[b"S away"][2]
+
+
+def test_the_sample_of_format_2_opens_with_all_that_it_holds(tmp_path):
+    folder = shutil.copytree(SAMPLE.with_name("sample_v2"), tmp_path / "store")
+    rig = Rig(storage="files", store={"path": str(folder), "size": 16 * 4096})
+    log = rig.node.store.log
+    kinds = {log.peek(index, at, 3)[2] for index in log.order for at, _ in log.records(index)}
+    assert 0 in kinds and {kind & 0xE0 for kind in kinds} >= {0x40, 0x60}
+    assert Summary(log).read(0)
+    assert not rig.counters
+    messages = rig.connect(b"away", durable=True).take()
+    expected = [(b"t/%d" % (n % 3), b"%d" % n) for n in range(900) if n > 500 or n % 100 == 50]
+    assert [(message.topic, message.payload) for message in messages] == expected
+    reader = rig.connect(b"reader")
+    reader.subscribe(b"t/#")
+    assert reader.payloads() == [b"897"]
+    rig.broker.close()

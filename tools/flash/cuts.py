@@ -16,7 +16,7 @@ import midge.store.recovery
 from midge.compat import TYPE_CHECKING
 from midge.core.node import Node
 from tools.flash import workloads
-from tools.flash.nor import Noise
+from tools.flash.nor import BLOCK_BYTES, Noise
 from tools.kit.rig import Rig, Wire
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ class Run:
         self._new_workload = all_workloads()[name]
         self._workload = self._new_workload()
         self._noise = Noise(seed)
-        self._cuts: list[tuple[bytes, Workload]] = []
+        self._cuts: list[tuple[list[bytes], Workload]] = []
         self._until_restart = self._noise.below(_CALM_OPERATIONS)
 
     def run(self, cuts: int, first: int = 0) -> None:
@@ -69,7 +69,8 @@ class Run:
             raise
 
     def _take_cut(self, first: int) -> "Rig | None":
-        image, workload = self._cuts.pop(0)
+        blocks, workload = self._cuts.pop(0)
+        image = b"".join(blocks)
         if self.count >= first:
             rig = Rig(workload.segments, self.storage, image, **workload.settings())
             lost = [text for _, text, _ in rig.node.monitor.events if "overwritten" in text]
@@ -102,7 +103,13 @@ class Run:
             Node.recover = recover  # type: ignore[method-assign]
 
     def _cut(self, tear: "Tear") -> None:
-        self._cuts.append((tear(self._noise.below(1 << 30)), _copy(self._workload, {})))
+        """A first start makes thousands of images, so each shares blocks with the one before."""
+        image = tear(self._noise.below(1 << 30))
+        blocks = [image[at : at + BLOCK_BYTES] for at in range(0, len(image), BLOCK_BYTES)]
+        for index, before in enumerate(self._cuts[-1][0][: len(blocks)] if self._cuts else ()):
+            if before == blocks[index]:
+                blocks[index] = before
+        self._cuts.append((blocks, _copy(self._workload, {})))
 
 
 def _copy(value: "Any", copies: "dict[int, Any]") -> "Any":

@@ -16,7 +16,7 @@ A spool that turns over leaves whole segments dead. So a quick pass comes first:
 it writes no checkpoint and copies nothing, and only drops those.
 """
 
-from midge.compat import Iterator, const
+from midge.compat import TYPE_CHECKING, Iterator, const
 from midge.kernels import copy
 from midge.store.backlog import ALL, NONE
 from midge.store.catalog import Catalog
@@ -40,6 +40,9 @@ from midge.store.records import (
 from midge.store.repeats import REPEAT, redirect, template_of, write_template
 from midge.store.retained import RetainedIndex
 from midge.store.summary import HAS_CHUNKS, HAS_KEPT, Summary, is_news
+
+if TYPE_CHECKING:
+    from collections.abc import Generator
 
 _WEAR_LAG = const(8)  # A segment this many erases behind the mean has its records moved.
 
@@ -155,10 +158,10 @@ class Pass:
                     break
                 self._place += 1
             else:
-                for fate in self._fate_by_records() if fate == _UNKNOWN else ():  # noqa: B020, B007
-                    yield 1
+                if fate == _UNKNOWN:
+                    fate = yield from self._read_fate()
                 yield from self._leave() if fate == _LEAVE else self._rewrite(False)
-        yield self._finish_fill()
+        yield from self._finish_fill()
         self.wasted += self._liveness.kept_deletions
 
     def _fate_by_summary(self) -> int:
@@ -186,8 +189,8 @@ class Pass:
             return _LEAVE
         return _UNKNOWN
 
-    def _fate_by_records(self) -> Iterator[int]:
-        """Yield _UNKNOWN for each record, and then the fate."""
+    def _read_fate(self) -> "Generator[int, None, int]":
+        """Decide by a segment's records, if its summary cannot."""
         log, index, offset = self._log, self._log.order[self._place], HEADER_BYTES
         live = bare = added = longest = 0
         must_rewrite = has_old_values = self._has_catalog = False
@@ -209,7 +212,7 @@ class Pass:
                 added += (shared + 5) * (template not in self._templates)
                 self._templates[template] = 0
             offset += length
-            yield _UNKNOWN
+            yield 1
         room = log.segment_bytes - log.tail_bytes
         # Long records leave a gap at the end, and would do so in any copy.
         is_full = offset == HEADER_BYTES + live + bare and offset + longest > room
@@ -217,18 +220,18 @@ class Pass:
         must_rewrite |= self._is_packing and (has_old_values or self._fill > 0)
         if index in log.unreadable or (is_dense and not must_rewrite):
             self._liveness.keeps_deletions |= has_old_values or index in log.unreadable
-            yield _LEAVE
+            return _LEAVE
         else:
             if self._has_catalog and self._fill + live + added > room:
-                self._finish_fill()  # A catalog record has no number at which to split a segment.
-            yield _REWRITE
+                yield from self._finish_fill()  # A catalog record has no number to split at.
+            return _REWRITE
 
     def _leave(self) -> Iterator[int]:
         log, place = self._log, self._place
         self.wasted += self._fill and log.segment_bytes - self._fill
-        yield self._finish_fill()
+        yield from self._finish_fill()
         if log.order[place] not in log.unreadable:
-            yield self._summary.write(place, self._retained) * _WHOLE_STEP
+            yield from self._summarise(place)
             if log.medium.wears and self._moves:
                 mean = log.erases // log.medium.extent
                 if mean - log.erases_of(log.order[place], mean) >= _WEAR_LAG:
@@ -238,10 +241,16 @@ class Pass:
                     yield _WHOLE_STEP
         self._place += 1
 
-    def _finish_fill(self) -> int:
-        """Put no more copies in the segment before _place. Return the work that this took."""
+    def _finish_fill(self) -> Iterator[int]:
+        """Put no more copies in the segment before _place."""
         fill, self._fill = self._fill, 0
-        return fill and self._summary.write(self._place - 1, self._retained) * _WHOLE_STEP
+        return self._summarise(self._place - 1) if fill else iter(())
+
+    def _summarise(self, place: int) -> Iterator[int]:
+        if self._summary.is_missing(place):
+            yield _WHOLE_STEP
+            self._summary.write(place, self._retained)
+            yield _WHOLE_STEP
 
     def _rewrite(self, is_dead: bool) -> Iterator[int]:
         """Copy the live records, to the segment before and then to a fresh one, and retire it."""
@@ -297,7 +306,7 @@ class Pass:
         log.retire()
         yield _RETIRE_WORK
         if base:
-            yield self._finish_fill()
+            yield from self._finish_fill()
             self._place += 1
         self._fill = fill
 

@@ -68,6 +68,7 @@ class Recovery:
         self._lost_segments = 0
         self._is_head_short = False  # The log may once have had more records than it has.
         self._unsummarised: set[int] = set()  # Segments with no summary, or a wrong one.
+        self._newest: dict[int, Summary] = {}
         self._displaced: list[int] = []  # Segments whose gap was closed while they were unreadable.
         self._states: dict[int, int] = {}  # Where each backlog's last STATE is.
         self._named: dict[bytes, Backlog] = {}  # The backlogs by kind and name.
@@ -117,7 +118,7 @@ class Recovery:
         if len(log.order) > 1:
             log.mark_followed(log.order[-2])
         if log.order:
-            self._store.commit()  # This wins back what the cut took from the reserve.
+            self._store.commit(False)  # This wins back what the cut took from the reserve.
         if medium.extent > medium.count:
             self._shrink()
         if self._lost_segments:
@@ -216,7 +217,9 @@ class Recovery:
         while log.order and log.order[-1] in self._checkpointing:
             if log.order[-1] in log.unreadable:
                 break
-            log.doomed.append(log.order[-1])
+            log.doomed.insert(
+                0, log.order[-1]
+            )  # The newest is retired first, as it counts the rest.
             log.forget(len(log.order) - 1, len(log.order))
             self._is_head_short = True
             if log.order:
@@ -233,6 +236,8 @@ class Recovery:
         else:
             self._unsummarised.add(index)
             self._store.summary_base = min(self._store.summary_base, base)
+            if place + 2 >= len(log.order):  # These seldom have one, and are not read twice.
+                summary = self._newest[index] = Summary(log)
             summary.survey(place)
             summary.make_room()
             self._is_head_short = not self._check_tail(index, summary.end, is_head) and is_head
@@ -370,9 +375,13 @@ class Recovery:
 
     def _replay_messages(self, place: int) -> None:
         log, backlogs, index = self._log, self._catalog.backlogs, self._log.order[place]
-        summary = self._summary
-        has_summary = index not in self._unsummarised and summary.read(place)
-        if not (has_summary and log.owns(place, summary.last) and self._drop_released(place)):
+        summary = self._newest.get(index, self._summary)
+        has_summary = index in self._newest or (
+            index not in self._unsummarised and summary.read(place)
+        )
+        if not (
+            has_summary and log.owns(place, summary.last) and self._drop_released(summary, place)
+        ):
             summary.survey(place, self._holds)
         for backlog_id, qos, count, size, last in summary.tallies:
             if backlog := backlogs.get(backlog_id):
@@ -380,7 +389,8 @@ class Recovery:
                 backlog.size += size
                 backlog.direct_size += 0 if qos else size
                 backlog.newest = max(backlog.newest, log.bases[place] + last)
-        log.garbage -= summary.queued
+        is_dense = log.segment_bytes * 7 <= summary.queued * 8 < log.segment_bytes * 8
+        log.garbage -= log.segment_bytes if is_dense else summary.queued  # A pass would leave it.
         for offset in summary.values:
             record = log.read(index, offset)
             if record and log.owns(place, seq_of(record)):
@@ -388,9 +398,9 @@ class Recovery:
                 weight = self._retain(record, index, offset)
                 log.garbage -= 0 if is_counted else weight
 
-    def _drop_released(self, place: int) -> bool:
+    def _drop_released(self, summary: Summary, place: int) -> bool:
         """Keep the tallies that are still held. Return False if the records have to decide."""
-        summary, catalog, base = self._summary, self._catalog, self._log.bases[place]
+        catalog, base = self._catalog, self._log.bases[place]
         for tally in tuple(summary.tallies):
             last = base + tally[4]
             if backlog := catalog.backlogs.get(tally[0]):

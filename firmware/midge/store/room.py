@@ -87,6 +87,7 @@ class Room:
         self.is_busy = False  # tidy() has work, however little garbage there is.
         self._wanted = 0  # A message has come close to needing so many segments of headroom.
         self._is_wanted_guaranteed = False
+        self._has_summarised = False  # That was this turn's share of work.
         self._may_step = True  # Compaction has taken no step since a caller last committed.
         self.summary_base = 0  # Segments from this base on may lack a summary, or be unchecked.
         self.headroom = _headroom(medium.count)  # In segments.
@@ -126,7 +127,7 @@ class Room:
     def drop_copy(self) -> bool:
         raise NotImplementedError
 
-    def commit(self) -> None:
+    def commit(self, may_summarise: bool = True) -> None:
         """Make every change so far durable, or raise StoreError and keep them for next time."""
         log, catalog = self.log, self.catalog
         try:
@@ -141,7 +142,7 @@ class Room:
         except _FAILURES as error:
             raise self._failure(error)
         log.urgent, self._failures, self._may_step = False, 0, True
-        if log.monitor and self._is_summary_due():  # There is no monitor during start-up.
+        if may_summarise and self._is_summary_due():
             self._summarise()
 
     def needs_tidying(self) -> bool:
@@ -185,13 +186,15 @@ class Room:
         It keeps ahead of the messages, because from inside routing a Pico has no stack for it.
         """
         wanted, guaranteed = self._wanted, self._is_wanted_guaranteed
-        self._wanted, self._is_wanted_guaranteed = 0, False
+        has_worked = self._has_summarised
+        self._wanted, self._is_wanted_guaranteed, self._has_summarised = 0, False, False
         if not (self.compactor.is_running or self._is_pass_due()):
             self.is_busy = self._is_summary_due()
-            if self.is_busy:
+            if self.is_busy and not has_worked:
                 self.commit()
             return self.is_busy
-        self._step()
+        if not has_worked:
+            self._step()
         while wanted and self.compactor.is_running and self._spare() < self._least(wanted) - 1:
             if wanted == self.headroom + _AHEAD and self._may_go_without(guaranteed):
                 break
@@ -300,7 +303,8 @@ class Room:
                 # A pass of compaction summarises the segments that it covers.
                 is_covered = self.compactor.is_running and base < self.catalog.checkpoint_base
                 if not summary.read(place):
-                    if not is_covered and summary.write(place, self.retained):
+                    if not is_covered and summary.is_missing(place):
+                        summary.write(place, self.retained)
                         break
                 elif not summary.is_true(place):
                     summary.survey(place)  # This finds the damage, and reports it.
@@ -309,7 +313,7 @@ class Room:
                     break
         except (OSError, RuntimeError, MemoryError):
             pass  # The segment does without.
-        self.is_busy |= self._is_summary_due()
+        self.is_busy = self._has_summarised = True
 
     def _regain_floor(self) -> None:
         log, compactor = self.log, self.compactor
@@ -317,6 +321,7 @@ class Room:
         if len(log.free) < floor:
             self._spare()
             log.retire()
+            compactor.may_be_quick = False
             while len(log.free) < floor and (
                 compactor.is_running or log.garbage >= log.segment_bytes // 4
             ):
@@ -331,7 +336,7 @@ class Room:
                 "a record of %d bytes is over the limit of %d" % (size, log.record_bytes)
             )
         if self._failures or (spared == FROM_RESERVE and not log.fits(size)):
-            self.commit()
+            self.commit(False)
         if spared != FROM_RESERVE and not self._find_room(size, guaranteed, spared, growth):
             cure = "free some disk space" if self._is_disk_full else "raise store.size"
             raise StoreFull("the store is full; drain a backlog or " + cure)
@@ -399,7 +404,7 @@ class Room:
             pass
 
     def _step(self) -> None:
-        self.commit()  # What compaction takes for dead must be dead after a cut too.
+        self.commit(False)  # What compaction takes for dead must be dead after a cut too.
         self.progress()
         self.is_busy, self._may_step = True, False
         try:

@@ -159,14 +159,17 @@ class Summary:
         self.values = sorted([at for at in values if at not in latest] + list(latest.values()))
         self.flags |= HAS_KEPT if self.values else 0
 
-    def write(self, place: int, retained: RetainedIndex) -> bool:
-        """Summarise a segment that takes no more records. Return False if there was no need.
+    def is_missing(self, place: int) -> bool:
+        """Tell whether a segment has no summary, but may have room for one."""
+        index = self._log.order[place]
+        return index not in self._log.unreadable and self._log.is_erased(index, self._end - 4, 4)
+
+    def write(self, place: int, retained: RetainedIndex) -> None:
+        """Summarise a segment that takes no more records, if that fits.
 
         The log must be synced, since a value is left out once a later record has replaced it.
         """
         log, index = self._log, self._log.order[place]
-        if index in log.unreadable or not log.is_erased(index, self._end - 4, 4):
-            return False
         self.survey(place)
         self.values = [at for at in self.values if is_news(log, retained, index, at)]
         size, last = self.make_room(), self.last - log.bases[place]
@@ -188,7 +191,6 @@ class Summary:
             )  # fmt: skip
             log.write(index, start, data + pack("<I", crc32(data)))
             log.medium.sync()
-        return True
 
     def make_room(self) -> int:
         """Have new segments leave room for such a summary. Return its size, or 0 if too large."""

@@ -58,6 +58,7 @@ COUNTED = {
     "store/worn": ("worn-out segments in the store", "Drain it, and replace the flash."),
     "dropped/wear": ("QoS 0 messages dropped to spare the flash", BUDGET),
     "store/damaged": ("damage found in the store", "`midge store` checks a copy of it."),
+    "store/unreadable": ("unreadable segments in the store", "A restart tries them again."),
     "store/too_large": (
         "the heap could not load all that the store holds",
         f"The rest stays on flash. `midge queue sessions{THERE}` lists the sessions; removing one "

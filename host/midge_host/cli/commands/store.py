@@ -46,7 +46,7 @@ def _report(store: "StoreFolder") -> None:
 
 
 def _fail_if_damaged(store: "StoreFolder") -> None:
-    if count := sum(kind == "damaged" for kind, _ in store.problems):
+    if count := sum(kind != "torn" for kind, _ in store.problems):
         text = f"the store is damaged in {count} place{'s' * (count > 1)}; a broker opens the rest"
         raise CommandError(text, Exit.UNWELL)
 
