@@ -24,6 +24,10 @@ _REASON_CHARACTERS = const(400)
 
 
 def answer(request: Request, node: Node, hardware: "Hardware") -> object:
+    if request.name.startswith("board/store/"):
+        from midge.board import contents
+
+        return contents.answer(request, node)
     command = _COMMANDS.get(request.name)
     if command is None:
         raise MidgeError("%s has no command %r" % (node.name, request.name))

@@ -33,3 +33,6 @@ DOWNLINK = declare(b"D", "downlink")
 UPSTREAM = declare(b"B", "upstream")
 QUEUE = declare(b"Q", "queue")
 NOTES = declare(b"N", "notes", has_destinations=False)
+# One is named after each store that was restored here, and its marks say how far that has got. The
+# one with no name has this store's own name as its settings.
+RESTORE = declare(b"P", "restore", has_destinations=False)

@@ -43,6 +43,9 @@ _EXPIRES = const(0x10)
 STAMPED = const(0x20)
 LARGE = const(0x40)
 
+# The properties of a restored message start with this, and with how far its number has moved (8).
+RENUMBERED = const(0x7E)
+
 CRC_RESIDUE = const(0x2144DF1C)  # Any data followed by its own CRC has this CRC.
 FRAME_BYTES = const(7)
 TARGETS_AT = const(27)
@@ -186,6 +189,9 @@ def read_message(record: memoryview, clock: "Clock | None" = None) -> Message:
     if property_bytes:
         message.properties = bytes(record[at : at + property_bytes])
         at += property_bytes
+        if message.properties[0] == RENUMBERED:
+            message.sent_as = number_at(record, 3) - unpack_from("<q", message.properties, 1)[0]
+            message.properties = message.properties[9:]
     if kind & LARGE:
         message.first_chunk = number_at(record, at)
         message.size = unpack_from("<I", record, at + 6)[0]

@@ -59,6 +59,12 @@ class Store(Room):
         self.log.seq += count
         return self.log.seq
 
+    def next_seq(self, message: Message, targets: int, receipt: "Receipt") -> int:
+        """Make room for a message, and return the number that add() will then give it."""
+        size = records.message_size(message, targets, records.pack_extras(message))
+        self._make_room(size + record_size((receipt[0].pack_state(receipt[1]),)), True, 0)
+        return self.log.seq + 1
+
     def erases(self) -> int:
         """Return how many segments have been erased in the store's life."""
         return self.log.erases

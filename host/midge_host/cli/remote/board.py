@@ -5,6 +5,7 @@ import json
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from typing import Any, Self
 
 from midge_host.cli.client.connection import Connection
@@ -28,6 +29,7 @@ class RemoteBoard:
     """Paths are the board's own, such as /midge.json."""
 
     about: dict[str, Any]
+    becomes: str | None = None  # The next change gives the board this name.
 
     def __init__(self, target: Target) -> None:
         self.target = target
@@ -199,12 +201,16 @@ class RemoteBoard:
             try:
                 self.about, cause = self._ask_once("about"), "it has not restarted"
                 if is_ready(self.about):
+                    self.becomes = None
                     return
             except CommandError as error:
                 if error.exit_code == Exit.DENIED:
                     raise
                 cause = error.message
                 self.disconnect()
+                if self.becomes:  # It has its old name again if it has rolled the change back.
+                    other, self.becomes = self.becomes, self.target.node
+                    self.target = replace(self.target, node=other)
             if time.monotonic() > deadline:
                 text = f"{self.name} is not back after {seconds:g} s: {cause}"
                 raise CommandError(text, Exit.UNREACHABLE)

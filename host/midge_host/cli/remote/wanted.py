@@ -40,9 +40,8 @@ def changes(board: RemoteBoard, file: Settings | None, app: Path | None, no_app:
         stale += [path for path, _ in board.sizes(plan.CERTIFICATES) if path not in wanted]
         if json.loads(wanted[plan.SETTINGS]) == before:  # Their text may differ.
             del wanted[plan.SETTINGS]
-    if modules := dict(board.sizes(_PACKAGE)):
-        code = [wanted[path] for path in wanted if path.startswith(plan.APPLICATION)]
-        wanted |= _missing_modules(board, modules, plan.package_files(architecture, settings, code))
+    code = [wanted[path] for path in wanted if path.startswith(plan.APPLICATION)]
+    wanted |= modules_to_add(board, architecture, settings, code)
     changed = {path: data for path, data in wanted.items() if not _has(board, path, data)}
     return {**changed, **dict.fromkeys(stale)}
 
@@ -100,10 +99,12 @@ def _keep_old_keys(before: NodeSettings, settings: NodeSettings) -> None:
                 link.setdefault("old_keys", {})[name] = old
 
 
-def _missing_modules(
-    board: RemoteBoard, present: dict[str, int], needed: dict[str, bytes]
+def modules_to_add(
+    board: RemoteBoard, architecture: str, settings: NodeSettings, code: list[bytes]
 ) -> dict[str, bytes]:
     """Where Midge is installed as files, a board has only the modules that it has needed so far."""
+    present = dict(board.sizes(_PACKAGE))
+    needed = plan.package_files(architecture, settings, code) if present else {}
     missing = {path: code for path, code in needed.items() if path not in present}
     if missing and not all(_has(board, path, needed[path]) for path in needed.keys() & present):
         raise CommandError(

@@ -1,0 +1,1 @@
+"""Moves a board's settings, application and store to an archive, and on to a replacement."""
