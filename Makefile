@@ -8,7 +8,7 @@ WORKERS ?= $(shell $(PYTHON) -c 'import os; print(min(3 * os.cpu_count(), 16))')
 IN_PARALLEL = --numprocesses $(WORKERS) --dist worksteal
 
 .PHONY: setup demo test test-long test-pico test-pico-w test-32bit test-cluster test-browser
-.PHONY: test-fleet test-month power-cuts fuzz lint bench
+.PHONY: test-fleet test-month power-cuts fuzz lint bench bench-pico-w
 
 setup: .venv/installed
 	@$(BIN)/python -m midge_host.sim.runtimes
@@ -79,3 +79,7 @@ lint: .venv/installed .venv/stubs/esp32 .venv/stubs/rp2
 
 bench: setup
 	$(BIN)/python -m tools.bench $(ARGS)
+
+bench-pico-w: setup
+	$(BIN)/python -m tools.pico.install pico-w
+	$(BIN)/python -m tests.pico_w.figures

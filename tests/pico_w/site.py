@@ -45,10 +45,10 @@ def initialise(folder, *arguments):
     return file, dict(map(str.split, file.with_suffix(".passwords").read_text().splitlines()))
 
 
-def installed_image(file, is_enlarged, main):
+def installed_image(file, is_enlarged, main, store_bytes=128 << 10):
     """Return a board's flash much as `midge flash` leaves it, in far less time."""
     settings = for_board(load_settings(file).for_broker(), load_board("pico-w"))
-    settings["store"] = {"size": 128 << 10}
+    settings["store"] = {"size": store_bytes}
     files = {path[1:]: content for path, content in plan.start_files(settings).items()}
     files["main.py"] = main.encode()
     program, constants = install.firmware("pico-w").read_bytes(), {"DIGEST": "test"}

@@ -88,7 +88,8 @@ class Node:
         if store.needs_commit() or is_lazy_due:
             is_store_well = self._attempt(Node._flush_lazily if is_lazy_due else Node._commit)
         agenda.run_workers()
-        self._tick_services()
+        if not self._attempt(Node._tick_services):
+            self._tick_each_service()
         if is_store_well and store.needs_tidying():
             is_store_well = self._attempt(Node._tidy)
         if self.memory.is_short and self.memory.spare() >= 0:
@@ -143,16 +144,17 @@ class Node:
     def _tick_services(self) -> None:
         self._wait_ms = _IDLE_MS
         for service in self.hooks.services:
-            wait_ms = self._tick(service)
+            wait_ms = service.tick(self.clock.now)
             if wait_ms < self._wait_ms:
                 self._wait_ms = wait_ms
 
-    def _tick(self, service: "Service") -> int:
-        try:
-            return service.tick(self.clock.now)
-        except SHORTAGES:
-            self.monitor.is_heap_short = True
-        return _RETRY_MS
+    def _tick_each_service(self) -> None:
+        """Tick them again after a shortage, so that one cannot starve those behind it."""
+        for service in self.hooks.services:
+            try:
+                self._wait_ms = min(self._wait_ms, service.tick(self.clock.now))
+            except SHORTAGES:
+                pass
 
     def _tidy(self) -> None:
         if self.store.tidy():
