@@ -1,5 +1,7 @@
 """The upstream client on a board, against a scripted broker. These run on both interpreters."""
 
+import random
+
 from midge.upstream.notes import Notes
 from tests.upstream.remote import Site
 from tools.kit import packets
@@ -82,6 +84,57 @@ def case_a_witness_that_is_refused_gives_way_to_the_next():
         site.publish(topic, "x")
     site.run(3)
     assert site.payloads(b"good") and not site.upstream.forwarder.backlog.count
+
+
+def case_a_spool_that_a_bad_topic_has_filled_lets_others_through():
+    site = Site(quota=8000)
+    site.hangs_up_on = lambda topic, payload: topic == b"secret"
+    site.run(1)
+    while site.rig.broker.publish("secret", "x"):
+        pass
+    site.run(5)
+    for payload in numbers(5):
+        site.publish("good", payload)
+        site.run(2)
+    assert site.payloads(b"good") == numbers(5) and not site.upstream.forwarder.backlog.count
+
+
+def case_direct_retained_values_from_the_broker_write_no_notes():
+    site = Site(export=[], **{"import": ["price"]})
+    site.run(1)
+    notes, positions = site.rig.node.backlogs(b"N")[0], set()
+    for payload in numbers(50):
+        site.command(b"price", payload, 0, True)
+        site.run(0.1)
+        positions.add(notes.newest)
+    assert len(positions) == 1
+    site.publish("price", "ours", retain=True)
+    site.power_cycle()
+    site.run(2)
+    assert listen(site, b"price").payloads() == [b"ours"]
+
+
+def case_random_troubles_lose_nothing_and_keep_each_topics_order():
+    for seed in range(6):
+        random.seed(seed)
+        site, sent = Site(4 + seed % 2, window=(1, 5, 100)[seed % 3]), {}
+        site.hangs_up_on = lambda topic, payload: topic == b"bad"
+        for payload in numbers(120):
+            topic, trouble = (
+                ("direct", "a", "b", "bad")[random.getrandbits(2)],
+                random.getrandbits(5),
+            )
+            site.publish(topic, payload, int(topic != "direct"))
+            sent.setdefault(topic.encode(), []).append(payload)
+            if trouble == 0:
+                site.cut()
+            elif trouble < 8:
+                site.is_up = True
+            site.run((0, 0, 0.05, 0.5)[random.getrandbits(2)])
+        site.is_up = True
+        site.run(10)
+        for topic in b"direct", b"a":
+            assert site.payloads(topic) == sent[topic], seed
 
 
 def case_a_message_that_is_too_large_leaves_its_topic_open():

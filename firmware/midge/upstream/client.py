@@ -79,7 +79,8 @@ class Client(Dialogue):
             return self.is_open and outbound.is_free() and not self.subscriptions.is_alone
         if self._is_behind or outbound.is_waiting or not (self.is_open and outbound.has_room()):
             return False
-        return not (self.subscriptions.send_due(not outbound.sent) or self.spool.pause_ms())
+        is_held = self.subscriptions.send_due(not outbound.sent)
+        return not (is_held or self.spool.has_direct_due() or self.spool.pause_ms())
 
     def may_queue(self, size: int) -> bool:
         return self.is_open and self.outbox.may_borrow(size)
@@ -122,10 +123,10 @@ class Client(Dialogue):
                 spool.interest.hurry()  # A reply to this may depend on a new filter.
             live = spool.translator.whole(message)
             live.qos, live.boot, live.uptime, live.date = 0, clock.boot, clock.uptime, clock.date()
+            live.follows = spool.backlog.cursor.seq if spool.backlog.flight else 0
             is_held = self.subscriptions.send_due(not self.outbound.sent)
             if is_held or not self.outbound.offer(live, DIRECT, not self.subscriptions.asked):
                 spool.unconfirmed.append(live)
-                self._is_behind = True
             spool.direct_room = self.outbound.direct_room()
             self.wake()
         except MemoryError:  # Half a packet may have been written.
@@ -207,6 +208,7 @@ class Client(Dialogue):
         if self.is_open and self.is_accepted:
             spool, outbound = self.spool, self.outbound
             more = self._send_ahead() | spool.work()
+            more |= spool.has_direct_due() and not self._is_behind
             is_held = outbound.is_free() and self.subscriptions.send_due(not outbound.sent)
             if spool.interest and spool.interest.is_idle() and outbound.is_free():
                 self.subscriptions.withdraw_unwanted()
@@ -261,7 +263,7 @@ class Client(Dialogue):
         if spool.prepare(owed):
             return True
         for _ in range(self.node.limits.turn_records):
-            if not (owed or spool.unconfirmed or self._lacks_values()):
+            if not (owed or spool.has_direct_due() or self._lacks_values()):
                 self._is_behind = False
                 return False
             if not outbound.has_room() or subscriptions.send_due(not outbound.sent):
@@ -274,7 +276,7 @@ class Client(Dialogue):
                         return False
                     outbound.postponed[topic] = None
                 del owed[topic]
-            elif spool.unconfirmed:
+            elif spool.has_direct_due():
                 message = spool.unconfirmed[0]
                 message.age = clock.uptime - message.uptime
                 if not (

@@ -68,7 +68,7 @@ class Inbound:
             checksum = self._translator.checksum(message) if message.retain else 0
             is_changed = message.retain and checksum != abs(spool.heard.get(topic))
             if message.retain:
-                spool.heard.put(topic, checksum)
+                (spool.heard.put if message.qos else spool.heard.put_lazily)(topic, checksum)
             if checksum and subscriptions.is_repeat(remote, identifier):
                 return message if self._replaces_local(topic, checksum, is_changed) else None
             if self._dialogue.version < 5:
@@ -152,7 +152,7 @@ class Inbound:
             if message.retain:
                 spool.take_retained(message)
                 if spool.backlog.count:  # An older value of ours may be on its way up.
-                    spool.contested.put(message.topic, router.store.last_seq())
+                    spool.contested.put_lazily(message.topic, router.store.last_seq())
             message.seq = 0
             if router.route(message, spool, True) == FULL:
                 message.seq = router.store.last_seq()

@@ -23,6 +23,7 @@ class Table:
         self.name, self._notes = name, notes
         self.most = TOPICS_MAX
         self.values: dict[Any, Any] = {}
+        self.unsaved: dict[object, None] = {}  # The store has older values for these keys.
 
     def get(self, key: object) -> Any:
         return self.values.get(key, 0)
@@ -37,6 +38,17 @@ class Table:
             values[key] = value
             if not value:
                 del values[key]
+
+    def put_lazily(self, key: object, value: object) -> None:
+        """As put(), for what Direct traffic changes. A new value stays in RAM until save()."""
+        if not value or (key not in self.values and len(self.values) < self.most):
+            self.put(key, value)
+        elif self.values.get(key, value) != value:
+            self.unsaved[key], self.values[key] = None, value
+
+    def save(self, key: object) -> None:
+        if self._notes and key in self.unsaved:
+            self._notes.note_change(self, key)
 
     def clear(self) -> None:
         for key in list(self.values):
@@ -88,6 +100,7 @@ class Notes:
     def _write(self, table: Table, key: object) -> None:
         change = Message(b"$note", dumps((table.name, key, table.get(key))), 1)
         self._node.store.add(change, {self._backlog: 1})
+        table.unsaved.pop(key, None)
 
     def _read(self, record: memoryview) -> tuple[Table, object, object]:
         change, store = read_message(record), self._node.store
@@ -100,6 +113,6 @@ class Notes:
         backlog.rewind()
         if record := backlog.next(self._node.store.last_seq(), 0, False):
             table, key, value = self._read(record)
-            if value and value == table.get(key):
+            if key in table.unsaved or (value and value == table.get(key)):
                 self._write(table, key)
             backlog.release(backlog.cursor.seq, True)

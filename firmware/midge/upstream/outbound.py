@@ -151,6 +151,7 @@ class Outbound:
         elif witness in spool.unconfirmed:
             spool.unconfirmed.remove(witness)
             spool.unconfirmed.insert(0, witness)
+            witness.follows = 0
         return True
 
     def on_answer(self, packet_id: int, reason: int) -> None:

@@ -31,6 +31,7 @@ _FILTERS_MAX = const(0xFFFF)  # The router has its own limit.
 _LIVE_SECONDS = const(2)
 _LAGGING_SECONDS = const(30)
 _MARGIN_BYTES = const(512)
+_WITNESS_BYTES = const(4096)
 
 
 class PrivateSpool(Forwarder):
@@ -62,6 +63,7 @@ class Spool(PrivateSpool):
     lone_sends = 0  # So many more messages go one at a time, as one of them may be at fault.
     wary_until = 0  # After a refusal they go singly up to this uptime, so that none overtakes.
     was_paced = False
+    _extra = 0  # The quota has been raised by so many bytes.
     slowed_until = 0  # It has dropped messages, so up to this uptime live ones keep the pace too.
     epoch = 0  # Subscription identifiers begin with this.
     resumes_until = 0  # Up to this uptime, a new connection carries on where the last ended.
@@ -87,7 +89,7 @@ class Spool(PrivateSpool):
         self.presence = Presence(node, self.wake) if settings["presence"] else None
         self.topic_suspects = Suspects(node.clock, TOPICS_MAX, 0)
         self.filter_suspects = Suspects(node.clock, _FILTERS_MAX, _FILTER_ASIDE_SECONDS)
-        self.unconfirmed: list[Message] = []  # These Direct messages go again, before the spool.
+        self.unconfirmed: list[Message] = []  # These Direct messages go again, each in its place.
         self.witnessed: dict[int, None] = {}  # The broker has these already, ahead of their turn.
         self.drain_rate = settings["drain_rate"]
         super().__init__(node, self.name.encode(), settings)
@@ -99,6 +101,10 @@ class Spool(PrivateSpool):
         if plan == NOW and message.size >= self.direct_room:
             plan = KEEP
         if plan == KEEP:
+            # Messages that keep failing must not fill the spool so that no witness can enter.
+            suspects = self.topic_suspects.known
+            extra = _WITNESS_BYTES if suspects and message.topic not in suspects else 0
+            backlog.quota, self._extra = backlog.quota + extra - self._extra, extra
             is_flowing = self.online and self.node.clock.uptime >= self.slowed_until
             if is_flowing and not (message.stamp and self._is_backlog(message)):
                 self._live = min(self._live, backlog.count) + 1
@@ -124,6 +130,9 @@ class Spool(PrivateSpool):
             self._live -= 1
         elif self._allowed >= 1000:
             self._allowed -= 1000
+
+    def has_direct_due(self) -> bool:
+        return bool(self.unconfirmed) and self.unconfirmed[0].follows <= self.backlog.cursor.seq
 
     def disconnect(self) -> None:
         self._live = self.direct_room = 0
@@ -200,6 +209,8 @@ class Spool(PrivateSpool):
 
     def _on_retain(self, message: Message, origin: object) -> None:
         topic = message.topic
+        if origin is not self:  # Now the note is all that tells an old value from a new one.
+            self.heard.save(topic)
         is_deleted = not message.size and origin is not self
         matters = is_deleted and (self.heard.get(topic) or self.is_subscribed_to(topic))
         self.deleted.put(topic, 1 if matters else 0)

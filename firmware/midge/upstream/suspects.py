@@ -57,6 +57,7 @@ class Suspects:
         suspect = self.suspect(key, size)
         suspect.strikes += 1 + is_named
         if suspect.strikes >= _STRIKES and (is_named or self.passes > suspect.passes):
+            suspect.size = size  # A smaller one may have failed only because the broker was full.
             self.convict(suspect)
             return True
         suspect.due = self._clock.uptime + min(suspect.strikes - 2, _PAUSE_SECONDS_MAX)

@@ -21,7 +21,7 @@ def seek_witness(spool: Spool, failing: Message) -> Iterator[Message | None]:
     cursor, unstored = spool.node.store.cursor(backlog.cursor.seq), list(spool.unconfirmed)
     best, best_rank, left = None, (0, 0), _CHOICES
     while left and not (best and best_rank == (0, 0)):
-        message = unstored.pop(0) if unstored else None
+        message = unstored.pop(0) if unstored and unstored[0].follows <= cursor.seq else None
         record = None if message else cursor.read(backlog.newest)
         if record and backlog.options_in(record, cursor.seq) >= 0:
             message = None if cursor.seq in spool.witnessed else read_message(record)
