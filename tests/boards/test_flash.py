@@ -21,7 +21,7 @@ from midge_host.flashing.fit import heap_for_files
 from midge_host.settings.for_board import for_board
 from midge_host.settings.load import check_settings, load_settings
 from midge_host.settings.passwords import hash_password
-from tools.kit.processes import run_micropython, run_midge
+from tools.kit.processes import free_port, run_micropython, run_midge
 from tools.mip_package import package_json
 
 WIFI = {"ssid": "shed"}
@@ -83,15 +83,18 @@ def test_a_uart_link_defaults_to_the_profiles_pins(name, given, used):
 
 
 @pytest.mark.bits32
-@pytest.mark.parametrize("top", ["", "messaging = true\n"], ids=["plain", "messaging"])
-def test_the_least_heap_that_is_accepted_serves_what_init_writes(start, connect, tmp_path, top):
-    run_midge("init", "--ssid", "shed", cwd=tmp_path, check=True)
+@pytest.mark.parametrize("extra", ["plain", "messaging", "upstream"])
+def test_the_least_heap_that_is_accepted_serves_what_init_writes(start, connect, tmp_path, extra):
+    top = "messaging = true\n" * (extra == "messaging")
+    upstream = ["--upstream", f"mqtt://127.0.0.1:{free_port()}"] * (extra == "upstream")
+    run_midge("init", "--ssid", "shed", *upstream, cwd=tmp_path, check=True)
     text = (tmp_path / "midge.toml").read_text()
     (tmp_path / "midge.toml").write_text(top + re.sub("(?m)^password = {.*", "", text))
     password = (tmp_path / "midge.passwords").read_text().split()[-1]
     needed = heap_for_files(load_settings(tmp_path / "midge.toml").for_broker())
     heap = needed + (5 << 10)  # which the simulator itself takes
-    port = start("sim", "--heap", heap, "--store-size", "1m", settings=tmp_path / "midge.toml").port
+    flags = "--heap", heap, "--store-size", "1m", "--serial", tmp_path / "cable"
+    port = start("sim", *flags, settings=tmp_path / "midge.toml").port
     client = connect(port, login=("device", password))
     client.subscribe("tank/#")
     assert client.publish("tank/level", "73", retain=True) < 0x80

@@ -2,13 +2,18 @@
 
 import json
 import shutil
+import socket
 from datetime import UTC, datetime
+from itertools import pairwise
 
 import pytest
 import trustme
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
+from midge import Broker
+from midge.clock import Clock
+from midge.io import dialer
 from midge_host.common.boards import load_board
 from midge_host.common.errors import CommandError
 from midge_host.flashing import fit, plan
@@ -61,6 +66,40 @@ def test_a_wrong_certificate_is_refused_and_the_right_one_is_then_taken(keep, tm
         cloud.restart()
         board.wait_for(outcome)
         assert ("connected to" in board.output) == (not certificate)
+
+
+class SlowTls:
+    """Each handshake takes two seconds of its clock, as on a Pico W, and then fails."""
+
+    def __init__(self):
+        self.now, self.began = 0, []
+
+    def learn_date(self, clock):
+        return True
+
+    def begin(self, host, sock, output):
+        self.began.append(self.now // 1000)
+
+    def shake_hands(self):
+        self.now += 2000
+        raise ValueError("a wrong certificate")
+
+
+def test_handshakes_that_lead_nowhere_come_to_take_a_hundredth_of_the_time(
+    keep, tmp_path, monkeypatch
+):
+    server, tls = keep(socket.create_server(("127.0.0.1", 0))), SlowTls()
+    monkeypatch.setattr(dialer, "ticks_ms", lambda: tls.now)
+    upstream = {"url": f"mqtt://127.0.0.1:{server.getsockname()[1]}"}
+    settings = {"store": {"path": str(tmp_path), "size": 65536}, "upstreams": [upstream]}
+    broker = Broker(settings | {"health": False}, clock=Clock(lambda: tls.now))
+    dialer.Dialer(broker.node, broker.loop, {}, broker.upstreams[0], tls)
+    while len(tls.began) < 9:
+        tls.now += 250
+        broker.poll()
+    broker.close()
+    gaps = [later - earlier for earlier, later in pairwise(tls.began)]
+    assert gaps[0] < 10 and all(200 <= gap < 220 for gap in gaps[-2:]), gaps
 
 
 @pytest.fixture(scope="module")
