@@ -15,10 +15,11 @@ pytestmark = [pytest.mark.pico, pytest.mark.timeout(1800)]
 
 GOOD = """
 import machine
+timer = machine.Timer()
 def setup(broker):
     print("version", 1)
     broker.subscribe("in", lambda message: 1 // 0)
-    machine.Timer(mode=machine.Timer.ONE_SHOT, period=50, callback=lambda _: print("timer"))
+    timer.init(mode=timer.ONE_SHOT, period=50, callback=lambda _: print("timer"))
 """
 
 
