@@ -49,7 +49,7 @@ def test_a_pico_keeps_a_good_change_and_rolls_back_a_crash_a_hang_and_a_cut(keep
     assert "there are no queues" in output_of(midge("queue", "list"))
     output_of(midge("pub", "in", "x"))
     logs = output_of(midge("logs"))
-    assert "version 1\n" in logs and "timer\n" in logs and 'File "app.py", line 5' in logs
+    assert "version 1\n" in logs and "timer\n" in logs and 'File "app.py", line 6' in logs
 
     assert "back: KeyError: 2" in output_of(deploy("def setup(broker):\n    {}[2]"))
     hang = "import time\ndef setup(broker):\n    while True: time.sleep(1)"
