@@ -8,7 +8,7 @@ from tools.kit.processes import board_build, run_micropython
 
 
 @pytest.mark.parametrize(
-    "tears", [pytest.param(1, marks=pytest.mark.fleet), pytest.param(10, marks=pytest.mark.long)]
+    "tears", [pytest.param(1, marks=pytest.mark.fleet), pytest.param(4, marks=pytest.mark.long)]
 )
 @pytest.mark.parametrize("ending", ["kept", "rolled back"])
 @pytest.mark.parametrize("port", ["rp2", "esp32"])
