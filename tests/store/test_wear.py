@@ -123,6 +123,16 @@ def test_guaranteed_messages_do_not_spend_the_budget():
     assert not rig.node.router.wear.is_over
 
 
+def test_a_full_store_that_churns_wears_its_blocks_evenly():
+    rig = Rig(32, uplink=AWAY)
+    while rig.broker.publish("up/reading", bytes(900)):
+        pass
+    for number in range(1200):
+        rig.broker.publish("setting", b"%01900d" % number, retain=True)
+        rig.run_until_idle()
+    assert max(rig.flash.erases) < sum(rig.flash.erases) / 32 + 16
+
+
 def test_large_direct_messages_keep_to_the_budget():
     rig = Rig(BLOCKS)
     camera, viewer = rig.connect(), rig.connect()

@@ -17,7 +17,8 @@ _BLOCKS = default_blocks(212, 205, 0, 0)
 # These are what a Pico W finds at its start, and the RAM that it can lend with 24 clients.
 _LIMITS = {"buffer_bytes": 2048, "send_bytes": 256, "window": 8, "topic_aliases": 4}
 _SPARE_BYTES = 20 << 10
-_DAY = 86400
+_WEEK = 7 * 86400
+_LEAD = 30  # The most worn block is at most about so many erases ahead of the mean.
 _LINKED_SECONDS = 600
 _TOPICS = [f"site/greenhouse/temp/{number:03}" for number in range(100)]
 
@@ -47,29 +48,26 @@ def _chatter(second: int) -> bytes:
 
 
 def _rationed(traffic: Callable[[int], bytes], export: list[str]) -> float:
-    """Run for two days, and take the next five to be like the second.
+    """Run for a week, and return the erases of the most worn block.
 
     Time is compressed: the seconds in which the budget lets nothing be written have no traffic.
     """
     rig = Rig(_BLOCKS, uplink={"via": [], "export": export}, limits=_LIMITS)
     rig.node.memory.lendable = _SPARE_BYTES
     sensor, wear, size = rig.connect(b"sensor", 4), rig.node.router.wear, rig.node.store.size
-    most = []
-    for day in (1, 2):
-        while rig.now < day * _DAY * 1000:
-            sensor.send(traffic(rig.now // 1000))
-            rig.turn(1000)
-            while (seconds := (wear.debt - REPLACING * size) // (size // SECONDS_AN_ERASE)) > 1:
-                rig.turn(1000 * min(seconds, 20))
-        most.append(max(rig.flash.erases))
-    return most[1] + 5 * (most[1] - most[0])
+    while rig.now < _WEEK * 1000:
+        sensor.send(traffic(rig.now // 1000))
+        rig.turn(1000)
+        while (seconds := (wear.debt - REPLACING * size) // (size // SECONDS_AN_ERASE)) > 1:
+            rig.turn(1000 * min(seconds, 20))
+    return max(rig.flash.erases)
 
 
 def _linked(burst: int, payload_bytes: int, qos: int, period_ms: int) -> float:
     """Run for ten minutes over a cable at 115200 baud, since the rate is steady.
 
     So few erases say nothing of the most worn block. The result is a bound: the store is taken to
-    have had one erase more, and to spread them as evenly as in the other runs, within 8.
+    have had one erase more, and to spread them as evenly as in the other runs.
     """
     mesh = Mesh()
     bridge, board = mesh.add("bridge"), mesh.add("board", _BLOCKS, limits=_LIMITS)
@@ -87,4 +85,4 @@ def _linked(burst: int, payload_bytes: int, qos: int, period_ms: int) -> float:
     if len(inbox.received) != rounds * burst or sensor.unanswered:
         raise RuntimeError(f"{len(inbox.received)} messages came, out of {rounds * burst}")
     erases = sum(board.flash.erases) - before + 1
-    return erases * 7 * _DAY / _LINKED_SECONDS / _BLOCKS + 8
+    return erases * _WEEK / _LINKED_SECONDS / _BLOCKS + _LEAD

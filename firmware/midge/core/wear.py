@@ -49,8 +49,10 @@ class Wear:
             if entry.marks and self._registry.store.mean_erases() is not None:
                 self.debt = entry.marks[0] + max(0, self._erases - entry.marks[1]) * _BLOCK_BYTES
 
-    def allows(self, kind: int) -> bool:
-        return self.debt < kind * self._registry.store.size
+    def allows(self, kind: int, seconds: int = 0) -> bool:
+        """Tell whether a kind of write is allowed, with so many seconds' budget to spare."""
+        size = self._registry.store.size
+        return self.debt + seconds * (size // SECONDS_AN_ERASE) < kind * size
 
     def note(self, message: Message) -> None:
         """Count a message that is being written."""

@@ -22,7 +22,7 @@ from midge.store.backlog import ALL, NONE
 from midge.store.catalog import Catalog
 from midge.store.liveness import DEAD, QUEUED, Liveness
 from midge.store.log import HEADER_BYTES
-from midge.store.moving import move
+from midge.store.moving import move, offer_most_worn
 from midge.store.records import (
     DEFINE,
     DELETE,
@@ -44,7 +44,7 @@ from midge.store.summary import HAS_CHUNKS, HAS_KEPT, Summary, is_news
 if TYPE_CHECKING:
     from collections.abc import Generator
 
-_WEAR_LAG = const(8)  # A segment this many erases behind the mean has its records moved.
+_WEAR_LAG = const(8)  # Records that stay put move to a free segment with so many more erases.
 
 # What becomes of a segment.
 _UNKNOWN = const(0)
@@ -139,6 +139,7 @@ class Pass:
         self._summary = Summary(log)
         self._is_packing = is_packing
         self._moves = 2 + garbage // log.segment_bytes // 2  # So many may move to level the wear.
+        self._most_worn = 0  # The erases of the most worn free segment, when that was last seen.
         self._place = 0
         self._fill = 0  # Where the segment before _place takes more copies, or 0.
         self._has_catalog = False  # The segment at _place has a live catalog record.
@@ -233,8 +234,11 @@ class Pass:
         if log.order[place] not in log.unreadable:
             yield from self._summarise(place)
             if log.medium.wears and self._moves:
-                mean = log.erases // log.medium.extent
-                if mean - log.erases_of(log.order[place], mean) >= _WEAR_LAG:
+                self._most_worn = self._most_worn or offer_most_worn(log)
+                erases = log.erases_of(log.order[place], self._most_worn)
+                if self._most_worn - erases >= _WEAR_LAG:
+                    self._most_worn = offer_most_worn(log)  # Others may have taken that block.
+                if self._most_worn - erases >= _WEAR_LAG:
                     self._moves -= 1
                     move(log, self._retained, place, log.segment_bytes)
                     log.retire()
