@@ -9,6 +9,7 @@ IN_PARALLEL = --numprocesses $(WORKERS) --dist worksteal
 
 .PHONY: setup demo test test-long test-pico test-pico-w test-32bit test-cluster test-browser
 .PHONY: test-fleet test-month power-cuts fuzz lint bench bench-pico-w
+.PHONY: test-services test-home-assistant
 
 setup: .venv/installed
 	@$(BIN)/python -m midge_host.sim.runtimes
@@ -45,13 +46,23 @@ test-pico-w: setup
 
 test-32bit: setup
 	port=$$($(BIN)/python -m tools.unix32) && MIDGE_MICROPYTHON=$$port \
-	$(PYTEST) $(IN_PARALLEL) -m "not (long or fleet or pico or pico_w or cluster or browser or month)"
+	$(PYTEST) $(IN_PARALLEL) -m "not (long or fleet or pico or pico_w or cluster or services or home_assistant or browser or month)"
 
 test-fleet: setup
 	$(PYTEST) $(IN_PARALLEL) -m fleet
 
 test-cluster: setup
 	$(PYTEST) -m cluster
+
+# These mostly wait for the client's timers, so many run side by side.
+test-services: setup
+	$(PYTEST) --numprocesses 16 --dist worksteal -m services tests/services
+
+# Home Assistant runs in a network namespace that has only loopback.
+test-home-assistant: setup
+	$(BIN)/python -m tools.home_assistant
+	unshare --net --map-root-user sh -c \
+	'ip link set lo up && $(PYTEST) --numprocesses 3 -m home_assistant tests/home_assistant'
 
 test-month: setup
 	$(PYTEST) --numprocesses auto -m month
