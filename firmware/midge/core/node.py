@@ -21,7 +21,6 @@ from midge.store.store import Store
 from midge.topics.trie import Trie
 
 if TYPE_CHECKING:
-    from midge.core.hooks import Service
     from midge.store.medium import Medium
 
 

@@ -23,7 +23,7 @@ _FRAME_BYTES = const(512)
 
 @micropython.viper
 def _escape(frame: object, line: object) -> int:
-    """Return a frame's length on the line. Write it between the delimiters, if line is not empty."""
+    """Return a frame's length on the line. Unless line is empty, write it between its ends."""
     source, is_unsafe = ptr8(frame), ptr8(_IS_UNSAFE)
     size = int(len(frame))
     length = size + 2

@@ -29,7 +29,7 @@ def holders(devices: list[str]) -> dict[str, list[str]]:
 
 def _describe(process: psutil.Process) -> str:
     """Give a program's name and no more, as its arguments may hold a password."""
-    words = [Path(word).name for word in process.cmdline()[:4]]
+    words = [Path(word).name for word in process.cmdline()[:5]]
     ours = [n for n, word in enumerate(words[:-1]) if word in ("midge", "midge_host")]
     return f"{f'midge {words[ours[0] + 1]}' if ours else process.name()} (process {process.pid})"
 
