@@ -30,7 +30,10 @@ _HARD_TAIL = const(0x601)  # Its data is the next pair of the same directory.
 
 def one_block_files(flash: "Flash", folder: str) -> Iterator[tuple[bytes, int]]:
     """Yield the name and the block of each file in the folder that fills exactly one block."""
-    buffer = memoryview(bytearray(_BLOCK_BYTES))
+    try:
+        buffer = memoryview(bytearray(_BLOCK_BYTES))
+    except MemoryError:
+        return  # littlefs then finds each file, slowly but in less heap.
     pair = 0, 1
     for level in folder.encode().split(b"/"):
         if level:

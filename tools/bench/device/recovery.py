@@ -1,5 +1,6 @@
 """Starts a broker as main.py does. Prints the milliseconds of that, and the spool's messages."""
 
+import gc
 from time import ticks_diff, ticks_ms  # type: ignore[attr-defined]
 
 from midge.launch import load_settings, open_broker
@@ -7,7 +8,9 @@ from midge.launch import load_settings, open_broker
 _STORE = ("blockmap", "inplace", "mount", "recovery")
 _OTHERS = ("broker", "assemble", "mesh.uplink", "mqtt.fast_path", "features.health.reporter")
 
-for name in _OTHERS + tuple("store." + name for name in _STORE):  # The code is loaded first.
+# The code is loaded first, with collections as frequent as in open_broker().
+gc.threshold(8192)  # type: ignore[attr-defined]
+for name in _OTHERS + tuple("store." + name for name in _STORE):
     __import__("midge." + name)
 began = ticks_ms()
 broker = open_broker(load_settings())
