@@ -24,7 +24,7 @@ class Medium(Protocol):
         """Fill the view, with everything written so far, synced or not."""
 
     def write(self, index: int, offset: int, view: memoryview) -> None:
-        """Write over erased bytes, write the same bytes again, or write zeros over anything."""
+        """Write over erased bytes, write the same bytes again, or clear any bits."""
 
     def erase(self, index: int) -> None:
         """Set the whole segment to 0xFF."""

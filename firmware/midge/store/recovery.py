@@ -1,9 +1,7 @@
 """Rebuilds a store's RAM from its segments, at start-up only.
 
-The first pass replays the catalog. The second, knowing
-each backlog's final position, counts what is still queued and indexes what is
-retained. Both go by a segment's summary where they can. Nothing is written
-until both are done.
+The first pass replays the catalog. The second, in counting.py, needs each backlog's final
+position. Both go by a segment's summary where they can. Nothing is written until both are done.
 """
 
 from array import array
@@ -12,8 +10,9 @@ from struct import unpack_from
 from midge.compat import Callable, const
 from midge.errors import StoreError
 from midge.monitor import Monitor
-from midge.store.backlog import ALL, GAP_SHIFT, SOME, Backlog
+from midge.store.backlog import GAP_SHIFT, Backlog
 from midge.store.catalog import key_of
+from midge.store.counting import Counter
 from midge.store.log import DAMAGED, MARK_BYTES
 from midge.store.moving import move
 from midge.store.records import (
@@ -21,14 +20,8 @@ from midge.store.records import (
     DEFINE,
     DELETE,
     FRAME_BYTES,
-    TARGETS_AT,
     UNSUBSCRIBE,
-    has_payload,
     number_at,
-    seq_of,
-    topic_at,
-    topic_of,
-    weight_of,
 )
 from midge.store.rows import discard
 from midge.store.segments import count_vanished, read_headers
@@ -57,7 +50,7 @@ class Recovery:
         self, store: Store, monitor: Monitor, room: tuple[int, int, int] | None = None
     ) -> None:
         """Load at most so many clients' backlogs, bytes of filters and retained topics."""
-        self._backlogs_max, self._filter_bytes, self._retained_max = room or (_ANY, _ANY, _ANY)
+        self._backlogs_max, self._filter_bytes, retained_max = room or (_ANY, _ANY, _ANY)
         self._store = store
         self._log = store.log
         self._catalog = store.catalog
@@ -67,8 +60,7 @@ class Recovery:
         self._bad_tails: list[tuple[int, int]] = []
         self._lost_segments = 0
         self._is_head_short = False  # The log may once have had more records than it has.
-        self._unsummarised: set[int] = set()  # Segments with no summary, or a wrong one.
-        self._newest: dict[int, Summary] = {}
+        self._counter = Counter(store, retained_max)
         self._displaced: list[int] = []  # Segments whose gap was closed while they were unreadable.
         self._states: dict[int, int] = {}  # Where each backlog's last STATE is.
         self._named: dict[bytes, Backlog] = {}  # The backlogs by kind and name.
@@ -87,10 +79,9 @@ class Recovery:
         self._replay_catalog()
         self._load_states()
         log.garbage = len(log.order) * log.segment_bytes
-        for place in range(len(log.order)):
-            self._store.progress()
-            if log.order[place] not in log.unreadable:
-                self._guarded(self._replay_messages, place)
+        place = 0
+        while place < len(log.order):
+            place += self._try(self._counter.count, place)
         for backlog in self._catalog.backlogs.values():
             backlog.flight = {seq: weight for seq, weight in backlog.flight.items() if weight}
         if self._lost_segments or self._is_head_short:
@@ -195,13 +186,15 @@ class Recovery:
         for index in medium.absent:
             discard(log.free, index)
 
-    def _guarded(self, replay: Callable[[int], None], place: int) -> None:
-        """Replay a segment as far as it can be read."""
+    def _try(self, replay: Callable[[int], int], place: int) -> int:
+        """Replay from a place as far as it can be read. Return how many places that was."""
+        self._store.progress()
         try:
-            replay(place)
+            return replay(place)
         except OSError:
             if self._log.order[place] not in self._log.unreadable:
                 raise
+        return 1
 
     def _replay_catalog(self) -> None:
         log, place, replay = self._log, 0, self._replay_segment
@@ -209,35 +202,33 @@ class Recovery:
         is_all_checked = len(log.order) <= _CHECKED_AT_START or not log.medium.wears
         self._store.summary_base = log.bases[-1] if log.order and is_all_checked else 0
         while place < len(log.order):
-            self._store.progress()
-            count = len(log.order)
-            self._guarded(replay, place)
-            place += count == len(log.order)
+            place += self._try(replay, place)
         self._is_head_short |= bool(log.order) and log.order[-1] in log.unreadable
         while log.order and log.order[-1] in self._checkpointing:
             if log.order[-1] in log.unreadable:
                 break
-            log.doomed.insert(
-                0, log.order[-1]
-            )  # The newest is retired first, as it counts the rest.
+            log.doomed.insert(0, log.order[-1])  # The newest counts the rest, so it goes first.
             log.forget(len(log.order) - 1, len(log.order))
             self._is_head_short = True
             if log.order:
                 count_vanished(log)
 
-    def _replay_segment(self, place: int) -> None:
+    def _replay_segment(self, place: int) -> int:
+        """Replay one segment's catalog records. Return 1, or 0 if it has left the order."""
         log, index, base = self._log, self._log.order[place], self._log.bases[place]
         is_head, before = place + 1 == len(log.order), log.seq
         log.seq = max(before, base)
         summary = self._summary
         may_wait = log.medium.wears and place + _CHECKED_AT_START < len(log.order)
-        if summary.read(place) and ((may_wait and not summary.catalog) or summary.is_true(place)):
+        is_stored = summary.read(place) and (
+            (may_wait and not summary.catalog) or summary.is_true(place)
+        )
+        if is_stored:
             self._is_head_short = is_head
         else:
-            self._unsummarised.add(index)
+            self._counter.unsummarised.add(index)
             self._store.summary_base = min(self._store.summary_base, base)
-            if place + 2 >= len(log.order):  # These seldom have one, and are not read twice.
-                summary = self._newest[index] = Summary(log)
+            summary = Summary(log)
             summary.survey(place)
             summary.make_room()
             self._is_head_short = not self._check_tail(index, summary.end, is_head) and is_head
@@ -245,7 +236,13 @@ class Recovery:
             self._displaced.append(index)
             self._lost_segments += 1  # This has a new head count the segments afresh.
             log.forget(place, place + 1)
-            return
+            return 0
+        if not is_stored and place + 2 >= len(log.order):  # These two seldom have a summary.
+            self._counter.remember(place, summary)
+        elif (
+            is_stored and not (summary.catalog or summary.values) and log.owns(place, summary.last)
+        ):
+            self._counter.add_to_run(place, summary)
         log.seq, log.offset = max(log.seq, summary.last), summary.end
         log.widen(summary.longest)
         for offset in summary.catalog:
@@ -258,6 +255,7 @@ class Recovery:
                 self._states[states[at]] = index * log.segment_bytes + states[at + 1]
             elif record := log.read(index, states[at + 1]):
                 released[states[at]] = _released_in(record)
+        return 1
 
     def _load_states(self) -> None:
         log = self._log
@@ -372,72 +370,6 @@ class Recovery:
         del self._named[backlog.kind + backlog.name]
         self._catalog.trie.remove_all(backlog.id)
         self._catalog.forget(backlog)
-
-    def _replay_messages(self, place: int) -> None:
-        log, backlogs, index = self._log, self._catalog.backlogs, self._log.order[place]
-        summary = self._newest.get(index, self._summary)
-        has_summary = index in self._newest or (
-            index not in self._unsummarised and summary.read(place)
-        )
-        if not (
-            has_summary and log.owns(place, summary.last) and self._drop_released(summary, place)
-        ):
-            summary.survey(place, self._holds)
-        for backlog_id, qos, count, size, last in summary.tallies:
-            if backlog := backlogs.get(backlog_id):
-                backlog.count += count
-                backlog.size += size
-                backlog.direct_size += 0 if qos else size
-                backlog.newest = max(backlog.newest, log.bases[place] + last)
-        is_dense = log.segment_bytes * 7 <= summary.queued * 8 < log.segment_bytes * 8
-        log.garbage -= log.segment_bytes if is_dense else summary.queued  # A pass would leave it.
-        for offset in summary.values:
-            record = log.read(index, offset)
-            if record and log.owns(place, seq_of(record)):
-                is_counted = summary.queued and topic_at(record) > TARGETS_AT
-                weight = self._retain(record, index, offset)
-                log.garbage -= 0 if is_counted else weight
-
-    def _drop_released(self, summary: Summary, place: int) -> bool:
-        """Keep the tallies that are still held. Return False if the records have to decide."""
-        catalog, base = self._catalog, self._log.bases[place]
-        for tally in tuple(summary.tallies):
-            last = base + tally[4]
-            if backlog := catalog.backlogs.get(tally[0]):
-                share = backlog.share(tally[1], base, last)
-            else:
-                share = ALL * (last > catalog.released.get(tally[0], last))
-            if share == SOME:
-                return False
-            if not share:  # If this counts too few bytes, compaction only starts sooner.
-                summary.tallies.remove(tally)
-                summary.queued = max([0] + [other[3] for other in summary.tallies])
-        return True
-
-    def _holds(self, place: int, key: int, seq: int, weight: int) -> bool:
-        backlog = self._catalog.backlogs.get(key >> 2)
-        if not self._log.owns(place, seq):
-            return False
-        if backlog is None:
-            return seq > self._catalog.released.get(key >> 2, seq)
-        if seq in backlog.flight:
-            backlog.flight[seq] = weight if key & 3 else -weight
-        return backlog.holds(seq, key)
-
-    def _retain(self, record: memoryview, index: int, offset: int) -> int:
-        """Replay a retained message. Return its weight, or 0 if it clears its topic."""
-        retained, topic = self._store.retained, topic_of(record)
-        weight = weight_of(record) if has_payload(record) else 0
-        slot, old = retained.find(topic)
-        if weight and not old and retained.count >= self._retained_max:
-            retained.is_whole = False
-        elif old or weight:
-            old_weight = weight_of(old) if old else 0
-            if old and not self._catalog.is_queued(old, seq_of(old)):
-                self._log.garbage += old_weight
-            change = retained.plan(topic, slot, index, offset)
-            retained.replace(change, old_weight, weight)
-        return weight
 
 
 def _released_in(record: memoryview) -> int:

@@ -49,6 +49,7 @@ class Summary:
         self.queued = 0  # The bytes of store that the messages in the tallies take, once each.
         self.longest = 0  # The length of the longest record.
         self.flags = 0
+        self.segments = 1  # After add(), it covers more.
         self.end = 0  # After survey(), where the whole records end. After read(), where it starts.
         self.checksum = 0  # That of all the bytes between the header and a stored summary.
         # Each is a backlog, a QoS, its messages, their bytes, and the last number less the base.
@@ -75,6 +76,18 @@ class Summary:
         self.longest, self.flags, self.checksum = fixed[2], fixed[7], fixed[8]
         self._unpack(data, fixed)
         return True
+
+    def add(self, later: "Summary", distance: int) -> None:
+        """Take in the messages of the next segment, whose base is so far beyond our own."""
+        self.segments += 1
+        self.last, self.queued = later.last, self.queued + later.queued
+        for backlog_id, qos, count, size, last in later.tallies:
+            for place, ours in enumerate(self.tallies):
+                if ours[0] == backlog_id and ours[1] == qos:
+                    count, size = count + ours[2], size + ours[3]
+                    del self.tallies[place]
+                    break
+            self.tallies.append((backlog_id, qos, count, size, last + distance))
 
     def is_true(self, place: int) -> bool:
         """Tell whether the segment is as it was when the summary that read() found was written."""
