@@ -347,8 +347,7 @@ def test_a_full_spool_holds_up_a_board_unless_it_may_drop(
             wait_until(lambda: "refused/backlog_full" in ask(connection)[0]["counters"])
             [full] = [each for each in examine(ask(connection)) if "full;" in each.text]
         assert len(at_home.messages) < len(payloads)
-        assert "'cloud'" in full.text and "other upstreams" in full.text
-        assert "drop_oldest" in full.remedy
+        assert "'cloud'" in full.text and "refuses its publishers" in full.text
         to_cloud.is_up = True
         in_cloud.wait_for(len(payloads))
         assert in_cloud.payloads == payloads

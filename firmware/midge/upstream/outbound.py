@@ -75,12 +75,10 @@ class Outbound:
 
     def direct_room(self) -> int:
         """Return the size below which a Direct message may go out at once."""
-        is_careful = self._is_alone or self._spool.lone_sends or self._spool.unconfirmed
-        return (
-            0
-            if is_careful or self._refused_at >= 0
-            else self._dialogue.ram_bytes - self._direct_bytes
-        )
+        spool = self._spool
+        if self._is_alone or spool.lone_sends or spool.unconfirmed or self._refused_at >= 0:
+            return 0
+        return self._dialogue.ram_bytes - self._direct_bytes
 
     def offer(self, message: Message, source: int, is_quiet: bool) -> bool:
         """Send a message or give it up. Return False if it has to wait, as a suspect may."""
@@ -146,6 +144,7 @@ class Outbound:
         if self._has_searched_all:  # The broker may have recovered, and then order is kept.
             suspect.due = 0
         elif stored:
+            stored.age, stored.date = witness.age, witness.date
             self.send(stored, WITNESS, True)
             spool.expect_dead_letter()
         elif witness in spool.unconfirmed:
@@ -185,9 +184,8 @@ class Outbound:
         elif oldest and not oldest.is_answered:
             self._oldest_seconds += 1
             if self._oldest_seconds >= _STALL_SECONDS:  # Some brokers drop what comes too fast.
-                spool.drain_rate = max(
-                    spool.drain_rate // 3, _DRAIN_RATE_MIN * bool(spool.drain_rate)
-                )
+                if spool.drain_rate >= 3 * _DRAIN_RATE_MIN:
+                    spool.drain_rate //= 3
                 spool.wary_until = spool.slowed_until = uptime + _WARY_SECONDS
                 dialogue.end("it left a message unanswered", False)
 

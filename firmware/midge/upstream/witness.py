@@ -24,7 +24,7 @@ def seek_witness(spool: Spool, failing: Message) -> Iterator[Message | None]:
         message = unstored.pop(0) if unstored and unstored[0].follows <= cursor.seq else None
         record = None if message else cursor.read(backlog.newest)
         if record and backlog.options_in(record, cursor.seq) >= 0:
-            message = None if cursor.seq in spool.witnessed else read_message(record)
+            message = read_message(record, spool.node.clock)
         elif not (message or record):
             if best:
                 break
@@ -42,8 +42,9 @@ def seek_witness(spool: Spool, failing: Message) -> Iterator[Message | None]:
 
 def _may_testify(spool: Spool, message: Message, failing: Message) -> bool:
     suspects = spool.topic_suspects
-    is_same = message is failing or 0 < message.seq == failing.seq
-    if is_same or suspects.is_aside(message.topic, message.size):
+    if message is failing or 0 < message.seq == failing.seq or message.seq in spool.witnessed:
+        return False
+    if message.expired() or suspects.is_aside(message.topic, message.size):
         return False
     if message.topic != failing.topic:
         return True
