@@ -134,15 +134,20 @@ def restart_the_broker(voyage):
 
 
 def cut_the_power(voyage):
-    """One cut comes while readings go up, and one while they wait for the broker."""
+    """One cut comes while readings are on their way up, and one as they are written to flash."""
     pico = voyage.site.pico
-    for seed, is_broker_away in enumerate([False, True]):
+    for is_broker_away in False, True:
         command = voyage.order()
         if is_broker_away:
             voyage.cloud.stop()
             voyage.take_readings(10)
-        pico.cut_during_write(3, seed, "program")
-        voyage.carry_on_until(lambda: pico.state().torn, "the power cut")
+            pico.cut_during_write(3, during="program")
+            voyage.carry_on_until(lambda: pico.state().torn, "the power cut")
+        else:  # The broker's acknowledgement stands in for a write, so there may be none to tear.
+            for _ in range(8):
+                voyage.sensor.report(insists=True)
+            voyage.site.wait(lambda: voyage.sensor.pending() < 8, "an acknowledgement")
+            pico.power_off()
         pico.power_on()
         voyage.site.watch()
         for device in voyage.sensor, voyage.pump:
