@@ -41,7 +41,11 @@ class Tls:
         if sys.platform == "rp2":
             from midge.board.tls_arena import Arena
 
-            self._arena = Arena(arena_bytes)
+            try:
+                self._arena = Arena(arena_bytes)
+            except MemoryError:
+                text = "TLS needs %d KiB of heap in one piece; make the broker before other things"
+                raise MidgeError(text % (arena_bytes >> 10)) from None
         self.begin("-", None, None)
 
     def learn_date(self, clock: Clock) -> bool:
