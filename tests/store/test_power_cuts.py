@@ -44,6 +44,19 @@ def part_the_receipt_from_its_message(patch):
     patch.setattr(records, "RECEIPT", records.STATE)
 
 
+def acknowledge_a_handover_unstored(patch):
+    def finish(handover):
+        while handover._entries:
+            handover._answer()
+        handover.is_due = False
+
+    patch.setattr("midge.forward.handover.Handover.finish", finish)
+
+
+def forget_the_number_of_a_handover(patch):
+    patch.setattr("midge.forward.handover.SENT_AHEAD", 0)
+
+
 def trust_a_copy_before_its_source_is_retired(patch):
     patch.setattr(segments, "_undo_copy", lambda *_: None)
 
@@ -58,6 +71,8 @@ def remove_segments_unannounced(patch):
 
 def ignore_the_parents_mark(patch):
     patch.setattr(Peer, "_find", lambda *_: 0)
+    no_mark = property(lambda _: (0, 0), lambda *_: None)
+    patch.setattr("midge.forward.forwarder.Forwarder.mark", no_mark)
 
 
 def compact_away_queued_messages(patch):
@@ -77,6 +92,8 @@ def compact_away_what_was_not_loaded(patch):
         (part_the_receipt_from_its_message, "qos2", "lost|did not|retains"),
         (part_the_receipt_from_its_message, "link", "lost|did not"),
         (ignore_the_parents_mark, "link", "was deleted"),
+        (acknowledge_a_handover_unstored, "link", "lost|did not"),
+        (forget_the_number_of_a_handover, "link", "was deleted"),
         (trust_a_copy_before_its_source_is_retired, "retained", "retains"),
         (leave_repeats_pointing_at_their_old_templates, "readings", "lost|did not|torn|retains"),
         (remove_segments_unannounced, "queued", "loss of a segment"),

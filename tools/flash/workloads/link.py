@@ -68,6 +68,7 @@ class Parent(Consumer):
     """Takes each message once, on all its connections together, and says so by its mark."""
 
     wire: "Any"
+    is_deaf = False  # Messages are lost on their way to it, until the next connection.
 
     def __init__(self, below: Consumer) -> None:
         super().__init__(b"parent")
@@ -80,6 +81,7 @@ class Parent(Consumer):
     def connect(self, rig: "Rig", clean: bool = False) -> "Wire | None":
         if not self.is_online():
             self.wire, self.inbox = PeerWire(rig, self.on_packet), []
+            self.is_deaf = False
             self.wire.tell("hello", VERSION)
             rig.run_until_idle()
         return self.wire if self.is_online() else None
@@ -114,7 +116,7 @@ class Parent(Consumer):
             self.hang_up()  # It is full. The next hello says where to go on.
         elif kind == PUBACK:
             self._note_stored(packet_id_of(body))
-        elif kind == PUBLISH:
+        elif kind == PUBLISH and not self.is_deaf:
             message = Delivery(5, flags, body)
             end = 3 + message.properties[2]
             self._mark = self.wire.decoder.decode(message.properties[3:end], b"child")[1]
@@ -162,18 +164,22 @@ class Hop(Workload):
             rig.run_until_idle()
 
     def _hand_over(self, rig: "Rig", noise: "Noise") -> None:
-        """Publish while the spool is idle. The parent answers some in time, and some too late."""
+        """Publish while the spool is idle. The parent answers in time, too late or never."""
         parent = self.parent
         for _ in range(8):
             if parent.connect(rig) and parent.inbox:
                 parent.answer(rig, list(range(len(parent.inbox))))
         rig.wait(6 * noise.below(2))
         for _ in range(1 + noise.below(4)):
+            parent.is_deaf |= noise.below(6) == 0
             if self.sensor.connect(rig):
                 self.sensor.publish(_UP, noise.choice(_SIZES[:4]), 1, False)
                 rig.run_until_idle()
         parent.answer(rig, list(range(noise.below(len(parent.inbox) + 1))))
         rig.wait(noise.below(2))
+        if parent.is_deaf:
+            parent.hang_up()
+            rig.run_until_idle()
 
     def audit(self, rig: "Rig") -> None:
         self.parent.drain(rig)
