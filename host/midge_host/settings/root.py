@@ -70,7 +70,7 @@ class Settings(Section):
     def _check_as_a_node_would(self) -> None:
         """The links are left out, as a board's profile has yet to give them their pins."""
         secure = {"__all__": {"tls", "websocket"}}
-        left_out = _HOST_ONLY | {"uplink": True, "downlinks": True, "listeners": secure}
+        left_out: Any = _HOST_ONLY | {"uplink": True, "downlinks": True, "listeners": secure}
         try:
             given = self.model_dump(mode="json", by_alias=True, exclude_none=True, exclude=left_out)
             normalise(given | {"role": "board" if self.board else "bridge"})
