@@ -6,6 +6,7 @@ Each life is that of the most worn block, at 100,000 erases, going by a week fro
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from midge.core.retainer import YIELD_SECONDS
 from midge.core.wear import REPLACING, SECONDS_AN_ERASE
 from midge.store.mount import default_blocks
 from tools.bench import Figure
@@ -55,10 +56,12 @@ def _rationed(traffic: Callable[[int], bytes], export: list[str]) -> float:
     rig = Rig(_BLOCKS, uplink={"via": [], "export": export}, limits=_LIMITS)
     rig.node.memory.lendable = _SPARE_BYTES
     sensor, wear, size = rig.connect(b"sensor", 4), rig.node.router.wear, rig.node.store.size
+    rate = size // SECONDS_AN_ERASE
+    limit = REPLACING * size - (0 if export else YIELD_SECONDS * rate)
     while rig.now < _WEEK * 1000:
         sensor.send(traffic(rig.now // 1000))
         rig.turn(1000)
-        while (seconds := (wear.debt - REPLACING * size) // (size // SECONDS_AN_ERASE)) > 1:
+        while (seconds := (wear.debt - limit) // rate) > 1:
             rig.turn(1000 * min(seconds, 20))
     return max(rig.flash.erases)
 

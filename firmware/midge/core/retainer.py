@@ -15,7 +15,7 @@ from midge.store.records import read_message
 _MESSAGE_RAM_BYTES = const(128)  # beyond its topic and payload
 _PLAIN_RAM_BYTES = const(64)  # the same, for a value that waits as a bare payload
 _BORROWED_MAX = const(64 << 10)
-_YIELD_SECONDS = const(10)
+YIELD_SECONDS = const(10)
 _WAIT_SECONDS_MAX = const(600)
 
 
@@ -119,7 +119,7 @@ class Retainer:
         is_overdue = registry.clock.uptime - self._flushed_at >= _WAIT_SECONDS_MAX
         is_in_the_way = self._borrowed and registry.memory.spare() < 0 and wear.allows(NO_RAM)
         # So many values would take all of the budget, so they wait for what the spools leave.
-        is_allowed = wear.allows(REPLACING, _YIELD_SECONDS if self._borrowed else 0)
+        is_allowed = wear.allows(REPLACING, YIELD_SECONDS if self._borrowed else 0)
         if at_any_cost or is_overdue or is_in_the_way or is_allowed:
             while self.waiting:
                 self._write(self.waiting_value(next(iter(self.waiting))))
