@@ -23,6 +23,12 @@ def test_a_module_is_spare_only_once_every_part_that_needs_it_is():
     assert second - first == {"midge/mesh/uplink.py", "midge/both.py"}
 
 
+def test_every_entry_is_a_module():
+    assert {entry for part in parts.PARTS.values() for entry in part} <= {
+        *firmware.sources("midge")
+    }
+
+
 def test_an_entry_stays_if_a_module_that_stays_imports_it_at_once():
     sources = SOURCES | {"midge.shared": b"from midge.io import tcp"}
     assert parts.spare_files(sources, ["sockets"]) == [set()]

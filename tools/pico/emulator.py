@@ -63,7 +63,7 @@ def flash_image(
 
 def frozen_program() -> bytes:
     """Return a Pico's MicroPython with Midge frozen into it, as `midge flash` leaves it."""
-    spare = firmware.spare_modules(parts.unused("rp2", False, {"messaging": True, "downlinks": 1}))
+    spare = firmware.spare_modules(parts.unused("rp2", False, {"messaging": True}))
     return rp2.freeze(install.firmware().read_bytes(), firmware.frozen_modules("armv6m"), spare)
 
 

@@ -73,7 +73,7 @@ def _unused(board: Board, settings: NodeSettings) -> list[str]:
 
 def _absences(board: Board, spare: set[str], program: bytes) -> list[str]:
     """Name the settings that would need another image. A program lists its modules' files."""
-    keys = ("upstreams",) * board.has_wifi + ("uplink", "downlinks", "messaging")
+    keys = ("upstreams", "udp") * board.has_wifi + ("uplink", "downlinks", "messaging")
     files = {key: parts.PARTS[key][0].replace(".", "/") + ".py" for key in keys}
     absent = [key for key, file in files.items() if file in spare and file.encode() not in program]
     note = f"The image has no room for {' or '.join(absent)}, which the settings do not use."

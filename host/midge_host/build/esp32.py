@@ -14,14 +14,14 @@ from typing import Any, NamedTuple
 from esptool import FatalError
 from esptool.bin_image import ELFSection, LoadFirmwareImage
 
-from midge_host.build import freezer
+from midge_host.build import freezer, mpy
 from midge_host.build.esp32_code import Reference, riscv_references, xtensa_references
 from midge_host.build.esp32_heap import bound_on_riscv, bound_on_xtensa
 from midge_host.build.image import Image, NoRoomForMachineCode, Refused, Segment, only
 
 _PAGE_BYTES = 1 << 16
 _PREFETCH_BYTES = 16  # The processor may read this far past the last instruction.
-_MACHINE_CODE_BYTES = 9 << 10  # Midge has a little less.
+_PADDING_BYTES = 256  # at most, in the machine code and between the file's segments
 _MOST_SEGMENTS = 16  # that the bootloader takes
 _CHIP_AT = 12  # in a program's header
 _TABLE_ADDRESS, _TABLE_BYTES = 0x8000, 0xC00
@@ -82,7 +82,11 @@ def freeze(firmware: bytes, modules: Mapping[str, bytes], spare: Sequence[Set[st
         return address
 
     application.chip.bound_heap(image, place_native)
-    space = freezer.Space(data.end, application.room - _MACHINE_CODE_BYTES, _take_ram(application))
+    bodies = (
+        body for each in modules.values() for body in mpy.read_module(each).code.machine_code()
+    )
+    data_room = application.room - sum(map(len, bodies)) - _PADDING_BYTES
+    space = freezer.Space(data.end, data_room, _take_ram(application))
     frozen = freezer.freeze(image, modules, space, spare, place_native)
     room = max(0, -text.end % _PAGE_BYTES - _PREFETCH_BYTES)
     if len(machine_code) > room:

@@ -1,6 +1,7 @@
 """Reads a compiled module, in version 6 of MicroPython's .mpy format."""
 
 import enum
+from collections.abc import Iterator
 from dataclasses import dataclass
 from types import EllipsisType
 from typing import TypeAlias
@@ -32,6 +33,11 @@ class Code:
     is_viper: bool
     body: bytes
     children: tuple["Code", ...]
+
+    def machine_code(self) -> Iterator[bytes]:
+        yield from [self.body] * self.is_viper
+        for child in self.children:
+            yield from child.machine_code()
 
 
 @dataclass(frozen=True)

@@ -12,24 +12,29 @@ from midge_host.build.linker import pruned
 # The modules by which each part is entered. The first part is the first to be left out.
 PARTS = {
     "computer": ("midge.io.cpython", "midge.io.terminal", "midge.store.medium"),
-    "esp32": ("midge.board.arena", "midge.board.pacing"),
+    "esp32": ("midge.board.pacing", "midge.board.tls_arena"),
     "rp2": ("midge.board.lwip",),
     "upstreams": ("midge.upstream.upstream", "midge.io.dialer", "midge.io.tls", "midge.mesh.cable"),
     "sockets": ("midge.board.ntp", "midge.io.tcp", "midge.io.udp"),
     "uplink": ("midge.mesh.uplink",),
     "downlinks": ("midge.mesh.downlinks",),
+    "relay": ("midge.mesh.relay",),
+    "udp": ("midge.io.udp",),
     "messaging": ("midge.features.messaging.messaging",),
 }
 
 
 def unused(port: str, has_wifi: bool, settings: Mapping[str, Any]) -> list[str]:
     """Name the parts that such a board does not load with these settings."""
+    carriers = [*(settings.get("uplink") or {}).get("via", ()), *(settings.get("downlinks") or ())]
     is_used = {
         port: True,
         "sockets": has_wifi,
         "upstreams": settings.get("upstreams"),
         "uplink": not settings.get("upstreams"),
         "downlinks": settings.get("downlinks"),
+        "relay": settings.get("downlinks") or not settings.get("upstreams"),
+        "udp": any(carrier["type"] == "udp" for carrier in carriers),
         "messaging": any(map(settings.get, ("messaging", "queues", "replay"))),
     }
     return [part for part in PARTS if not is_used.get(part)]
