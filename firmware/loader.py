@@ -8,6 +8,7 @@ The freezer puts twins of a module's functions, and of its classes' tables, in f
 the place of the one in the heap as that is defined, but only if the two are the same.
 """
 
+import gc
 import sys
 from array import array
 from struct import calcsize, pack, unpack
@@ -28,6 +29,7 @@ _sizes: "tuple[int, ...]" = ()  # of the tables, once all their modules are defi
 _slots: "list[object]" = []  # of tables that have left the heap, where the collector cannot look
 _needed = ""  # the module that is being loaded only because another needs it
 _LEFT_OUT = "the image had no room for %s; ask for that part in the settings, and run `midge flash`"
+_GARBAGE_BYTES = 8192
 _WORD = calcsize("P")
 
 
@@ -44,13 +46,18 @@ def join(
     global _needed
     del own["__define__"], own["__join__"]
     is_imported = own["__name__"] != _needed
-    for number in needs[:-1]:  # This is a loop, as a board has no stack for nested imports.
-        if not _is_defined[number]:
-            _needed = _modules[number]
-            try:
+    collector: Any = gc  # CPython's has no threshold().
+    threshold = collector.threshold()
+    try:
+        if threshold < 0:  # What lasts would otherwise be strewn over the whole heap.
+            collector.threshold(_GARBAGE_BYTES)
+        for number in needs[:-1]:  # This is a loop, as a board has no stack for nested imports.
+            if not _is_defined[number]:
+                _needed = _modules[number]
                 import_briefly(_needed)
-            finally:
-                _needed = ""
+    finally:
+        _needed = ""
+        collector.threshold(threshold)
     if not _is_defined[needs[-1]]:
         context, twins = place[:2] if len(place) > 2 else (0, {})
         _share_globals(define, own, place[-1], context)
