@@ -17,7 +17,12 @@ LOADER = "midge.loader"
 PLACE = "__twins__"  # marks the constant in which the freezer hands the loader what is in flash
 _ALWAYS_LOADED = "midge.broker"
 # These get tables of their own, as a frozen build's table has its full size from its first use.
-_SELDOM_LOADED = "midge.features.messaging.", "midge.upstream."
+_SELDOM_LOADED = (
+    ("midge.features.messaging.",),
+    ("midge.upstream.", "midge.io.dialer", "midge.io.tls", "midge.board.tls", "midge.mesh.cable"),
+    ("midge.features.access.vpn", "midge.mesh.downlinks", "midge.link.switchboard"),
+    ("midge.board.interrupts", "midge.io.aio", "midge.io.cpython", "midge.store.medium"),
+)
 # With the builtins, these fill a dict of 223. The next size is slow with an rp2's 8-bit hashes.
 _NAMES_IN_A_TABLE = 212
 _KNOWN = {"TYPE_CHECKING": False, "ON_MICROPYTHON": True}

@@ -12,7 +12,7 @@ from midge_host.build.linker import pruned
 # The modules by which each part is entered. The first part is the first to be left out.
 PARTS = {
     "computer": ("midge.io.cpython", "midge.io.terminal", "midge.store.medium"),
-    "esp32": ("midge.board.pacing", "midge.board.tls_arena"),
+    "esp32": ("midge.board.pacing",),
     "rp2": ("midge.board.lwip",),
     "upstreams": ("midge.upstream.upstream", "midge.io.dialer", "midge.io.tls", "midge.mesh.cable"),
     "sockets": ("midge.board.ntp", "midge.io.tcp", "midge.io.udp"),
