@@ -3,10 +3,12 @@
 import pytest
 
 from midge import cbor
+from midge.features.messaging.requeue import requeue
 from midge.message import user_property
 from tools.kit import packets
 from tools.kit.processes import wait_until
 from tools.kit.rig import Rig
+from tools.sim.mesh import Mesh
 
 LARGE = bytes(range(256)) * 24
 QUEUES = [{"name": name, "filters": [name + "/#"], "max_redeliveries": 0} for name in "ab"]
@@ -119,6 +121,26 @@ def test_a_power_cut_at_any_moment_loses_and_repeats_nothing(storage):
         board.requeue()
         assert (board.payloads(b"a"), board.payloads(b"dead")) == (payloads, []), f"cut {number}"
     assert moved - {0, len(payloads)}, "no cut came in the middle"
+
+
+def test_what_was_too_large_for_a_child_follows_once_it_fits():
+    mesh = Mesh()
+    root, child = mesh.add("root", messaging=True), mesh.add("esp", limits={"packet_bytes": 4000})
+    mesh.join(child, root)
+    mesh.start()
+    inbox = child.listen("a", durable=True)
+    mesh.run_until_quiet()
+    root.publish("a", LARGE)
+    mesh.run_until_quiet()
+    assert inbox.payloads == []
+    child.settings["limits"] = {}
+    child.boot()
+    mesh.run_until_quiet()
+    queues = root.broker.messaging.queues
+    dead = queues.find(b"$queue/dead")
+    assert requeue(queues, dead, dead.backlog.newest)["moved"] == {"esp": 1}
+    mesh.run_until_quiet()
+    assert inbox.payloads == [LARGE]
 
 
 def test_the_command_on_a_board(start, connect, midge):

@@ -141,6 +141,16 @@ def test_requeued_messages_go_up_once_the_policy_allows_them(site, stand_in, use
     assert user("secret/t").wait_for(1)[0].payload == b"4"
 
 
+def test_what_was_not_exported_is_requeued_only_once_it_is(start, connect, site, user):
+    with start("bridge") as alone:
+        send(connect(alone.port), "private", numbered(3))
+    narrow, dashboard = site(export=["public"]), user("private")
+    assert "3 messages stay" in narrow.midge("queue", "requeue")
+    narrow.root.stop()
+    assert "requeued 3 messages" in site().midge("queue", "requeue")
+    expect(dashboard, "private", numbered(3))
+
+
 @pytest.mark.parametrize(("kind", "protocol"), [("bridge", "3.1.1"), ("board", "5")])
 def test_a_broker_that_is_full_for_30_seconds_kills_nothing(site, stand_in, user, kind, protocol):
     site, dashboard = site(kind, protocol=protocol), user("reading/+")

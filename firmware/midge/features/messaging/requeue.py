@@ -8,7 +8,7 @@ from midge.compat import TYPE_CHECKING
 from midge.core.dead_letters import EXPIRED, take_notes
 from midge.core.destination import Destination
 from midge.core.router import Router
-from midge.errors import StoreFull
+from midge.errors import StoreFull, quoted
 from midge.features.messaging.consumer import PREFIX
 from midge.features.messaging.queue import MOVED, Queue
 from midge.features.messaging.queues import Queues
@@ -39,7 +39,7 @@ def _move(queues: Queues, dead: Queue, result: "Row") -> bool:
     if message is None or number << 8 | MOVED in backlog.marks:
         pass
     elif not router.store.is_intact(message.own()):
-        router.monitor.event("store/damaged", "part of %r is lost" % message.topic, True)
+        router.monitor.event("store/damaged", "part of %s is lost" % quoted(message.topic), True)
     else:
         with_notes = message.properties
         source, cause = take_notes(message)
