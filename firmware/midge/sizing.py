@@ -95,7 +95,7 @@ def build_to_fit(
 
 def shares(room: int) -> tuple[int, int, int]:
     """Return the sessions, bytes of filters and retained topics that fit in so much heap."""
-    retained = max((room - (16 << 10)) // 7, min(room // 4, _USUAL_RETAINED * TOPIC_BYTES))
+    retained = max((room - (16 << 10)) // 7, min(room // 3, _USUAL_RETAINED * TOPIC_BYTES))
     filters = (room - retained) * 3 // 5
     return (room - retained - filters) // _SESSION_BYTES, filters, retained // TOPIC_BYTES
 
