@@ -19,7 +19,7 @@ _BLOCKS = default_blocks(212, 205, 0, 0)
 _LIMITS = {"buffer_bytes": 2048, "send_bytes": 256, "window": 8, "topic_aliases": 4}
 _SPARE_BYTES = 20 << 10
 _WEEK = 7 * 86400
-_LEAD = 30  # The most worn block is at most about so many erases ahead of the mean.
+_LEAD = 40  # The most worn block is at most about so many erases ahead of the mean.
 _LINKED_SECONDS = 600
 _TOPICS = [f"site/greenhouse/temp/{number:03}" for number in range(100)]
 
