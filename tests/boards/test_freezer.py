@@ -169,7 +169,10 @@ def usual_heap(room_kibibytes, unused=()):
 def test_what_the_settings_do_not_use_gives_way_before_the_heap_does():
     """An ESP32's image leaves as good as 320 KiB, and a Pico W's 344."""
     least = usual_heap(600)
-    assert usual_heap(320, parts.unused("rp2", True, {})) < least + 500
+    assert (
+        usual_heap(320, parts.unused("rp2", True, {"uplink": {"via": [{"type": "udp"}]}}))
+        < least + 500
+    )
 
 
 def test_twins_give_way_when_flash_is_short():
@@ -178,7 +181,7 @@ def test_twins_give_way_when_flash_is_short():
 
 
 def test_a_part_that_was_left_out_says_what_to_do():
-    padded = plain().ljust(rp2.filesystem(plain()).start - (260 << 10), b"\xff")
+    padded = plain().ljust(rp2.filesystem(plain()).start - (300 << 10), b"\xff")
     script = "from midge import Broker; Broker({'store': {'size': 65536}, 'messaging': True})"
     with pytest.raises(RuntimeError, match=r"no room for midge.features.messaging.* `midge flash`"):
         run(frozen(padded, parts.unused("rp2", False, {})), script)
