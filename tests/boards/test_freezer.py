@@ -167,10 +167,10 @@ def usual_heap(room_kibibytes, unused=()):
 
 
 def test_what_the_settings_do_not_use_gives_way_before_the_heap_does():
-    """An ESP32's image leaves as good as 320 KiB, and a Pico W's 344."""
+    """An ESP32's image leaves as good as 324 KiB, and a Pico W's 344."""
     least = usual_heap(600)
     assert (
-        usual_heap(320, parts.unused("rp2", True, {"uplink": {"via": [{"type": "udp"}]}}))
+        usual_heap(324, parts.unused("rp2", True, {"uplink": {"via": [{"type": "udp"}]}}))
         < least + 500
     )
 
