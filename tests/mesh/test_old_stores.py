@@ -2,6 +2,10 @@
 
 import pytest
 
+from midge.core.kinds import DOWNLINK, UPLINK
+from midge.errors import StoreFull
+from midge.mesh import history
+
 
 def copy_of(site):
     site.broker.node.flush()
@@ -82,3 +86,34 @@ def test_an_undelivered_value_of_an_old_copy_does_not_replace_a_later_one(mesh, 
     mesh.run_until_quiet(3000)
     assert inbox.payloads == [b"2.5", b"1.5"]
     assert root.retained("level") == esp.retained("level") == b"2.5"
+
+
+def test_an_upgrade_of_both_ends_is_not_taken_for_an_old_copy(mesh, chain):
+    root, esp = chain(2)
+    esp.publish("reading", b"delivered", 1)
+    set_link(mesh, True), set_link(mesh, False)
+    esp.publish("reading", b"waiting", 1)
+    for site, kind in (root, DOWNLINK), (esp, UPLINK):
+        [spool] = site.broker.node.backlogs(kind)
+        # The first release keeps only the neighbour's limits.
+        site.broker.node.store.define(spool, kind, spool.name, spool.settings[:16])
+        site.broker.node.flush()
+        site.boot()
+    set_link(mesh, True)
+    [child] = root.broker.node.router.neighbours
+    assert child.reconciler.age == history.CURRENT
+
+
+def test_a_store_with_no_room_to_note_a_join_is_still_drained(mesh, chain, monkeypatch):
+    def refuse(*_):
+        raise StoreFull("the store is full")
+
+    root, esp = chain(2)
+    inbox = root.listen("reading", durable=True)
+    set_link(mesh, False)
+    esp.publish("reading", b"stored", 1)
+    esp.boot()
+    for site in root, esp:
+        monkeypatch.setattr(site.broker.node.store, "define", refuse)
+    set_link(mesh, True)
+    assert inbox.payloads == [b"stored"]

@@ -48,7 +48,8 @@ def lineage(store: Store, backlog: Backlog) -> tuple[int, int]:
 
 def judge(backlog: Backlog, boot: int, state: int) -> int:
     """Tell how old a child's store is, from its lineage()."""
-    if boot and taken(backlog, boot) >= 0 and (state or boot != joined(backlog)[0]):
+    last = joined(backlog)[0] or boot  # The first release noted no joins.
+    if boot and taken(backlog, boot) >= 0 and (state or boot != last):
         return OUTDATED
     return UNKNOWN if state else CURRENT
 

@@ -26,7 +26,7 @@ class PeerSpool(Forwarder):
             join = join if age else (self.router.clock.boot, history.OWN)
         else:
             age = history.judge(backlog, said[0], said[1]) if said else history.CURRENT
-        history.save(store, backlog, limits, join or ())
+        self.remember((), join or (), limits)  # Only joining can drain a full store.
         return age
 
     def note_join(self, child_boot: int) -> None:
@@ -45,9 +45,9 @@ class PeerSpool(Forwarder):
             self._boot = mark[0]
         return mark[1] <= self._taken
 
-    def remember(self, mark: Sequence[int], join: Sequence[int] = ()) -> None:
+    def remember(self, mark: Sequence[int], join: Sequence[int] = (), limits: bytes = b"") -> None:
         try:
-            history.save(self.router.store, self.backlog, b"", join, mark)
+            history.save(self.router.store, self.backlog, limits, join, mark)
         except StoreError:
             pass  # The store has reported it.
 
