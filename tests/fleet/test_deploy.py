@@ -219,3 +219,26 @@ def test_a_board_with_midge_as_files_gets_the_modules_that_it_comes_to_need(star
     assert "copy /lib/midge/features/messaging/queue.mpy" in report and "router" not in report
     (root / "lib/midge/core/router.mpy").write_bytes(b"another build")
     assert "another build of Midge" in run_midge("deploy", *at, cwd=tmp_path).stderr
+
+
+def test_settings_that_would_lock_every_admin_out_are_refused(start, tmp_path):
+    user = f'[[users]]\nname = "owner"\npassword = "{hash_password("secret", 1)}"\n'
+    (tmp_path / "midge.toml").write_text(user)
+    deploy = "deploy", "--dry-run", "--port", start("sim").port
+    assert "only a cable could reach sim" in run_midge(*deploy, cwd=tmp_path).stderr
+    (tmp_path / "midge.toml").write_text("limits.topic_levels = 2")
+    assert "topic_levels must be 4 or more" in run_midge(*deploy, cwd=tmp_path).stderr
+    (tmp_path / "midge.toml").write_text(user + "admin = true")
+    assert "would copy /midge.json" in run_midge(*deploy, cwd=tmp_path).stdout
+
+
+def test_files_that_are_still_on_trial_are_not_called_up_to_date(start, keep, tmp_path):
+    at, app = ("--port", start("sim").port), tmp_path / "app.py"
+    app.write_text("def setup(broker):\n    broker.every(4, broker.close)\n")
+    keep(Midge("deploy", "--app", app, *at))
+    wait_until((tmp_path / "sim/board/lib/midge_app/midge_app.mpy").exists, "the trial")
+
+    def check():
+        return run_midge("deploy", "--dry-run", "--app", app, *at, cwd=tmp_path).stdout
+
+    assert "would copy" in wait_until(check, "an answer")

@@ -195,11 +195,18 @@ class RemoteBoard:
         """A board is out of reach for a while after its parent has restarted."""
         self._await(bool, seconds)
 
+    def wait_for_trial(self) -> None:
+        """Until an earlier change has been kept or rolled back, the files may yet change."""
+        if self.about["on_trial"]:
+            self._await(lambda about: not about["on_trial"], _START_SECONDS + PATIENCE_SECONDS)
+
     def _await(self, is_ready: Callable[[dict[str, Any]], object], seconds: float) -> None:
         deadline = time.monotonic() + seconds
         while True:
             try:
                 self.about, cause = self._ask_once("about"), "it has not restarted"
+                if self.about["on_trial"]:
+                    cause = "a change is still on trial"
                 if is_ready(self.about):
                     self.becomes = None
                     return

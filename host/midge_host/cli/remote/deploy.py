@@ -42,6 +42,7 @@ class _Job:
     ancestors: list[str]  # from the bridge down, without it
     file: Settings | None
     is_done = False
+    may_roll_back = False  # Its trial could not be watched to the end.
 
     @property
     def size(self) -> int:
@@ -65,6 +66,7 @@ def deploy(boards: list[tuple[Target, Path | None]], options: Options) -> None:
 
 def _check(stack: ExitStack, target: Target, config: Path | None, options: Options) -> _Job:
     board, ancestors = stack.enter_context(RemoteBoard(target)), []
+    board.wait_for_trial()
     if target.node:
         with to_bridge(target) as bridge:
             ancestors = bridge.admin("tunnel/route", to=target.node)[:-1]
@@ -129,8 +131,8 @@ def _change(job: _Job, progress: Progress, patience: int) -> None:
         _say(f"{name}: sending {job.size:,} bytes, then restarting.")
         board.change(job.files, advance, patience)
     except Unconfirmed as error:
-        job.is_done = True
-        _say(f"{error.message}, so its new users are in force. Check it with their login.")
+        job.is_done = job.may_roll_back = True
+        _say(f"{error.message}, so it runs the change. Check with a new login that it keeps it.")
     except RolledBack as error:
         _say(error.message)
         for line in error.lines[:-1]:
@@ -155,7 +157,7 @@ def _retire_keys(jobs: list[_Job], progress: Progress, patience: int) -> None:
     children: dict[Target, dict[str, Settings]] = {}
     for job in jobs:
         parent = replace(job.board.target, node=job.ancestors[-1] if job.ancestors else None)
-        if job.file and job.board.target.node:
+        if job.file and job.board.target.node and not job.may_roll_back:
             children.setdefault(parent, {})[job.board.name] = job.file
     for parent, names in reversed(children.items()):
         try:

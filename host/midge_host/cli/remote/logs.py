@@ -9,6 +9,7 @@ from midge_host.common.errors import CommandError, Exit, printable
 
 _CRASH = "/midge-crash.txt"
 _POLL_SECONDS = 0.25
+_LINE_BYTES = 16384
 
 
 class Reader:
@@ -62,6 +63,8 @@ class Reader:
 
     def _print(self, text: bytes) -> None:
         *lines, self._line = (self._line + text).split(b"\n")
+        if len(self._line) > _LINE_BYTES:  # An application may never end its line.
+            lines, self._line = [*lines, self._line], b""
         for line in lines:
             click.echo(printable(line.decode(errors="replace").rstrip("\r").expandtabs()))
 

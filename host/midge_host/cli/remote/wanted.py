@@ -16,6 +16,7 @@ from midge_host.settings.for_simulator import for_simulator
 from midge_host.settings.root import Settings
 
 _PACKAGE = "/lib/midge"
+_LEAST_LIMITS = {"topic_levels": 4, "topic_bytes": 28}  # for $admin/board/store/add_piece
 
 Files = dict[str, bytes | None]  # None removes a file.
 
@@ -34,7 +35,8 @@ def changes(board: RemoteBoard, file: Settings | None, app: Path | None, no_app:
     stale = [path for path in installed if path not in wanted] if app or no_app else []
     if file:
         settings = _fitted(board, file, before)
-        _keep_old_keys(before, settings)
+        _check_way_in(board, settings)
+        keep_old_keys(before, settings)
         wanted |= plan.start_files(settings)
         del wanted[plan.MAIN]
         stale += [path for path, _ in board.sizes(plan.CERTIFICATES) if path not in wanted]
@@ -83,11 +85,27 @@ def _fitted(board: RemoteBoard, file: Settings, before: NodeSettings) -> NodeSet
     return for_board(file.for_broker(), model)
 
 
+def _check_way_in(board: RemoteBoard, settings: NodeSettings) -> None:
+    """A trial is passed by any client or upstream broker, though neither can deploy again."""
+    for name, least in _LEAST_LIMITS.items():
+        if settings["limits"].get(name, least) < least:
+            raise CommandError(f"limits.{name} must be {least} or more, or no command could follow")
+    users = settings.get("users", ())
+    has_admin = any(user.get("admin") for user in users) or (board.is_simulated and not users)
+    carriers = {carrier["type"] for carrier in settings.get("uplink", {}).get("via", ())}
+    has_parent = (board.target.node or carriers - {"console"}) and not settings.get("upstreams")
+    if not (board.target.device or has_parent or (has_admin and settings.get("listeners"))):
+        raise CommandError(
+            f"with these settings only a cable could reach {board.name} again; give it a listener "
+            "and a user with admin = true, or deploy them with --device"
+        )
+
+
 def _udp(settings: NodeSettings) -> list[dict[str, Any]]:
     return [link for link in settings.get("downlinks", ()) if link["type"] == "udp"]
 
 
-def _keep_old_keys(before: NodeSettings, settings: NodeSettings) -> None:
+def keep_old_keys(before: NodeSettings, settings: NodeSettings) -> None:
     """A child whose key changes here still has the old one, until it has had its own deploy."""
     earlier: dict[str, list[str]] = {}
     for link in _udp(before):
