@@ -203,3 +203,14 @@ def test_a_logger_is_moved_by_cable_to_a_store_of_the_same_size(start, connect, 
     run("backup", file, "--device", tmp_path / "old.usb")
     logger("new")
     assert f"waiting messages: {count:,}" in run("restore", file, "--device", tmp_path / "new.usb")
+
+
+def test_a_backup_from_before_a_rotation_cuts_no_board_off(fleet, tmp_path):
+    fleet.write("north", "bridge", "gate", key="retired", child_key="retired")
+    run("backup", tmp_path / "north.midge", "--port", fleet.start("north").port)
+    fleet.nodes["north"].kill()
+    shutil.rmtree(tmp_path / "north")
+    fleet.chain("north", "gate")
+    result = fleet.midge("restore", "north.midge", "--node", "north", "--patience", 10)
+    assert result.returncode == 0, result.stderr
+    fleet.wait_for("gate")

@@ -10,7 +10,7 @@ import sys
 from midge.board import change, files
 from midge.board.log import Log
 from midge.board.trial import is_linked, restart
-from midge.compat import TYPE_CHECKING, VERSION, Callable, const
+from midge.compat import TYPE_CHECKING, VERSION, Any, Callable, const
 from midge.core.commands import Request
 from midge.core.node import Node
 from midge.errors import MidgeError
@@ -48,6 +48,12 @@ def _path(request: Request, hardware: "Hardware") -> str:
     return hardware.root + change.check_path(request.get("path", str))
 
 
+def _is_keyed(neighbour: Any) -> bool:
+    """Tell whether this is a parent that has just accepted our key."""
+    link = neighbour.link if neighbour.leads_up and neighbour.online else None
+    return bool(link and not link.trusted)
+
+
 def _about(request: Request, node: Node, hardware: "Hardware") -> "Row":
     return {
         "name": node.name,
@@ -58,6 +64,7 @@ def _about(request: Request, node: Node, hardware: "Hardware") -> "Row":
         "mpy": getattr(sys.implementation, "_mpy", 0),
         "piece": _piece_bytes(node),
         "linked": is_linked(node),
+        "keyed": any(map(_is_keyed, node.router.neighbours)),
         "on_trial": change.is_on_trial(hardware.root),
         "undone": change.why_undone(hardware.root)[-_REASON_CHARACTERS:],
     }

@@ -11,6 +11,7 @@ from midge.store.records import MESSAGE_BYTES
 from midge.store.repeats import FULL_BYTES_MAX, REPEAT_BYTES
 from midge_host.cli.backup.archive import Archive, Backlog, Contents, Row
 from midge_host.cli.remote.board import RemoteBoard
+from midge_host.cli.remote.wanted import keep_old_keys
 from midge_host.common.boards import identify
 from midge_host.common.errors import CommandError, Exit
 from midge_host.settings import NodeSettings
@@ -112,7 +113,7 @@ def _store_bytes(rows: list[Row]) -> int:
 
 
 def settings_for(board: RemoteBoard, archive: Archive, present: NodeSettings) -> NodeSettings:
-    """Return the archive's settings, but with the store and the pins that this board has."""
+    """Return the archive's settings, but with the store, pins and secrets that this board has."""
     settings: dict[str, Any] = {**archive.settings(), "store": present["store"]}
     model = None if board.is_simulated else identify(board.about["machine"])
     if (archive.machine, settings.get("board")) != (board.about["machine"], present.get("board")):
@@ -120,7 +121,23 @@ def settings_for(board: RemoteBoard, archive: Archive, present: NodeSettings) ->
         settings |= {key: value for key, value in present.items() if key in ("board", "limits")}
         _take_pins(settings.get("uplink", {}).get("via", []), present.get("uplink", {}).get("via"))
         _take_pins(settings.get("downlinks", []), present.get("downlinks"))
-    return for_board(settings, model) if model else normalise(settings)
+    if board.about["keyed"]:
+        _take_secrets(settings, present)
+    fitted = for_board(settings, model) if model else normalise(settings)
+    keep_old_keys(present, fitted)
+    return fitted
+
+
+def _take_secrets(settings: dict[str, Any], present: NodeSettings) -> None:
+    """Keep the key and the Wi-Fi password that work now, as the backup's may have been replaced."""
+    wifi, own_wifi = settings.get("wifi", {}), present.get("wifi", {})
+    if "password" in own_wifi and wifi.get("ssid") == own_wifi.get("ssid"):
+        wifi["password"] = own_wifi["password"]
+    if settings["name"] == present["name"]:  # A key belongs to a name.
+        for carrier in settings.get("uplink", {}).get("via", ()):
+            for own in present["uplink"]["via"]:
+                if "key" in own and carrier | {"key": own["key"]} == own:
+                    carrier["key"] = own["key"]
 
 
 def _take_pins(carriers: list[dict[str, Any]], present: list[dict[str, Any]] | None) -> None:
