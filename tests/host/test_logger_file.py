@@ -44,6 +44,9 @@ def cells_of(path):
     ("payload", "cell"),
     [
         *[(text, text) for text in ("-3.5°C", "+12 V", "-40\xa0%", "50%", "👩\u200d🌾 kühl")],
+        *[(text, text) for text in ("-3,5 °C", "-0.2 m/s²", "+4 µg/m³", "-2 %RH", "-7°", "--")],
+        ("-1 m/A1", "%2D1 m/A1"),
+        ("-1/B", "%2D1/B"),
         ("-3.5+A1", "%2D3.5+A1"),
         ("- 5°C, 50%", "%2D 5°C, 50%25"),
         ("kühl\nnass", "kühl%0Anass"),

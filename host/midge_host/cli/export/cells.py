@@ -3,9 +3,11 @@
 import re
 from urllib.parse import quote
 
-_NUMBER = r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?"
-# A unit has no operator and no bracket, so a signed reading such as -3.5°C can compute nothing.
-_READING = re.compile(_NUMBER + r"\s?(%|°?[^\W\d_]{0,8}[²³]?)")
+_NUMBER = r"[+-]?([0-9]+([.,][0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?"
+_UNIT = r"(?:[%‰°]|[%°]?[^\W\d_]{1,12})"
+# A unit has no digit and no bracket, so a reading such as -3.5 m/s names no cell and no function.
+# Dashes alone stand for a missing reading.
+_READING = re.compile(rf"{_NUMBER}(\s?{_UNIT}([/·]{_UNIT}){{0,2}})?|-{{1,3}}")
 # Where the list separator is a semicolon, a spreadsheet starts a new cell after one.
 _FORMULA = re.compile(r"((?:^|;)[\s\"']*+)([=+\-@\uff1d\uff0b\uff0d\uff20])")
 # These break a line, drive a terminal or reorder text. The last range stands for invalid UTF-8.
