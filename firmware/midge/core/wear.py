@@ -43,11 +43,14 @@ class Wear:
 
     def recover(self, entries: list[Backlog]) -> None:
         """Take the erases since the debt was last stored to have been Direct messages' too."""
-        self._erases = self.erases_at_start = self._registry.store.erases()
+        store = self._registry.store
+        self._erases = self.erases_at_start = store.erases()
         for entry in entries:
             self._entry = entry
-            if entry.marks and self._registry.store.mean_erases() is not None:
-                self.debt = entry.marks[0] + max(0, self._erases - entry.marks[1]) * _BLOCK_BYTES
+            if entry.marks and store.mean_erases() is not None:
+                # The sum jumps by a block's whole count when one that was lost has been replaced.
+                erased = max(0, self._erases - entry.marks[1]) * _BLOCK_BYTES
+                self.debt = entry.marks[0] + min(erased, store.size)
 
     def allows(self, kind: int, seconds: int = 0) -> bool:
         """Tell whether a kind of write is allowed, with so many seconds' budget to spare."""
