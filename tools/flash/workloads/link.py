@@ -10,6 +10,7 @@ from struct import pack
 from midge.cbor import dumps, loads
 from midge.clock import Clock
 from midge.compat import TYPE_CHECKING
+from midge.forward.forwarder import GAP
 from midge.forward.stamp import Coder
 from midge.mesh.peer import CHANNEL, VERSION
 from midge.message import Message
@@ -121,6 +122,9 @@ class Parent(Consumer):
             end = 3 + message.properties[2]
             self._mark = self.wire.decoder.decode(message.properties[3:end], b"child")[1]
             message.properties = message.properties[end:]
+            if message.topic.startswith(GAP):  # A failed write has had a large message refused.
+                self.inbox.append((0, 1, message.packet_id))
+                return
             number = identify(message)
             self.receive(number, 1, message.packet_id)
             del self.owed[number]
