@@ -50,7 +50,7 @@ def test_a_file_becomes_the_brokers_dictionary(load, encoding, newline):
         ('[[listeners]]\nanonymous = "no"', "anonymous: write true or false"),
         ('[store]\nsize = "big"', "store.size: give a size in bytes, such as"),
         ('name = "a/b"', "name: use up to 32 letters"),
-        ("name = shed", "not valid TOML: Invalid value (at line 1"),
+        ("name = shed", "not valid TOML: line 1: put text in quotes"),
         ("[[upstreams]]", "upstreams[1].url: missing"),
         ('[[upstreams]]\nurl = "localhost:1883"', "url: write it as mqtt://HOST:PORT"),
         (UPSTREAM + 'export = "a/#"', "export: write a list"),

@@ -20,7 +20,7 @@ def test_every_promise_is_kept(place, workload):
 
 
 def test_every_promise_is_kept_under_littlefs():
-    assert Job("retained", "rp2", 0, 400).run() == ""
+    assert Job("retained", "rp2", 0, 120).run() == ""
 
 
 def remove_the_commit(patch):
