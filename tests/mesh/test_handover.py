@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.store.test_format_2 import fail_reads
 from tools.sim.mesh import Sensor
 
 PICO_W = {"send_bytes": 256, "window": 8, "topic_aliases": 4}
@@ -119,3 +120,24 @@ def test_a_burst_that_dies_with_the_link_is_counted(mesh, site):
     sensor.publish([("tank", b"%030d" % number) for number in range(100)], 0)
     mesh.run(8000)
     assert 20 < board.broker.node.monitor.counters["dropped/link_down"] < 100
+
+
+@pytest.mark.parametrize("power_fails_early", [False, True])
+def test_what_was_in_an_unreadable_segment_is_not_taken_for_a_repeat(mesh, site, power_fails_early):
+    root, board, sensor, acknowledged = site
+    mesh.cables[0].weather.cut = True
+    sensor.publish(readings(range(3)))  # These are sent ahead, and then stored.
+    mesh.run(8000)
+    log = board.broker.node.store.log
+    bad = {log.order[-1]}
+    for number in range(3, 120):
+        sensor.publish(readings([number]))
+        mesh.run(10)
+    fail_reads(board, bad)
+    mesh.cables[0].weather.cut = False
+    while len(received(root)) < (3 if power_fails_early else 60):
+        mesh.run(5)
+    bad.clear()
+    board.boot()
+    mesh.run_until_quiet()
+    assert sorted(received(root)) == acknowledged == payloads(range(120))

@@ -68,7 +68,7 @@ class Retainer:
         stored = self._stored(message.topic)
         if not stored:
             self._has_new_topic = True
-            return message.size > 0 or not self._store.retained.is_whole
+            return message.size > 0 or not self._store.knows_every_value()
         return (
             stored.size != message.size
             or stored.qos != message.qos

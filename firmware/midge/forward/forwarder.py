@@ -12,12 +12,12 @@ from midge.core.destination import DROP, KEEP, NOW, Destination
 from midge.core.node import Node
 from midge.core.subscriber import Subscriber
 from midge.errors import MidgeError, StoreError, quoted
-from midge.forward.handover import SENT_AHEAD, Handover
+from midge.forward.handover import Handover
 from midge.forward.interest import DIRECT, DURABLE, Interest, may_cross
 from midge.forward.stamp import PARENT, is_handed_back, read
 from midge.forward.traffic import Traffic
 from midge.message import Message
-from midge.store.backlog import SKIP
+from midge.store.backlog import SENT_AHEAD, SKIP
 from midge.store.records import read_message
 from midge.topics.filters import EITHER, compile_filter, filter_text, is_exception, matches
 

@@ -16,11 +16,11 @@ from midge.core.router import FULL, Router
 from midge.errors import StoreError
 from midge.forward import stamp
 from midge.message import Message
+from midge.store.backlog import SENT_AHEAD
 
 if TYPE_CHECKING:
     from midge.core.router import Keepers
 
-SENT_AHEAD = const(0x40)  # This option bit marks a stored copy.
 _MOMENT_MS = const(500)
 _REST_SECONDS = const(5)  # A neighbour that has been slow holds no client up for so long.
 _BUFFERS_MAX = const(4)  # The messages may take as much RAM as this many input buffers.

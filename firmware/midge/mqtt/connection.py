@@ -352,7 +352,7 @@ class Connection(Worker):
     def send(self, data: bytes, after_commit: bool = False) -> None:
         """Queue a packet. One that vouches for the store must leave only after the commit."""
         if after_commit:
-            self.outbox.awaits_commit = True
+            self.outbox.await_commit()
         self.outbox.put(data, len(data))
         self.node.agenda.wake(self)
 

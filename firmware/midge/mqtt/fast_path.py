@@ -92,7 +92,7 @@ class FastPath:
         for place in range(self.hit_count):
             self._send(self.trie.hits[place])
         if self.shape & NUMBERED:
-            client.outbox.awaits_commit = True
+            client.outbox.await_commit()
             client.send_from(self.acknowledgements, 4 * self.count)
         monitor = self._router.monitor
         monitor.received += self.count

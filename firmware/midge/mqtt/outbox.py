@@ -42,8 +42,12 @@ class Outbox:
         self.first_chunk = 0  # This is set while a large payload is going out.
         self.buffer: Buffer = bytearray(node.limits.send_bytes)
         self.size, self.used = len(self.buffer), 0
-        self.awaits_commit = False  # An acknowledgement must not leave before the commit.
+        self.awaits_commit = 0  # An acknowledgement needs a commit in this era of the store.
         self.broken = False
+
+    def await_commit(self) -> None:
+        """Hold what is queued until the commit, and drop it if the store gives that up."""
+        self.awaits_commit = self.awaits_commit or self._node.store.era
 
     def is_backed_up(self) -> bool:
         return self.waiting >= self.size or self.first_chunk > 0 or self.broken
@@ -95,7 +99,9 @@ class Outbox:
             if self.awaits_commit and self._node.store.needs_commit():
                 self._node.router.losses.save()
                 self._node.store.commit()
-            self.awaits_commit = False
+            if 0 < self.awaits_commit < self._node.store.era:
+                raise StoreError
+            self.awaits_commit = 0
             if self._queue:
                 self._catch_up()
             if self.used and not self._queue:

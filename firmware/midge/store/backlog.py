@@ -25,6 +25,7 @@ NONE = const(0)
 SOME = const(1)
 ALL = const(2)
 
+SENT_AHEAD = const(0x40)  # In a delivery's options: it travels under the number in its stamp.
 GAP_SHIFT = const(47)  # In a state, a number with this bit is a segment that could not be read.
 
 
@@ -121,9 +122,16 @@ class Backlog:
         if not 0 < last < self.newest:
             last = self.newest
         if shown and self.kind and self._log.urgent:  # Nobody may see what a cut could undo.
+            if self.gaps and self in self._changed:
+                return None
             last = min(last, self._log.synced_seq)
         for _ in range(budget):
+            before = cursor.seq
             record = cursor.read(last)
+            if self._log.unreadable and self._pass_over(before, bool(record)) and record:
+                if shown:
+                    break
+                continue
             if not record:
                 if not (self.unread() or self.flight):  # Damage can leave the totals too high.
                     self.count = self.size = self.direct_size = 0
@@ -133,6 +141,22 @@ class Backlog:
                 self._put_in_flight(record, options)
                 return record
         return None
+
+    def _pass_over(self, before: int, has_record: bool) -> bool:
+        """Release the numbers that the cursor has skipped, if any, and go on from the last.
+
+        A segment that reads again is then rescued, for a neighbour's mark would cover it in place.
+        """
+        last = self.cursor.seq - has_record
+        if last <= before:
+            return False
+        self.cursor.jump(before)  # What follows may need heap.
+        self.touch(True)
+        for seq in [seq for seq in self.flight if before < seq <= last]:
+            self.release(seq)
+        self.position = max(self.position, last)
+        self.cursor.jump(last)
+        return True
 
     def _put_in_flight(self, record: memoryview, options: int) -> None:
         try:

@@ -136,6 +136,7 @@ class Pass:
         self._catalog = catalog
         self._retained = retained
         self._liveness = Liveness(catalog, retained, pinned)
+        self._liveness.keeps_deletions = bool(log.unreadable) and not is_packing
         self._summary = Summary(log)
         self._is_packing = is_packing
         self._moves = 2 + garbage // log.segment_bytes // 2  # So many may move to level the wear.

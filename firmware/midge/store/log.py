@@ -147,7 +147,7 @@ class Log:
                 index, offset
             )
             if record and expands and record[2] & 0xC0 == REPEAT:
-                return self.repeats.expand(record, index, offset) or self._report(index, offset)
+                return self.repeats.expand(record, index, offset) or self.report(index, offset)
             return record
         except OSError:
             if index in self.unreadable:
@@ -179,9 +179,10 @@ class Log:
             record = self.peek(index, offset, size)
             if crc32(record) == CRC_RESIDUE:
                 return record
-        return self._report(index, offset)
+        return self.report(index, offset)
 
-    def _report(self, index: int, offset: int) -> memoryview | None:
+    def report(self, index: int, offset: int) -> memoryview | None:
+        """Tell the owner of damage, and return what read() has for it."""
         if self.monitor and index != self._damaged and index not in self.unreadable:
             self._damaged = index
             self.monitor.event("store/damaged", DAMAGED % (index, offset), True)
@@ -269,21 +270,28 @@ class Log:
             self.free.append(index)
 
     def erases_of(self, index: int, unknown: int) -> int:
-        """Return a segment's erase count, unless a cut took it or the segment was never used."""
-        erases, complement = unpack_from("<ii", self.peek(index, 0, HEADER_BYTES), 16)
+        """Return a segment's erase count, unless it is lost, unreadable or was never written."""
+        try:
+            erases, complement = unpack_from("<ii", self.peek(index, 0, HEADER_BYTES), 16)
+        except OSError:
+            return unknown
         return erases if ~complement == erases >= 0 else unknown
 
     def erase_free(self) -> tuple[int, int]:
         """Take a free segment, erased; return its index and how often it has been erased."""
         self.retire()
-        if not self.free:
+        while self.free:
+            index = self.free[0]
+            erases = self.erases_of(index, self.erases // self.medium.extent) + 1
+            if index not in self.unreadable:
+                break
+            splice(self.free, 0, 1)
+        else:
             raise StoreFull("the store has no free segment")
-        index = self.free[0]
         if index not in self._tried:
             self._tried.append(index)
         splice(self.free, 0, 1)
         try:
-            erases = self.erases_of(index, self.erases // self.medium.extent) + 1
             self._window_index = -1
             self.repeats.forget()
             self.medium.erase(index)
@@ -291,8 +299,7 @@ class Log:
             self.erases += 1
             return index, erases
         except Exception:
-            if index not in self.unreadable:
-                self.free.append(index)
+            self.free.append(index)
             raise
 
     def write_header(
@@ -370,7 +377,8 @@ class Log:
         """Free the doomed segments. Their erase counts stay readable."""
         while self.doomed:
             index = self.doomed[-1]
-            if min(self.peek(index, 0, 8)) < 0xFF:  # A worn block may have taken no write.
+            # A worn block may have taken no write.
+            if index in self.unreadable or min(self.peek(index, 0, 8)) < 0xFF:
                 for offset in 0, 4:
                     self.write(index, offset, _ZEROS)
                     self.medium.sync()

@@ -24,7 +24,7 @@ from midge.store.records import (
     number_at,
 )
 from midge.store.rows import discard
-from midge.store.segments import count_vanished, read_headers
+from midge.store.segments import count_vanished, may_be_torn, read_headers
 from midge.store.store import Store
 from midge.store.summary import Summary
 
@@ -33,6 +33,7 @@ _FILES_AT_FIRST = const(8)
 _NO_SPACE = const(28)  # ENOSPC
 _DEFINE_BYTES = const(13)  # What a DEFINE adds to the shortest STATE, the name and the settings.
 _CHECKED_AT_START = const(32)  # On raw flash, older segments are checked after the start.
+_NUMBERS_A_BYTE = const(1024)  # Each start may skip thousands, and add only one short record.
 _ANY = const(0x3FFFFFFF)
 # A store may have any number of sessions and of clients' losses. Their kind and name start so.
 _OF_CLIENTS = b"S", b"GS", b"G-"
@@ -58,6 +59,7 @@ class Recovery:
         self._summary = Summary(store.log)
         self._checkpointing: set[int] = set()  # Segments with only an unfinished checkpoint.
         self._bad_tails: list[tuple[int, int]] = []
+        self._untrue: list[int] = []  # Segments that have changed since they were summarised.
         self._lost_segments = 0
         self._is_head_short = False  # The log may once have had more records than it has.
         self._counter = Counter(store, retained_max)
@@ -86,7 +88,8 @@ class Recovery:
             backlog.flight = {seq: weight for seq, weight in backlog.flight.items() if weight}
         if self._lost_segments or self._is_head_short:
             # Records that are gone may have been seen by a peer. Never give their numbers again.
-            log.seq += log.segment_bytes * (1 + self._lost_segments)
+            lost = self._lost_segments + (bool(log.order) and log.order[-1] in log.unreadable)
+            log.seq += log.segment_bytes * (1 + lost * _NUMBERS_A_BYTE)
             log.close_head()
         log.synced_seq = log.seq
         if self._catalog.unloaded or not self._store.retained.is_whole:
@@ -100,8 +103,12 @@ class Recovery:
             raise StoreError("the store needs at least %d bytes; raise store.size" % least)
         self._provide()
         for index, offset in self._bad_tails:
-            log.write(index, offset, _SEALED)
+            if index not in log.unreadable:  # Or its records may only have seemed to end.
+                log.write(index, offset, _SEALED)
         medium.sync()
+        for index in self._untrue:
+            if index not in log.unreadable:
+                self._summary.cancel(index)
         log.retire()
         for index in list(log.unreadable):
             self._catalog.note_gap(index)
@@ -220,9 +227,8 @@ class Recovery:
         log.seq = max(before, base)
         summary = self._summary
         may_wait = log.medium.wears and place + _CHECKED_AT_START < len(log.order)
-        is_stored = summary.read(place) and (
-            (may_wait and not summary.catalog) or summary.is_true(place)
-        )
+        has_summary = summary.read(place)
+        is_stored = has_summary and ((may_wait and not summary.catalog) or summary.is_true(place))
         if is_stored:
             self._is_head_short = is_head
         else:
@@ -231,7 +237,12 @@ class Recovery:
             summary = Summary(log)
             summary.survey(place)
             summary.make_room()
-            self._is_head_short = not self._check_tail(index, summary.end, is_head) and is_head
+            if has_summary:  # Blank bytes would pass for the end of the records.
+                self._untrue.append(index)
+                self._bad_tails.append((index, summary.end))
+                self._monitor.event("store/damaged", DAMAGED % (index, summary.end), True)
+            is_whole = not has_summary and self._check_tail(index, summary.end, is_head)
+            self._is_head_short = is_head and not is_whole
         if before > summary.last and not is_head:
             self._displaced.append(index)
             self._lost_segments += 1  # This has a new head count the segments afresh.
@@ -283,7 +294,8 @@ class Recovery:
             # One flipped bit in a length leaves the next record one bit away from where it says.
             size = start[0] | start[1] << 8
             sizes = [size] + [size ^ 1 << bit for bit in range(16)]
-            if any(size and log.read(index, end + size, False) for size in sizes):
+            is_followed = any(size and log.read(index, end + size, False) for size in sizes)
+            if is_followed or not (is_head or may_be_torn(log, index)):
                 self._monitor.event("store/damaged", DAMAGED % (index, end), True)
             else:
                 text = "dropped an incomplete record in segment %d, at %d, as a power cut leaves"

@@ -5,9 +5,9 @@ Their consumers have moved on, so the messages are stored again, after the newes
 
 from midge.errors import StoreFull
 from midge.message import Message
-from midge.store.backlog import Backlog
+from midge.store.backlog import SENT_AHEAD, Backlog
 from midge.store.copying import with_own_chunks
-from midge.store.records import KEPT, MESSAGE, options_for, read_message, seq_of
+from midge.store.records import KEPT, MESSAGE, options_for, read_message, seq_of, topic_of
 from midge.store.store import Store
 
 
@@ -20,11 +20,8 @@ def rescue(store: Store, index: int, is_in_order: bool) -> bool:
         for backlog in list(store.catalog.backlogs.values()):
             if index in backlog.gaps:
                 _rescue_for(store, backlog, index, is_in_order)
-        for _, record in () if is_in_order else store.log.records(index):
-            if record[2] & MESSAGE and record[2] & KEPT:
-                message = read_message(record).own()
-                if message.size and not store.retained.find(message.topic)[1]:
-                    _store_again(store, message, {})
+        if not is_in_order:
+            _rescue_values(store, index)
     except StoreFull:
         return False
     return True
@@ -38,9 +35,25 @@ def _rescue_for(store: Store, backlog: Backlog, index: int, is_in_order: bool) -
         is_passed = not is_in_order or (seq <= position and seq not in backlog.flight)
         is_shed = seq <= backlog.shed_to and not options & 3
         if options >= 0 and seq > backlog.gaps[index] and is_passed and not is_shed:
-            _store_again(store, read_message(record).own(), {backlog: options})
+            _store_again(store, read_message(record).own(), {backlog: options & ~SENT_AHEAD})
             backlog.set_gap(index, seq)
     backlog.set_gap(index, None)
+
+
+def _rescue_values(store: Store, index: int) -> None:
+    """Set or clear each retained value of which the segment has the latest news."""
+    latest: dict[bytes, tuple[int, int]] = {}  # By topic: the number and the offset.
+    for offset, record in store.log.records(index):
+        if record[2] & MESSAGE and record[2] & KEPT:
+            latest[topic_of(record)] = seq_of(record), offset
+    cursor = store.cursor(min(latest.values())[0] if latest else store.last_seq())
+    while later := cursor.read(store.last_seq()):
+        topic = topic_of(later) if later[2] & MESSAGE and later[2] & KEPT else b""
+        if topic in latest and latest[topic][0] <= cursor.seq:
+            del latest[topic]
+    for _, offset in sorted(latest.values()):
+        if value := store.log.read(index, offset):
+            _store_again(store, read_message(value).own(), {})
 
 
 def _store_again(store: Store, message: Message, targets: dict[Backlog, int]) -> None:

@@ -27,7 +27,7 @@ from midge.store.catalog import Catalog
 from midge.store.compaction import Compactor
 from midge.store.log import Log
 from midge.store.moving import move
-from midge.store.records import MESSAGE_BYTES
+from midge.store.records import MESSAGE_BYTES, RECEIPT, length_of
 from midge.store.repeats import FULL_BYTES_MAX, REPEAT_BYTES
 from midge.store.retained import RetainedIndex
 from midge.store.rows import place_in
@@ -75,6 +75,7 @@ def _cost_of_dropping(backlog: Backlog) -> int:
 class Room:
     """The half of a Store that knows nothing of how records are made."""
 
+    era = 1  # This rises when changes are given up. No answer from an earlier era may leave.
     _is_disk_full = False  # The last file that was wanted could not be made.
 
     def __init__(self, medium: "Medium", trie: Trie, limits: Limits, monitor: Monitor) -> None:
@@ -274,8 +275,15 @@ class Room:
         self._regain_floor()  # Compaction may be what failed, and the states need its room.
 
     def _abandon_head(self) -> None:
-        """Give up what a head that cannot even be copied has refused. None was acknowledged."""
-        log, catalog = self.log, self.catalog
+        """Give up what a head that cannot even be copied has refused, to be sent again."""
+        log, catalog, at = self.log, self.catalog, 0
+        while at < log.unsynced:
+            record = log.pending[at:]
+            backlog = catalog.backlogs.get(record[3] | record[4] << 8)
+            if backlog and record[2] == RECEIPT:
+                backlog.marks = ()  # They would have the message taken for one that is here.
+            at += length_of(record)
+        self.era += 1
         for backlog in catalog.backlogs.values():
             if backlog.kind:
                 catalog.single[backlog] = 0
@@ -307,7 +315,9 @@ class Room:
                         summary.write(place, self.retained)
                         break
                 elif not summary.is_true(place):
-                    summary.survey(place)  # This finds the damage, and reports it.
+                    summary.survey(place)
+                    log.report(log.order[place], summary.end)
+                    summary.cancel(log.order[place])
                     break
                 if not self._is_summary_due():
                     break

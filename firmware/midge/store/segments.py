@@ -68,13 +68,22 @@ def read_headers(log: Log) -> tuple[set[int], list[str]]:
     for index in medium.absent + list(range(medium.extent, witnessed)):
         if index < witnessed:
             losses.append("segment %d is missing" % index)
+    _drop_twins(log)
     _undo_copy(log, checksums)
     return checkpointing, losses
 
 
 def count_vanished(log: Log) -> int:
     """Return how many segments the head knows of that are not in the order."""
-    head = log.order[-1]
+    try:
+        return _read_marks(log, log.order[-1])
+    except OSError:
+        if log.order[-1] not in log.unreadable:
+            raise
+    return 0
+
+
+def _read_marks(log: Log, head: int) -> int:
     version, _, _, count = unpack_from("<BBHI", log.peek(head, 8, 8))
     if version == 1:
         log.close_head()  # It must hold nothing that its own version could not read.
@@ -85,6 +94,29 @@ def count_vanished(log: Log) -> int:
     log.removals = sum([bin(byte ^ 0xFF).count("1") for byte in marks[:-1]])
     is_followed = not marks[-1] or (version > 1 and not count)
     return max(0, log.counted - log.removals - len(log.order)) + is_followed
+
+
+def may_be_torn(log: Log, index: int) -> bool:
+    """Tell whether a power cut can have left a bad record in a segment that is not the head.
+
+    Compaction adds to copies, and format 1 does not say which those are. No record ends in zeros.
+    """
+    header = bytes(log.peek(index, 8, 8))
+    was_head = header[0] > 1 and any(header[4:])
+    return not was_head and any(log.peek(index, log.segment_bytes - MARK_BYTES - 4, MARK_BYTES + 4))
+
+
+def _drop_twins(log: Log) -> None:
+    """Keep the longer of two segments with one header. The other may hide a segment's loss."""
+    order = log.order
+    for place in range(len(order) - 1, 0, -1):
+        if log.bases[place - 1] == log.bases[place]:
+            twins = order[place - 1], order[place]
+            if len({bytes(log.peek(index, 0, HEADER_BYTES)) for index in twins}) == 1:
+                first, second = [sum(1 for _ in log.records(index)) for index in twins]
+                spare = place - (first < second)
+                log.doomed.append(order[spare])
+                log.forget(spare, spare + 1)
 
 
 def _undo_copy(log: Log, checksums: bytearray) -> None:

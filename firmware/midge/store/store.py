@@ -73,6 +73,10 @@ class Store(Room):
         """Return the sequence number up to which a power cut loses nothing."""
         return self.log.synced_seq
 
+    def knows_every_value(self) -> bool:
+        """Tell whether a topic that is not in the retained index surely has no value on flash."""
+        return self.retained.is_whole and not self.log.unreadable
+
     def record_bytes(self) -> int:
         """Return the size of the largest record. A longer payload is stored as chunks."""
         return self.log.record_bytes

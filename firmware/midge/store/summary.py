@@ -93,6 +93,11 @@ class Summary:
         """Tell whether the segment is as it was when the summary that read() found was written."""
         return self.checksum == self._log.checksum(self._log.order[place], HEADER_BYTES, self.end)
 
+    def cancel(self, index: int) -> None:
+        """Spoil a segment's summary, so that the damage under it is counted and reported once."""
+        self._log.write(index, self._end - 4, bytes(4))
+        self._log.medium.sync()
+
     def _unpack(self, data: memoryview, fixed: Sequence[int]) -> None:
         self.tallies.clear()
         at = 0

@@ -218,7 +218,8 @@ class Client(Dialogue):
                 more = True
             outbound.ping_if_needed()
             spool.direct_room = 0 if is_held or self._is_behind else outbound.direct_room()
-            self.outbox.awaits_commit |= spool.notes.save()  # An echo must be known after a cut.
+            if spool.notes.save():  # An echo must be known after a cut.
+                self.outbox.await_commit()
         was_blocked = self.outbox.is_backed_up()
         more |= super().work()
         return more or (was_blocked and not self.outbox.is_backed_up())
