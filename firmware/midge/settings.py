@@ -137,6 +137,8 @@ _UPSTREAM = const((
     ("export", _FILTERS), ("import", _FILTERS), ("follow_subscriptions", _FLAG),
     ("prefix", _PREFIX), ("presence", _FLAG),
     ("rewrite", (_LIST, (_TABLE, "local remote", ("local", _PREFIX), ("remote", _PREFIX)))),
+    ("preset", (_CHOICE, "home-assistant")), ("state", _FILTERS), ("history_prefix", _PREFIX),
+    ("history_after", (_NUMBER, 5, 0)),
     ("window", (_NUMBER, 1, 1000)), ("drain_rate", (_NUMBER, 0, 1_000_000)),
     ("quota", _POSITIVE), ("when_full", _WHEN_FULL),
 ))
@@ -233,11 +235,16 @@ def _complete_upstream(given: "Table", settings: "Table") -> "Table":
     table: Table = {"name": "upstream", "fallbacks": [], "keepalive": 30, "window": 100}
     table.update({"export": ["#"], "import": [], "follow_subscriptions": True, "presence": True})
     table.update({"prefix": "", "rewrite": [], "drain_rate": 250})
+    if "preset" in given:
+        table.update({"state": [], "history_prefix": "history/", "history_after": 60})
     for key, value in given.items():
         table[key] = list(value) if isinstance(value, tuple) else value
     place, first = "upstreams." + table["name"], Address(table["url"])
     _require(table["prefix"][:1] != "$", place, "a prefix cannot start with $; use rewrite")
     table["prefix"] = _as_levels(table["prefix"])
+    if "preset" in table:
+        history = table["history_prefix"] = _as_levels(table["history_prefix"])
+        _require(history[:1] not in "$", place, "history_prefix cannot be empty or start with $")
     table["rewrite"] = [
         {side: _as_levels(rule[side]) for side in rule} for rule in table["rewrite"]
     ]
@@ -259,8 +266,9 @@ def _complete_upstream(given: "Table", settings: "Table") -> "Table":
         if settings["role"] == "board":
             _require(address.scheme[:1] == "m", place, "only a bridge speaks WebSocket")
             _require("ca_file" in table or not address.uses_tls, place, "mqtts:// needs a ca_file")
-            if address.uses_tls and "ssid" in settings.get("wifi", ()):
-                settings.setdefault("ntp", "pool.ntp.org")  # Certificates have dates.
+            # Certificates have dates, and only a date gives the age of a child's message.
+            if (address.uses_tls or "preset" in table) and "ssid" in settings.get("wifi", ()):
+                settings.setdefault("ntp", "pool.ntp.org")
     uplink = settings.get("uplink", {"export": []})
     is_cable = uplink.get("export") == [] and all(
         via["type"] != "udp" for via in uplink.get("via", ())

@@ -147,7 +147,7 @@ def test_the_settings_name_the_certificates_that_are_installed(certificates, mod
             "only a bridge speaks WebSocket",
         ),
         ("pico-w", {"url": "mqtts://a.test"}, {}, "needs a ca_file"),
-        ("pico-w", TLS | {"preset": "home-assistant"}, {}, "only a bridge has preset"),
+        ("pico-w", TLS | {"cbor": ["#"]}, {}, "only a bridge has cbor"),
         ("pico-w", TLS, {"uplink": {"via": [{"type": "console"}]}}, "remove [uplink]"),
         ("pico-w", TLS | {"ca_file": "absent.pem"}, {}, "ca_file: cannot read"),
         ("pico-w", TLS | {"ca_file": "text"}, {}, "does not hold a certificate"),

@@ -162,6 +162,23 @@ def case_a_full_broker_kills_no_message():
             assert not said(site, "set aside")
 
 
+def case_a_full_broker_that_drains_slowly_kills_no_message():
+    for period_ms, topics, seconds in (500, 3, 10), (500, 20, 10), (90_000, 1, 190):
+        site = Site(4, presence=False)
+
+        def is_full(topic, payload, site=site, period_ms=period_ms):
+            return bool(site.taken) and site.rig.now - site.taken[-1][2] < period_ms
+
+        site.hangs_up_on = is_full
+        for number in range(20):
+            site.publish("t/%d" % (number % topics), str(number))
+        site.run(seconds)
+        site.hangs_up_on = lambda topic, payload: False
+        site.run(35)
+        assert set(site.payloads(b"t")) == set(numbers(20)) and not site.dead()
+        assert site.hang_ups < 50
+
+
 def case_a_forbidden_presence_topic_blocks_nothing():
     site = Site()
     site.hangs_up_on = lambda topic, payload: topic.startswith(b"midge/")
@@ -231,6 +248,76 @@ def case_an_old_retained_command_comes_once():
             assert valve.payloads()[:1] == [b"old"]
 
 
+def case_old_retained_commands_on_many_topics_come_once():
+    # Beyond some hundreds of topics a board notes no more, and then keeps its own values.
+    for version, count, local_change in (5, 80, b"newer"), (4, 80, b""), (5, 900, b"newer"):
+        site = Site(version, 512, export=[], **{"import": ["set/#"]})
+        topics = [b"set/" + number for number in numbers(count)]
+        for topic in topics:
+            site.command(topic, b"old", retain=True)
+        site.run(1)
+        for topic in topics:
+            site.publish(topic.decode(), local_change, retain=True)
+            site.rig.run_until_idle()
+        site.power_cycle()
+        site.retained[topics[70]] = b"changed"
+        site.run(2)
+        get = site.rig.node.router.retainer.get
+        values = [bytes(get(topic).payload) if get(topic) else b"" for topic in topics]
+        assert values.pop(70) == b"changed" and set(values) == {local_change}
+
+
+def case_with_the_preset_only_state_arrives_late():
+    for has_power_cut in False, True:
+        site = Site(preset="home-assistant", state=["heat"], history_after=5, presence=False)
+        site.cut()
+        site.publish("bell", "old")
+        site.publish("knock", "old", 0)
+        site.publish("heat", "old")
+        site.publish("door", "old", retain=True)
+        site.run(1 if has_power_cut else 7)
+        if has_power_cut:
+            site.rig.node.store.commit()
+            site.power_cycle()
+        site.publish("bell", "new")
+        site.is_up = True
+        site.run(3)
+        site.publish("knock", "new", 0)
+        site.run(1)
+        topics = b"history/bell history/knock heat door bell knock".split()
+        assert [each[0] for each in site.taken] == topics
+
+
+def case_over_tls_there_is_at_most_one_connect_a_second():
+    site = Site(url="mqtts://broker", ca_file="ca.pem")
+    site.hangs_up_on = lambda topic, payload: topic == b"secret"
+    for topic in "secret", "good":
+        site.publish(topic, "x")
+    site.run(10)
+    times = site.connects
+    assert len(times) > 3 and min([times[n + 1] - times[n] for n in range(len(times) - 1)]) > 1000
+    assert site.payloads(b"good") and site.dead() == 1
+
+
+def case_a_filter_that_the_broker_never_answers_blocks_nothing_for_long():
+    site = Site(**{"import": ["secret", "valve"]})
+    site.overlooks = b"secret"
+    site.publish("t", "x")
+    site.run(35)
+    assert site.payloads(b"t") and b"valve" in site.filters and said(site, "to secret")
+
+
+def case_refused_filters_that_nobody_wants_any_more_are_forgotten():
+    site = Site()
+    for number in numbers(6):
+        device = listen(site, b"reply/\t" + number)
+        site.run(1)
+        device.send(b"\xe0\0")
+        site.rig.now += 100_000
+        site.run(1)
+    assert 0 < len(site.upstream.forwarder.filter_suspects.known) <= 2
+
+
 def case_a_clients_messages_survive_a_refusal_and_cuts_while_they_are_sent_ahead():
     site = Site()
     site.refuses = b"secret"
@@ -298,7 +385,7 @@ def case_what_is_beyond_the_limits_is_skipped_and_the_connection_stays():
 
 
 def case_a_full_queue_makes_the_broker_wait_beyond_what_ram_holds():
-    site = Site()
+    site = Site(**{"import": ["price"]})
     site.rig.settings["queues"] = [{"name": "q", "filters": ["job"], "quota": 2000}]
     site.power_cycle()
     site.run(1)
@@ -310,6 +397,7 @@ def case_a_full_queue_makes_the_broker_wait_beyond_what_ram_holds():
     worker, done = listen(site, b"$queue/q"), []
     for _ in range(40):
         done += worker.payloads()
+        site.command(b"price", b"1", 0, True)  # This must not put off the broker's next try.
         site.run(0.5)
     assert done == jobs and not site.unacknowledged
 

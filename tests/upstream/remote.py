@@ -12,12 +12,14 @@ class Site:
 
     def __init__(self, version=5, blocks=128, **table):
         self.rig = Rig(blocks, health=False, messaging=True)
-        self.table = dict(table, url="mqtt://broker", protocol="5" if version == 5 else "3.1.1")
+        self.table = {"url": "mqtt://broker", "protocol": "5" if version == 5 else "3.1.1"}
+        self.table.update(table)
         self.version = version
         self.is_up = True
         self.hangs_up_on = lambda topic, payload: False  # The payload of a filter is None.
         self.ignores = lambda: False
-        self.refuses = b""  # a topic
+        self.refuses = self.overlooks = b""  # a topic, and a filter
+        self.connects = []  # the time of each
         self.cut_every = 0  # bytes
         self.hang_ups = 0
         self.taken = []  # topic, payload and time
@@ -107,6 +109,7 @@ class Site:
     def _answer(self, first, body):
         is_five = self.version == 5
         if first == 0x10:
+            self.connects.append(self.rig.now)
             stated = b"\2\x29\0" * is_five
             self._downward = packets.frame(0x20, bytes((self._has_session, 0)) + stated)
             self._downward += b"".join(
@@ -141,6 +144,8 @@ class Site:
     def _subscribe(self, packet_id, text):
         if self.hangs_up_on(text, None):
             return False
+        if text == self.overlooks:
+            return True
         self.filters[text] = None
         self._downward += packets.frame(0x90, packet_id + b"\0" * (self.version == 5) + b"\1")
         for topic, payload in self.retained.items():

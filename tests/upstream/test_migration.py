@@ -8,7 +8,6 @@ import pytest
 from midge.errors import StoreError
 from midge.message import Message
 from midge.settings import normalise
-from midge_host.settings.upstreams import BRIDGE_ONLY, Upstream
 from midge_host.upstream.migration import take_over_notes
 from midge_host.upstream.spools import BridgeSpool
 from tools.kit.rig import Rig
@@ -29,12 +28,11 @@ NOTES = [
 
 
 def start(rig, folder):
-    table = {"name": "up", "url": "mqtt://broker", "prefix": "site/"}
-    extras = Upstream.model_validate(table | {"preset": "home-assistant"})
+    table = {"name": "up", "url": "mqtt://broker", "prefix": "site/", "preset": "home-assistant"}
     rig.power_cycle()
     take_over_notes(rig.node, folder, "up", "site/")
     table = normalise({"upstreams": [table]})["upstreams"][0]
-    return BridgeSpool(rig.node, table | extras.model_dump(include=BRIDGE_ONLY))
+    return BridgeSpool(rig.node, table | {"cbor": []})
 
 
 def test_every_kind_of_note_is_taken_over_once(tmp_path):

@@ -68,7 +68,7 @@ class Inbound:
             checksum = self._translator.checksum(message) if message.retain else 0
             is_changed = message.retain and checksum != abs(spool.heard.get(topic))
             if message.retain:
-                (spool.heard.put if message.qos else spool.heard.put_lazily)(topic, checksum)
+                spool.heard.put(topic, checksum, not message.qos)
             if checksum and subscriptions.is_repeat(remote, identifier):
                 return message if self._replaces_local(topic, checksum, is_changed) else None
             if self._dialogue.version < 5:
@@ -135,6 +135,8 @@ class Inbound:
         return _RETRY_MS if waiting else _IDLE_MS
 
     def _keep(self, message: Message | None, packet_id: int) -> None:
+        if not (self.waiting or self._has_overflowed):
+            self._tried_at = self._node.clock.now
         size = ram_bytes(message) if message else 0
         has_room = self._waiting_bytes + size <= self._dialogue.ram_bytes
         if self._has_overflowed or not has_room or (message and message.first_chunk < 0):
@@ -143,8 +145,6 @@ class Inbound:
             whole = message and self._translator.whole(message)
             self.waiting.append((whole, packet_id))
             self._waiting_bytes += size
-        if len(self.waiting) < 2:
-            self._tried_at = self._node.clock.now
 
     def _route(self, message: Message | None, packet_id: int) -> bool:
         spool, router = self._spool, self._node.router
@@ -214,6 +214,8 @@ class Inbound:
         """A value that the broker merely repeats must not undo what has happened here since."""
         spool = self._spool
         local = self._node.router.retainer.get(topic)
+        if not spool.heard.get(topic):  # With no note, it is newer only if ours has been there.
+            is_changed = bool(local) and spool.is_subscribed_to(topic)
         if not local:
             if spool.deleted.get(topic):
                 return is_changed and not spool.is_subscribed_to(topic)

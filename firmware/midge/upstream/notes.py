@@ -4,6 +4,9 @@ The notes are small dictionaries in RAM. Each change is also a message in a back
 so it shares the turn's commit, and the next start reads the dictionaries back.
 """
 
+from binascii import crc32
+from struct import pack, unpack_from
+
 from midge.cbor import dumps, loads
 from midge.compat import ON_MICROPYTHON, Any, const
 from midge.core.kinds import NOTES
@@ -14,6 +17,9 @@ from midge.store.records import read_message
 
 TOPICS_MAX = 32 if ON_MICROPYTHON else 200_000  # in a table that has an entry for each topic
 _STALE_MAX = const(16)  # The backlog may hold this many changes, and two for each entry.
+_ENTRY_BYTES = const(8)  # a topic's hash, and its number
+_BUCKETS = const(32)
+_BUCKET_BYTES = const(24 * _ENTRY_BYTES)
 
 
 class Table:
@@ -55,6 +61,55 @@ class Table:
             self.put(key, 0)
 
 
+class TopicTable:
+    """A 31-bit number for each topic. Those that a table has no room for are known by a hash.
+
+    Nothing gives way: if a topic's bucket is full too, its number is not kept.
+    """
+
+    def __init__(self, named: Table, buckets: Table) -> None:
+        self.values, self._named, self._buckets = named.values, named, buckets
+
+    def get(self, topic: bytes) -> Any:
+        if topic in self.values or not self._buckets.values:
+            return self._named.get(topic)
+        _, bucket, at = self._find(topic)
+        return at < len(bucket) and unpack_from("<i", bucket, at + 4)[0]
+
+    def put(self, topic: bytes, number: int, is_lazy: bool = False) -> None:
+        table, old = self._named, self.get(topic)
+        if number == old:
+            return
+        key: object = topic
+        value: object = number
+        if topic not in self.values and (old or len(self.values) >= table.most):
+            key, bucket, at = self._find(topic)
+            if at == _BUCKET_BYTES:
+                return
+            entry = pack("<Ii", crc32(topic), number) if number else b""
+            table, value = self._buckets, bucket[:at] + entry + bucket[at + _ENTRY_BYTES :] or 0
+        if is_lazy and old and number:
+            table.put_lazily(key, value)
+        else:
+            table.put(key, value)
+
+    def save(self, topic: bytes) -> None:
+        self._named.save(topic)
+        if self._buckets.unsaved and topic not in self.values and self.get(topic):
+            self._buckets.save(self._find(topic)[0])
+
+    def clear(self) -> None:
+        self._named.clear()
+        self._buckets.clear()
+
+    def _find(self, topic: bytes) -> tuple[int, bytes, int]:
+        """Return a bucket's key, the bucket, and the topic's place in it or else its end."""
+        tag = pack("<I", crc32(topic))
+        bucket = self._buckets.get(tag[0] % _BUCKETS) or b""
+        at = bucket.find(tag)
+        return tag[0] % _BUCKETS, bucket, len(bucket) if at % _ENTRY_BYTES else at
+
+
 class Notes:
     def __init__(self, node: Node, name: bytes) -> None:
         self._node, store = node, node.store
@@ -75,6 +130,9 @@ class Notes:
         if name not in self._tables:
             self._tables[name] = Table(name, self)
         return self._tables[name]
+
+    def topic_table(self, name: str) -> TopicTable:
+        return TopicTable(self.table(name), self.table(name + " by hash"))
 
     def note_change(self, table: Table, key: object) -> None:
         """This touches only RAM, so it may be called during routing."""

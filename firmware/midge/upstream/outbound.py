@@ -196,7 +196,7 @@ class Outbound:
             spool.lone_sends = max(spool.lone_sends, min(self.unanswered, _LONE_SENDS_MAX))
             for sent in self.sent if is_quiet and self.unanswered == 1 else ():
                 if not sent.is_answered:
-                    self._strike(sent.message, reason in _NAMED)
+                    self._strike(sent, reason in _NAMED)
 
     def take_back(self) -> None:
         """Have all that has not been released sent again."""
@@ -235,7 +235,7 @@ class Outbound:
                 self._search = seek_witness(self._spool, message)
                 self._failing, self._failed, self._has_searched_all = suspect, message, False
             return True
-        if self._node.clock.uptime < suspect.due and not has_witness:
+        if self._suspects.rests(suspect) if has_witness else self._node.clock.uptime < suspect.due:
             return True
         if source != STATE:
             self._search = None
@@ -248,12 +248,14 @@ class Outbound:
         if self._failing and suspect.strikes == 1:
             self._failing.wants_witness = True
 
-    def _strike(self, message: Message, is_named: bool) -> None:
-        spool, topic = self._spool, message.topic
-        if self._suspects.strike(topic, message.size, is_named):
+    def _strike(self, sent: Sent, is_named: bool) -> None:
+        spool, topic = self._spool, sent.message.topic
+        if self._suspects.strike(topic, sent.message.size, is_named):
             self._suspects.known[topic].is_doomed = True
             text = "it takes other messages but not one on %s, so that is set aside"
             spool.report("topic_refused", text % quoted(topic))
+        if sent.source == WITNESS and topic == self._failed.topic:  # The oldest has the next try.
+            self._suspects.known[topic].wants_witness = False
         self._dialogue.has_progressed = True  # A suspect keeps its own pauses.
 
     def _on_taken(self, sent: Sent) -> None:
@@ -261,10 +263,13 @@ class Outbound:
         if sent.source == WITNESS:
             if message.topic != self._failed.topic:  # Otherwise it has to be the last word too.
                 spool.witnessed[message.seq] = None
+            elif self._failing and self._failed.size <= max(suspects.largest, message.size):
+                self._failing.aside_seconds = 0  # The topic is not at fault, so it stays open.
         elif suspects.known:
             suspects.acquit(message.topic, message.size)
         if sent.source != STATE:  # A broker that is full may still take presence.
             suspects.passes = suspects.passes + 1 & 0x3FFFFFFF
+            suspects.passed_at = self._node.clock.uptime
             suspects.largest = max(suspects.largest, message.size)
             spool.lone_sends -= spool.lone_sends > 0
             self._dialogue.has_progressed = True
@@ -285,7 +290,7 @@ class Outbound:
         if sent.source == WITNESS:
             self._dismiss(message)
         elif reason not in _FOR_NOW and self._is_alone:
-            self._strike(message, False)
+            self._strike(sent, False)
         if reason != self._complaint:
             self._complaint = reason
             spool.report("busy", "it refuses messages for now: " + reason_text(reason))

@@ -74,8 +74,8 @@ class Spool(PrivateSpool):
         self.notes = notes = Notes(node, self.name.encode())
         self.facts = facts = notes.table("fact")
         self.filters = notes.table("filter")  # The broker's session has these, at these levels.
-        self.heard = notes.table("heard")  # checksums of the retained values that it has sent
-        self.deleted = notes.table("deleted")  # topics whose deletion here it does not have
+        self.heard = notes.topic_table("heard")  # checksums of the retained values that it has sent
+        self.deleted = notes.topic_table("deleted")  # topics whose deletion here it does not have
         self.contested = notes.table("contested")  # See Inbound, also for the echoes.
         self.echoes = notes.table("echo")
         self.heard_echoes = Table("", None)  # by packet id, in case our answers were lost

@@ -14,8 +14,9 @@ from midge.topics.covers import covers
 from midge.topics.filters import filter_text, is_exact, is_exception, matches
 from midge.topics.trie import Trie
 from midge.upstream.dialogue import Dialogue, reason_text
-from midge.upstream.notes import TOPICS_MAX
+from midge.upstream.notes import Table, TopicTable
 from midge.upstream.spool import Spool
+from midge.upstream.suspects import Suspect
 
 _SERIAL_BITS = const(14)  # of a subscription identifier; the others tell connections apart
 _SERIALS = const(0x3FFE)
@@ -23,12 +24,14 @@ _REPEAT = const(1)  # This serial lasts only until the broker has sent its retai
 _OPTIONS = const(0x0D)  # QoS 1, No Local, Retain As Published
 _NO_RETAINED = const(0x20)
 _ASKED_MAX = const(16)
+_PINGS_MAX = const(8)  # A broker that answers so many, and no SUBSCRIBE, is not going to.
+_FORGET_SECONDS = const(120)  # A suspect that is still wanted has been tried again by then.
 _REPEATS_SECONDS = const(10)  # Without identifiers, retained values may follow a SUBACK so late.
 
 
 class Subscriptions:
     _has_seen_every_filter = False
-    _retry_at = _repeats_until = _serial = 0
+    _retry_at = _repeats_until = _serial = _pings = 0
 
     def __init__(self, spool: Spool, dialogue: Dialogue) -> None:
         self._spool, self._dialogue, self._clock = spool, dialogue, spool.node.clock
@@ -39,7 +42,8 @@ class Subscriptions:
         self.due: list[bytes] = []  # These are to be asked for.
         self.asked: dict[int, bytes] = {}  # by packet id
         self.is_alone = False  # A suspect has been asked for, so nothing else may be sent.
-        self._repeats: dict[bytes, int] = {}  # how often each retained value has just come
+        # This counts how often each retained value has just come.
+        self._repeats = TopicTable(Table("", None), Table("", None))
         self._resumes = self._clock.uptime < spool.resumes_until
         # A filter that may end the connection waits, so that the spool gets its turn.
         self._held_until = self._clock.uptime + 1
@@ -140,6 +144,7 @@ class Subscriptions:
     def on_answer(self, packet_id: int, reason: int) -> None:
         if remote := self.asked.pop(packet_id, b""):
             self.is_alone, self._repeats_until = False, self._clock.uptime + _REPEATS_SECONDS
+            self._pings = 0
             if reason >= 0x80:
                 return self._set_aside(remote, reason_text(reason))
             self._suspects.known.pop(remote, None)
@@ -149,14 +154,21 @@ class Subscriptions:
 
     def on_hang_up(self) -> None:
         for remote in self.asked.values():
-            suspect = self._suspects.suspect(remote)
+            suspect = self._suspect(remote)
             if self.is_alone:
                 self._dialogue.has_progressed = True
                 suspect.strikes += 1
                 if suspect.strikes > 1:
-                    self._set_aside(remote, "it hangs up on that")
+                    self._set_aside(remote, "it hangs up on that, or ignores it")
 
     def each_second(self) -> None:
+        dialogue = self._dialogue
+        if self.asked and dialogue.pings == dialogue.pongs:
+            self._pings += 1
+            if self._pings > _PINGS_MAX:
+                dialogue.end("it left a subscription unanswered", False)
+            elif self._pings > 1:
+                dialogue.ping()
         if self._clock.uptime > self._repeats_until:
             self._repeats.clear()
         if 0 < self._retry_at <= self._clock.uptime:
@@ -182,12 +194,12 @@ class Subscriptions:
         if not self.asked and self._clock.uptime > self._repeats_until:
             return False
         # Each filter brings it once, or twice if it was asked for again. A live one is any more.
-        count = self._repeats.get(topic, 0) + 1
+        count = self._repeats.get(topic) + 1
         if count > 1 and count > sum([matches(each, topic) for each in self._wanted]):
             return False
-        if len(self._repeats) < TOPICS_MAX:
-            self._repeats[topic] = count
-        self._repeats_until = self._clock.uptime + _REPEATS_SECONDS
+        self._repeats.put(topic, count)
+        if self._repeats.get(topic):  # Otherwise live values could keep this up for ever.
+            self._repeats_until = self._clock.uptime + _REPEATS_SECONDS
         return True
 
     def _imports(self) -> list[bytes]:
@@ -214,8 +226,16 @@ class Subscriptions:
         if self._spool.interest:
             self._spool.interest.changed(b"")
 
+    def _suspect(self, remote: bytes) -> Suspect:
+        """Clients may never use a filter twice, so old suspects are forgotten."""
+        suspect, known = self._suspects.suspect(remote), self._suspects.known
+        suspect.due = uptime = self._clock.uptime
+        for old in [each for each in known if known[each].due < uptime - _FORGET_SECONDS]:
+            del known[old]
+        return suspect
+
     def _set_aside(self, remote: bytes, why: str) -> None:
-        self._suspects.convict(self._suspects.suspect(remote))
+        self._suspects.convict(self._suspect(remote))
         text = "may not subscribe to %s (%s), so that is set aside"
         self._spool.report("filter_refused", text % (quoted(filter_text(remote))[1:-1], why))
         self._note(remote, 0)

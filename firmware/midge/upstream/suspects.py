@@ -10,6 +10,7 @@ from midge.compat import const
 
 _STRIKES = const(3)
 _PAUSE_SECONDS_MAX = const(30)
+_REST_SECONDS_MAX = const(5)
 _ASIDE_SECONDS_MIN = const(15)
 _ASIDE_SECONDS_MAX = const(3600)
 
@@ -18,6 +19,7 @@ class Suspect:
     strikes = 0
     due = until = 0  # It is tried again from the first uptime, and set aside until the second.
     is_doomed = False  # The message that was found at fault has yet to be given up.
+    is_rested = False  # Its last try has been put off.
     wants_witness = False  # It has just failed, so another message is to be tried.
 
     def __init__(self, size: int, passes: int, aside_seconds: int) -> None:
@@ -29,7 +31,7 @@ class Suspect:
 class Suspects:
     """They outlive connections."""
 
-    passes = 0
+    passes = passed_at = 0  # The second is the uptime of the last.
     largest = 0  # A message of this size has got through.
 
     def __init__(self, clock: Clock, most: int, aside_seconds: int) -> None:
@@ -52,6 +54,15 @@ class Suspects:
             suspect = known[key] = Suspect(size, self.passes, self._aside_seconds)
         return suspect
 
+    def rests(self, suspect: Suspect) -> bool:
+        """A witness may have taken a slow broker's only room, so the last try waits a little."""
+        if suspect.aside_seconds or suspect.strikes < _STRIKES - 1:
+            return False
+        if not suspect.is_rested:
+            suspect.due = self.passed_at + min(suspect.strikes, _REST_SECONDS_MAX)
+            suspect.is_rested = True
+        return self._clock.uptime < suspect.due
+
     def strike(self, key: bytes, size: int, is_named: bool) -> bool:
         """Count a failure, which the broker may have named. Return True if it proves a fault."""
         suspect = self.suspect(key, size)
@@ -61,7 +72,7 @@ class Suspects:
             self.convict(suspect)
             return True
         suspect.due = self._clock.uptime + min(suspect.strikes - 2, _PAUSE_SECONDS_MAX)
-        suspect.wants_witness = suspect.strikes >= _STRIKES - 1
+        suspect.wants_witness, suspect.is_rested = suspect.strikes >= _STRIKES - 1, False
         return False
 
     def convict(self, suspect: Suspect) -> None:

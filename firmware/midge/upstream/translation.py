@@ -4,16 +4,26 @@ import time
 from binascii import crc32
 
 from midge.clock import EPOCH
-from midge.compat import Any, const
+from midge.compat import Any, Callable, const
 from midge.core.node import Node
 from midge.forward import stamp
 from midge.forward.forwarder import GAP
 from midge.message import Message, user_property
 from midge.topics.covers import covers
+from midge.topics.filters import EITHER, compile_filter
+from midge.topics.trie import Trie
 
 _OWN_LEVELS = const((b"$SYS/", b"$vpn/", b"$inbox/"))  # Other $ topics are the broker's own.
 _SEAL = const(b"\x26\0\5midge")
 _YEAR_2000 = const(946684800)  # An ESP32 counts seconds from then.
+
+
+def matcher(texts: list[str]) -> Callable[[bytes], bool]:
+    """Return whether a topic matches a list of filters from the settings, exceptions included."""
+    trie = Trie()
+    for text in texts:
+        trie.add(compile_filter(text.encode(), EITHER), 0, 0)
+    return lambda topic: bool(texts and trie.match(topic, 0, len(topic)))
 
 
 def _replace_start(topic: bytes, rules: list[tuple[bytes, bytes]]) -> bytes:
@@ -37,6 +47,7 @@ def _within(levels: list[bytes], prefix: bytes) -> list[bytes]:
 
 class Translator:
     _date, _time = 0, b""  # Many messages in a row have the same date.
+    history_prefix = b""  # Only the preset has one.
 
     def __init__(self, node: Node, settings: dict[str, Any], identity: int) -> None:
         self.node, self.identity = node, identity
@@ -50,6 +61,10 @@ class Translator:
         # The longest prefix is tried first.
         self._upward = sorted(rules.items(), reverse=True)
         self._downward = sorted([(remote, local) for local, remote in rules.items()], reverse=True)
+        if "preset" in settings:
+            self.history_prefix = settings["history_prefix"].encode()
+            self._history_after = settings["history_after"]
+            self.is_state = matcher(settings["state"])
 
     def remote_topic(self, topic: bytes) -> bytes:
         if topic.startswith(GAP):
@@ -108,15 +123,32 @@ class Translator:
 
     def upward(self, message: Message, is_state: bool) -> Message:
         """Return a new message for the broker. A state is a topic's value, sent out of turn."""
-        sent = Message(self.remote_topic(message.topic), message.payload, min(message.qos, 1))
+        is_history = self.history_prefix and not is_state and self.is_history(message)
+        topic = self.remote_topic((self.history_prefix if is_history else b"") + message.topic)
+        sent = Message(topic, message.payload, min(message.qos, 1))
         # AWS IoT hangs up on a retained message for one of its own topics.
-        sent.retain = message.retain and not sent.topic.startswith(b"$aws/")
+        sent.retain = message.retain and not (is_history or topic.startswith(b"$aws/"))
         sent.properties = message.properties
         if message.expiry >= 0:
             sent.expiry = max(1, message.expiry - message.age)
         if message.first_chunk:
             sent.size, sent.first_chunk, sent.seq = message.size, message.first_chunk, message.seq
         return sent
+
+    def is_history(self, message: Message) -> bool:
+        """Tell whether the preset keeps a message from its own topic. Only state arrives late."""
+        return not (message.retain or self.is_state(message.topic)) and self.is_old(message)
+
+    def is_old(self, message: Message) -> bool:
+        """A message of unknown age is old. Without a date, only this start's ages are known."""
+        clock = self.node.clock
+        boot, uptime, date, _, route = stamp.read(message, clock)
+        age = self._history_after + 1
+        if date and clock.date():
+            age = clock.date() - date
+        elif boot == clock.boot and route[:1] in (b"", stamp.UPSTREAM):
+            age = clock.uptime - uptime
+        return bool(age > self._history_after) and not message.topic.startswith(GAP)
 
     def whole(self, message: Message) -> Message:
         """Return a copy that holds all of its payload, and stays valid whatever the store does."""

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 _FIRST_PAUSE_MS = const(100)
 _REFUSED_PAUSE_MS = const(30_000)  # for a broker that turns us away, or keeps hanging up
+_SPACING_MS = const(1100)  # A cloud service, which always has TLS, may allow one CONNECT a second.
 _STEADY_SECONDS = const(2)
 _IDLE_MS = const(1000)
 _UNSUPPORTED_VERSION = const(0x84)
@@ -33,7 +34,7 @@ class Upstream:
     client: Client | None = None
     _is_dialling = _was_refused = False
     _has_full_will = True
-    _place = _wait_ms = _waits_since = _accepted_at = 0
+    _place = _wait_ms = _waits_since = _accepted_at = _spacing_ms = _greeted_at = 0
     _pause_ms = _FIRST_PAUSE_MS
 
     def __init__(self, node: Node, settings: dict[str, Any]) -> None:
@@ -58,6 +59,7 @@ class Upstream:
         if self._is_dialling or not self.dial:
             return _IDLE_MS
         wait_ms = self._wait_ms - abs(ticks_diff(now, self._waits_since))
+        wait_ms = max(wait_ms, self._spacing_ms - abs(ticks_diff(now, self._greeted_at)))
         if wait_ms <= 0:
             self.address, self._is_dialling = self._addresses[self._place], True
             try:
@@ -79,6 +81,7 @@ class Upstream:
         login = [username, address.password or settings.get("password")] if username else []
         window = min(settings["window"], self.node.store.window)
         client.greet(self.client_id, [part for part in login if part], will, window)
+        self._spacing_ms, self._greeted_at = _SPACING_MS * address.uses_tls, self.node.clock.ticks()
         self.client, self._is_dialling = client, False
         return client
 

@@ -19,7 +19,7 @@ from midge_host.settings.fields import (
     must,
 )
 
-BRIDGE_ONLY = {"cbor", "preset", "state", "history_prefix", "history_after"}
+BRIDGE_ONLY = {"cbor"}
 
 Url = Annotated[
     Address, PlainValidator(lambda url: Address(str(url))), PlainSerializer(lambda each: each.url)
@@ -59,13 +59,12 @@ class Upstream(Section):
     quota: Size | None = None
     when_full: WhenFull | None = None
 
-    cbor: list[Filter] = Field(default_factory=list)
     preset: Literal["home-assistant"] | None = None
-    state: list[Filter] = Field(default_factory=list)  # for the preset, besides what is retained
-    history_prefix: Annotated[Prefix, must(lambda text: text[:1] != "$", _LEVELS)] = Field(
-        "history/", min_length=1
-    )
-    history_after: int = Field(60, ge=5)  # seconds
+    state: list[Filter] | None = None  # for the preset, besides what is retained
+    history_prefix: Prefix | None = None
+    history_after: int | None = None  # seconds
+
+    cbor: list[Filter] = Field(default_factory=list)
 
     @property
     def addresses(self) -> list[Address]:

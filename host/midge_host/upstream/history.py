@@ -1,16 +1,14 @@
-"""The home-assistant preset, for consumers that treat whatever arrives as live.
+"""What a bridge adds to the home-assistant preset, under which an old event becomes history.
 
-An old message goes under the history prefix, and an old event goes nowhere else. A state's topic
+Here old state goes under the history prefix too, so that it is not replayed. A state's topic
 also gets its newest value: before the backlog if that is already on the bridge, or else when the
 board has stopped sending old ones. That value is pending, and is noted until the broker has it.
 """
 
 from midge.forward import stamp
-from midge.forward.forwarder import GAP
 from midge.message import Message
 from midge.store.records import read_message
 from midge.upstream.spool import Spool
-from midge_host.upstream.translation import matcher
 
 _QUIET_MS = 2000
 _RECORDS_PER_TURN = 1024
@@ -18,8 +16,8 @@ _RECORDS_PER_TURN = 1024
 
 class History:
     def __init__(self, spool: Spool) -> None:
-        self._spool, self._clock, self._settings = spool, spool.node.clock, spool.settings
-        self._is_state = matcher(spool.settings["state"])
+        self._spool, self._clock = spool, spool.node.clock
+        self._is_state, self._is_old = spool.translator.is_state, spool.translator.is_old
         self._pending = spool.notes.table("pending")
         for topic, (_, _, is_retained, *_) in list(self._pending.values.items()):
             if not (is_retained or self._is_state(topic)):
@@ -52,18 +50,18 @@ class History:
             self._unsent, self._has_looked_ahead = {}, True
         return False
 
-    def topic_for(self, message: Message) -> bytes:
-        """Return the history's topic for a message that is about to be sent, or nothing."""
+    def takes(self, message: Message) -> bool:
+        """Tell whether a message that is about to be sent goes to the history."""
         is_state = message.retain or self._is_state(message.topic)
         if not (is_state and 0 < message.seq <= self._told.get(message.topic, 0)):
             if not self._is_old(message):
                 if is_state:
                     self._pending.put(message.topic, 0)
                     self._unsent.pop(message.topic, None)
-                return b""
+                return False
             if self._keep(message):
                 self._old_at = self._clock.now
-        return f"{self._settings['history_prefix'].rstrip('/')}/".encode() + message.topic
+        return True
 
     def state_of(self, topic: bytes) -> Message | None:
         if not (fields := self._pending.get(topic)):
@@ -86,8 +84,3 @@ class History:
         origin = stamp.make(*stamp.read(message, self._clock))
         payload = self._spool.node.store.payload(message)
         return [payload, message.qos, message.retain, message.properties, message.expiry, origin]
-
-    def _is_old(self, message: Message) -> bool:
-        date = stamp.read(message, self._clock)[2]
-        is_old = not date or self._clock.date() - date > self._settings["history_after"]
-        return is_old and not message.topic.startswith(GAP)

@@ -13,9 +13,10 @@ from midge.message import Message
 from midge.store.records import read_message
 from midge.upstream.client import Client
 from midge.upstream.spool import PrivateSpool, Spool
+from midge.upstream.translation import matcher
 from midge_host.upstream.history import History
 from midge_host.upstream.mirror import Mirror
-from midge_host.upstream.translation import BridgeTranslator, matcher
+from midge_host.upstream.translation import BridgeTranslator
 
 WAITING = b"(waiting)"  # No upstream can have this name.
 
@@ -23,7 +24,7 @@ log = logging.getLogger("midge")
 
 
 class BridgeSpool(Spool):
-    """Adds what a board does without: CBOR, the preset, and the mirror."""
+    """Adds what a board does without: CBOR, the history of state, and the mirror."""
 
     translator_class = BridgeTranslator
     translator: BridgeTranslator
@@ -31,8 +32,9 @@ class BridgeSpool(Spool):
     def __init__(self, node: Node, settings: dict[str, Any]) -> None:
         super().__init__(node, settings)
         self.translator.is_cbor = matcher(settings["cbor"])
-        self._history = history = History(self) if settings["preset"] else None
-        self.translator.history_topic = history.topic_for if history else None
+        self._history = History(self) if "preset" in settings else None
+        if self._history:
+            self.translator.is_history = self._history.takes  # type: ignore[method-assign]
         node.hooks.chores.append(lambda: self._mirror.each_second() if self.online else None)
 
     def connect(self, connection: Any, delivered_to: int = 0) -> None:

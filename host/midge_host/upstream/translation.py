@@ -1,29 +1,18 @@
-"""What only a bridge does to messages on their way: CBOR as JSON, and the history of a preset."""
+"""What only a bridge does to messages on their way: CBOR as JSON."""
 
 import hashlib
 from collections.abc import Callable
 
 from midge.message import Message
 from midge.mqtt.wire import Reader
-from midge.topics.filters import EITHER, compile_filter
-from midge.topics.trie import Trie
 from midge.upstream.translation import Translator
 from midge_host.upstream.payloads import cbor_to_json, json_to_cbor
 
 _ABOUT_PAYLOAD = b"\x01\x03"  # the properties that state its format and its type
 
 
-def matcher(texts: list[str]) -> Callable[[bytes], bool]:
-    """Return whether a topic matches a list of filters from the settings, exceptions included."""
-    trie = Trie()
-    for text in texts:
-        trie.add(compile_filter(text.encode(), EITHER), 0, 0)
-    return lambda topic: bool(texts and trie.match(topic, 0, len(topic)))
-
-
 class BridgeTranslator(Translator):
     is_cbor: Callable[[bytes], bool]
-    history_topic: Callable[[Message], bytes] | None = None
 
     def digest(self, message: Message) -> bytes:
         """Brokers hold retained values with these digests, so the method has to stay."""
@@ -33,8 +22,6 @@ class BridgeTranslator(Translator):
 
     def upward(self, message: Message, is_state: bool) -> Message:
         sent = super().upward(message, is_state)
-        if self.history_topic and not is_state and (topic := self.history_topic(message)):
-            sent.topic, sent.retain = self.remote_topic(topic), False
         return self._convert(sent, cbor_to_json) if self.is_cbor(message.topic) else sent
 
     def downward(self, message: Message) -> Message:
