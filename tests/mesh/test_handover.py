@@ -141,3 +141,27 @@ def test_what_was_in_an_unreadable_segment_is_not_taken_for_a_repeat(mesh, site,
     board.boot()
     mesh.run_until_quiet()
     assert sorted(received(root)) == acknowledged == payloads(range(120))
+
+
+def test_a_rescued_message_is_beyond_every_mark_and_undoes_no_newer_value(mesh, site):
+    root, board, sensor, _ = site
+    mesh.cables[0].weather.cut = True
+    mesh.run(8000)
+    board.publish("tank/valve", b"open", retain=True)
+    bad = {board.broker.node.store.log.order[-1]}
+    for payload in payloads(range(120)):
+        board.publish("tank", payload)
+    board.publish("tank/valve", b"shut", retain=True)
+    fail_reads(board, bad)
+    mesh.cables[0].weather.cut = False
+    while len(received(root)) < 60:
+        mesh.run(100)
+    mesh.run(10_000)
+    for number in range(120, 220):  # These raise the parent's mark, and leave no record.
+        sensor.publish(readings([number]))
+        mesh.run(30)
+    bad.clear()
+    board.boot()
+    mesh.run_until_quiet()
+    assert sorted(received(root)) == [*payloads(range(220)), b"open", b"shut"]
+    assert root.retained("tank/valve") == board.retained("tank/valve") == b"shut"

@@ -3,12 +3,24 @@
 Their consumers have moved on, so the messages are stored again, after the newest ones.
 """
 
+from struct import pack
+
 from midge.errors import StoreFull
 from midge.message import Message
 from midge.store.backlog import SENT_AHEAD, Backlog
 from midge.store.copying import with_own_chunks
-from midge.store.records import KEPT, MESSAGE, options_for, read_message, seq_of, topic_of
+from midge.store.records import (
+    KEPT,
+    MESSAGE,
+    options_for,
+    pack_number,
+    read_message,
+    seq_of,
+    topic_of,
+)
 from midge.store.store import Store
+
+_LINKS = b"U", b"D"  # The kinds of backlog whose consumer is another node.
 
 
 def rescue(store: Store, index: int, is_in_order: bool) -> bool:
@@ -35,7 +47,12 @@ def _rescue_for(store: Store, backlog: Backlog, index: int, is_in_order: bool) -
         is_passed = not is_in_order or (seq <= position and seq not in backlog.flight)
         is_shed = seq <= backlog.shed_to and not options & 3
         if options >= 0 and seq > backlog.gaps[index] and is_passed and not is_shed:
-            _store_again(store, read_message(record).own(), {backlog: options & ~SENT_AHEAD})
+            message = read_message(record, store.clock).own()
+            if message.retain:  # Arriving last, it must not undo a newer value or a deletion.
+                value = store.retained.find(message.topic)[1]
+                is_deleted = is_in_order and message.size > 0
+                message.retain = seq_of(value) <= seq if value else not is_deleted
+            _store_again(store, message, {backlog: options & ~SENT_AHEAD}, backlog.kind in _LINKS)
             backlog.set_gap(index, seq)
     backlog.set_gap(index, None)
 
@@ -56,10 +73,17 @@ def _rescue_values(store: Store, index: int) -> None:
             _store_again(store, read_message(value).own(), {})
 
 
-def _store_again(store: Store, message: Message, targets: dict[Backlog, int]) -> None:
+def _store_again(
+    store: Store, message: Message, targets: dict[Backlog, int], is_for_link: bool = False
+) -> None:
+    """A peer's mark may cover any number of an earlier boot, so a link's copy is of this one."""
+    if is_for_link and not message.stamp:
+        moment = pack("<III", message.boot, message.uptime, message.date)
+        message.stamp = moment + pack_number(message.sent_as or message.seq)
+
     def add(copy: Message) -> None:
-        copy.retain = message.retain
-        store.add(copy, targets, not targets, None, message)
+        copy.retain, copy.age = message.retain, message.age * is_for_link
+        store.add(copy, targets, not targets, None, None if is_for_link else message)
 
     if store.is_intact(message):
         with_own_chunks(store, message, add)

@@ -40,7 +40,7 @@ class Store(Room):
         super().__init__(medium, trie, limits, monitor)
         # A state record lists the messages in flight and as many marks twice over.
         self.window = max(1, min(limits.window, self.log.record_bytes // 32))
-        self._clock = clock
+        self.clock = clock
 
     def needs_commit(self) -> bool:
         """Tell whether something that may be acknowledged or shown is not yet durable."""
@@ -127,7 +127,7 @@ class Store(Room):
 
         It is dated now, unless it is a copy of an original that was stored before.
         """
-        log, clock = self.log, self._clock
+        log, clock = self.log, self.clock
         extras = records.pack_extras(message)
         size = records.message_size(message, len(targets), extras)
         state = (receipt[0].pack_state(receipt[1]),) if receipt else ()
