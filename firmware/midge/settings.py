@@ -242,6 +242,7 @@ def _complete_upstream(given: "Table", settings: "Table") -> "Table":
     place, first = "upstreams." + table["name"], Address(table["url"])
     _require(table["prefix"][:1] != "$", place, "a prefix cannot start with $; use rewrite")
     table["prefix"] = _as_levels(table["prefix"])
+    _require("preset" in table or "state" not in table, place, "state needs a preset")
     if "preset" in table:
         history = table["history_prefix"] = _as_levels(table["history_prefix"])
         _require(history[:1] not in "$", place, "history_prefix cannot be empty or start with $")

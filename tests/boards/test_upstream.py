@@ -148,6 +148,7 @@ def test_the_settings_name_the_certificates_that_are_installed(certificates, mod
         ),
         ("pico-w", {"url": "mqtts://a.test"}, {}, "needs a ca_file"),
         ("pico-w", TLS | {"cbor": ["#"]}, {}, "only a bridge has cbor"),
+        ("pico-w", TLS | {"state": ["heat"]}, {}, "state needs a preset"),
         ("pico-w", TLS, {"uplink": {"via": [{"type": "console"}]}}, "remove [uplink]"),
         ("pico-w", TLS | {"ca_file": "absent.pem"}, {}, "ca_file: cannot read"),
         ("pico-w", TLS | {"ca_file": "text"}, {}, "does not hold a certificate"),

@@ -16,7 +16,8 @@ def test_on_cpython(case):
 
 def test_on_micropython():
     script = """
-        import midge.core.node, midge.upstream.upstream  # From the cases they nest too deep.
+        import midge.store.retained, midge.store.log, midge.store.store, midge.core.node
+        import midge.broker, midge.io.dialer  # From the cases, these would nest too deep.
         import tests.upstream.cases as cases
         from tools.kit.rig import cases_in
         for case in cases_in(cases.__dict__):
