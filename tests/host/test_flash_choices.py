@@ -105,6 +105,15 @@ def test_a_board_that_is_too_small_for_files_is_refused_before_its_image_is_repl
         fit.check_program(load_board(name), {}, program, running(name))
 
 
+@pytest.mark.parametrize("upstreams", [[], [{}], [{"ca_file": "ca.pem"}]])
+def test_a_blank_pico_2_w_is_judged_by_its_real_heap_and_not_by_the_estimate(upstreams):
+    board, settings = load_board("pico2-w"), {"messaging": True, "upstreams": upstreams}
+    fit.check_program(board, settings, Program(*[uf2(bytes(2000))] * 2), None)
+    fit.check_heap(board, settings, fit.heap_for_files(settings), "")
+    with pytest.raises(CommandError, match=r"has about 400 KiB of heap.*do without messaging"):
+        fit.check_heap(board, settings, 400 << 10, "")
+
+
 @pytest.mark.parametrize("files", [range(0x310000, 0x400000), range(0x200000, 0x300000)])
 def test_an_esp32_whose_files_would_move_is_refused(files):
     board, program = load_board("esp32"), Program(*[esp_firmware("esp32")] * 2, "frozen")

@@ -18,6 +18,7 @@ _FROZEN_HEAP_BYTES = 90 << 10  # This holds Midge with its upstream client, and 
 _PLAIN_PICO_W_HEAP_BYTES = 200 << 10  # The profile has what larger network pools leave.
 _ESP32_WIFI_BYTES = 40 << 10  # The radio takes these from what the heap would grow into.
 _ESP32_NETWORK_BYTES = 60 << 10  # midge.board.heap leaves these for packets.
+_MOST_OVER_ESTIMATE = 1.125  # A board's heap may be so many times what its profile says.
 _LEAST_FILESYSTEM_BYTES = 512 << 10
 
 
@@ -77,8 +78,10 @@ def check_program(
         raise CommandError(f"{board.a_title} needs MicroPython {least} or later")
     has_psram = (contents and contents.has_psram) or (found and found.has_psram)
     is_frozen = program.digest or (contents and contents.has_midge)
-    if not (is_frozen or has_psram):
-        _check_files(board, settings, _plain_heap(board, settings), program.why_files)
+    estimate = _plain_heap(board, settings)
+    # In case of doubt the board is asked, once it has MicroPython and before any file is copied.
+    if not (is_frozen or has_psram) and estimate * _MOST_OVER_ESTIMATE < heap_for_files(settings):
+        _check_files(board, settings, estimate, program.why_files)
     _check_filesystem(board, program.plain, found)
 
 
