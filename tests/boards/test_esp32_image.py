@@ -4,7 +4,7 @@ import pytest
 from esptool.bin_image import LoadFirmwareImage
 
 from midge.board.heap import NETWORK_BYTES
-from midge_host.build import esp32, firmware, freezer
+from midge_host.build import edit, esp32, firmware, freezer, mpy
 from midge_host.build.esp32_code import riscv_references, xtensa_references
 from midge_host.build.image import Image, NoRoomForMachineCode, Refused, Segment, pack_words
 from tests.boards import esp32_image
@@ -23,6 +23,7 @@ from tests.boards.esp32_image import (
 )
 
 EVERYWHERE = range(1 << 32)
+C3_ROOM_BYTES = 10_400  # for Midge's machine code, in ESP32_GENERIC_C3 1.27.0
 CODE, TABLE = 0x42000020, 0x3C1671BC
 # As an assembler encodes them.
 LUI_S0, ADDI_S0_S0 = bytes.fromhex("3774163c"), bytes.fromhex("1304c41b")  # TABLE, in halves
@@ -73,6 +74,18 @@ def test_only_a_whole_firmware_is_read(chip):
     for faulty in *cuts, flipped, whole + b"signature", b"UF2\n" * 30000:
         with pytest.raises(Refused):
             esp32.as_image(faulty)
+
+
+def machine_code_bytes(architecture):
+    files = firmware.compiled_modules(architecture, "midge")
+    bodies = {name: mpy.read_module(data).code.machine_code() for name, data in files.items()}
+    return {name: size for name, each in bodies.items() if (size := sum(map(len, each)))}
+
+
+def test_the_official_c3_image_has_room_for_the_machine_code_that_every_message_needs():
+    sizes = machine_code_bytes("rv32imc")
+    assert sizes.keys() == set(firmware.KERNELS)
+    assert sum(sizes[name] for name in firmware.KERNELS[:3]) < C3_ROOM_BYTES
 
 
 @pytest.fixture(params=["esp32", "esp32c3"])
@@ -143,6 +156,17 @@ class TestAroundRealTables:
             esp32.freeze(plain, modules())
         image = esp32.as_image(esp32.freeze(plain, firmware.frozen_modules("")))
         assert image.read(loaded_address(image, chip, "names"), 5) == b"_boot"
+
+    @pytest.mark.parametrize("kept", [0, 1, 3, 4])
+    def test_machine_code_gives_way_one_file_at_a_time(self, chip, kept):
+        sizes = machine_code_bytes("armv6m")
+        room = sum(sizes[name] for name in firmware.KERNELS[:kept]) + 128 & ~3
+        plain = assemble(chip, text_bytes=0x10000 - TEXT[chip] % 0x10000 - room)
+        frozen, slow = edit.freeze_esp32(plain, modules())
+        assert slow == list(firmware.KERNELS[kept:])
+        for name in firmware.KERNELS:
+            bodies = mpy.read_module(modules()[name]).code.machine_code()
+            assert all(body in frozen for body in bodies) == (name not in slow)
 
     def test_an_application_that_would_reach_the_filesystem_is_refused(self, chip):
         partition, smaller = pack_words(0x10000, 0x1F0000), pack_words(0x10000, 0x80000)

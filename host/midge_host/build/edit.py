@@ -1,6 +1,7 @@
 """Turns a plain MicroPython image into one that holds Midge and suits a board's settings."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, Self
@@ -44,11 +45,10 @@ def edit(
     record = origin.record() | {"DIGEST": digest(board, settings, origin)}
     spare, notes = firmware.spare_modules(_unused(board, settings)), []
     if board.port == "esp32":
-        try:
-            image = esp32.freeze(plain, firmware.frozen_modules(board.architecture, record), spare)
-        except NoRoomForMachineCode:
-            notes = ["The image has no room for machine code, so the innermost loops run slower."]
-            image = esp32.freeze(plain, firmware.frozen_modules("", record), spare)
+        modules = firmware.frozen_modules(board.architecture, record)
+        image, slow = freeze_esp32(plain, modules, spare)
+        if slow:
+            notes = [f"The loops of {' and '.join(slow)} run slower, as machine code does not fit."]
         return image, notes + _absences(board, spare[-1], image)
     if board.chip != "rp2040":
         raise Refused(f"Midge does not edit images for the {board.chip.upper()}")
@@ -65,6 +65,20 @@ def edit(
         notes = [f"The network keeps its pools, which admit only 4 clients, as {refusal}."]
     program = rp2.freeze(program, firmware.frozen_modules("armv6m", record), spare)
     return rp2.to_uf2(program), notes + _absences(board, spare[-1], program)
+
+
+def freeze_esp32(
+    plain: bytes, modules: dict[str, bytes], spare: Sequence[set[str]] = ()
+) -> tuple[bytes, list[str]]:
+    """Return the image, and the files whose machine code had to give way to bytecode."""
+    fast, slow = list(firmware.KERNELS), list[str]()
+    while fast:
+        try:
+            return esp32.freeze(plain, modules, spare), slow
+        except NoRoomForMachineCode:
+            slow.insert(0, fast.pop())
+            modules = firmware.with_bytecode(modules, slow)
+    return esp32.freeze(plain, modules, spare), slow
 
 
 def _unused(board: Board, settings: NodeSettings) -> list[str]:

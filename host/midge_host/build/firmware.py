@@ -33,6 +33,13 @@ _ASKED_FOR_BY = {  # the larger packages, and the settings that make a board loa
     "link": ("uplink", "downlinks"),
     "mesh": ("uplink", "downlinks"),
 }
+# The modules that have viper functions. An image that is short of room takes the first ones.
+KERNELS = (
+    "midge/kernels.py",
+    "midge/mqtt/runs.py",
+    "midge/link/serial.py",
+    "midge/topics/outlines.py",
+)
 _NO_ASSERTIONS = 1  # mpy-cross's level of optimisation
 
 
@@ -77,6 +84,12 @@ def frozen_modules(
     modules = compiled_modules(architecture, "midge")
     about = "".join(f"{name} = {value!r}\n" for name, value in (constants or {}).items())
     return modules | {"midge_image.py": compile_module("midge_image.py", about.encode(), "")}
+
+
+def with_bytecode(modules: Mapping[str, bytes], files: Iterable[str]) -> dict[str, bytes]:
+    """Return the modules, with the viper functions of these files compiled as plain Python."""
+    plain = compiled_modules("", "midge")
+    return {**modules, **{file: plain[file] for file in files}}
 
 
 def spare_modules(unused_parts: list[str]) -> list[set[str]]:
