@@ -84,7 +84,7 @@ def test_midge_frozen_in_is_the_same_as_midge_compiled_in(board):
     assert our_results == their_results
     assert len(our_results[0]) == 20 and our_results[1] == "<function>"  # Bytecode shows its name.
     assert ours[1:] == theirs[1:] and len(ours) > len(names)
-    assert our_heap < their_heap - 16_000  # Its functions are in flash.
+    assert our_heap < their_heap - 8_000  # As many of its functions as fit are in flash.
 
 
 SAMPLE = r"""
