@@ -10,13 +10,14 @@ if TYPE_CHECKING:
     from midge.broker import Broker as Broker
 
 __version__ = VERSION
+_LAYERS = "midge.store.store", "midge.core.hooks", "midge.core.router", "midge.mqtt.server"
 
 
 def __getattr__(name: str) -> object:
     # Broker is loaded on first use, so that importing one layer does not bring in those above it.
     if name == "Broker":
         # The lower layers come first, as a board has no stack for deeply nested imports.
-        for layer in ("midge.store.store", "midge.core.router", "midge.mqtt.server"):
+        for layer in _LAYERS:
             __import__(layer)
         from midge.broker import Broker
 
