@@ -21,11 +21,13 @@ _CONNECTION_BYTES = const(700)  # with a usual will, beyond its send buffer
 _SESSION_BYTES = const(530)
 _FILTER_BYTES = const(64)  # with a typical filter's text
 _SPARE_FILTERS = const(8)  # for the administrator
+_OWN_SUBSCRIBERS = const(6)  # such as the application, a spool and the access rules
 _REPORT_BYTES = const(5120)  # that a health report takes while it is made
 _FEW_CLIENTS = const(4)  # without which a site is no use
 _USUAL_CLIENTS = const(24)  # These come first in a small heap,
 _USUAL_RETAINED = const(1024)  # and then these topics.
 _ROOMY_FILTERS = const(2048)  # A heap that holds more has gaps enough to grow the trie later.
+_ROOMY_SUBSCRIBERS = const(256)  # Likewise for the dicts that list subscribers.
 # The tenths of the free heap that recovery may fill, in each further try at too large a store.
 _RETRY_TENTHS = (4, 2, 0)
 
@@ -95,7 +97,7 @@ def build_to_fit(
 
 def shares(room: int) -> tuple[int, int, int]:
     """Return the sessions, bytes of filters and retained topics that fit in so much heap."""
-    retained = max((room - (16 << 10)) // 7, min(room // 3, _USUAL_RETAINED * TOPIC_BYTES))
+    retained = max((room - (16 << 10)) // 7, min(room * 2 // 5, _USUAL_RETAINED * TOPIC_BYTES))
     filters = (room - retained) * 3 // 5
     return (room - retained - filters) // _SESSION_BYTES, filters, retained // TOPIC_BYTES
 
@@ -104,7 +106,7 @@ def fit_tables(server: "Server", sockets: int, table_bytes: int) -> None:
     """What the store's tables hold counts as free, so that the limits do not depend on it."""
     limits, server.node.memory.measure = server.node.limits, _measure
     room = free_bytes() + table_bytes - _turn_bytes(limits) - limits.application_bytes
-    share_out(server, sockets, max(0, room))
+    share_out(server, sockets, max(0, room - _gap_bytes(room)))
 
 
 def share_out(server: "Server", sockets: int, room: int) -> None:
@@ -132,8 +134,9 @@ def share_out(server: "Server", sockets: int, room: int) -> None:
     fitting = trie.count + max(0, limits.filter_bytes - trie.heap_bytes()) // _FILTER_BYTES
     try:  # Now, as a heap that has been in use has no gap for these arrays.
         trie.set_aside(min(limits.subscriptions + _SPARE_FILTERS, fitting, _ROOMY_FILTERS))
+        _widen_dicts(server, min(limits.clients + limits.sessions, _ROOMY_SUBSCRIBERS))
     except MemoryError:
-        pass  # It grows as far as it can.
+        pass  # They grow as far as they can.
 
     # What passes may use the room of the clients and sessions that are not there, half of what
     # the settings have left over, and two packets.
@@ -146,6 +149,26 @@ def share_out(server: "Server", sockets: int, room: int) -> None:
         (server.clients, _CONNECTION_BYTES + limits.send_bytes),
         (server.sessions, _SESSION_BYTES),
     ]
+
+
+def _widen_dicts(server: "Server", sessions: int) -> None:
+    """A dict grows by moving to a longer gap, and keeps its size when its entries leave."""
+    node = server.node
+    router, backlogs = node.router, node.store.catalog.backlogs
+    tables: Any = server.sessions, router.destinations, router.trie.keys, backlogs
+    for table in tables:
+        fillers = range(len(table) - sessions - _OWN_SUBSCRIBERS, 0)  # No real key is negative.
+        try:
+            for key in fillers:
+                table[key] = None
+        finally:
+            for key in fillers:
+                table.pop(key, None)
+
+
+def _gap_bytes(room: int) -> int:
+    """Full tables leave so much of the heap in gaps that are too short to use."""
+    return min(room // 8, (2 << 10) + room // 12)
 
 
 def _turn_bytes(limits: "Limits") -> int:

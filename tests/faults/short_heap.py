@@ -229,7 +229,7 @@ class Site:
                 if backlog.count or backlog.kind != b"W"
             ),
             "catalog": catalog.size - sum(catalog.size_of(backlog) for backlog in durable),
-            "filters": (trie.count, trie.cells.used, len(trie._keys)),
+            "filters": (trie.count, trie.cells.used, len(trie.keys)),
             "memory": (
                 node.memory.free + aliases - self.memory[0],
                 node.memory.lendable - self.memory[1],

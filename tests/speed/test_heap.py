@@ -13,23 +13,33 @@ from tools.kit.processes import Node
 pytestmark = pytest.mark.bits32
 
 TABLES = "clients", "subscriptions", "retained", "sessions"
-SITES = {
+LEAST_ADMITTED = {
+    "pico": (24, 750, 1000, 60),
     "pico-w": (24, 400, 1000, 32),
-    "esp32": (7, 120, 900, 9),
-    "esp32-c3": (7, 200, 1000, 16),
-    "esp32-s3": (7, 1000, 4000, 64),
-    "pico2-w": (4, 300, 1000, 24),
+    "esp32": (7, 130, 1000, 11),
+    "esp32-c3": (7, 270, 1000, 22),
+    "pico2-w": (4, 500, 1000, 40),
 }
 
 
-@pytest.mark.parametrize("name", SITES)
-def test_a_board_admits_its_site_and_runs_it_with_every_table_in_use(name):
-    wanted = dict(zip(TABLES, SITES[name], strict=True))
+@pytest.mark.parametrize("name", LEAST_ADMITTED)
+def test_a_small_board_serves_all_that_it_admits(name):
     site, heap = on_board(load_board(name))
     limits = measured_limits(site, heap)
-    assert {table: limits[table] for table in TABLES if limits[table] < wanted[table]} == {}
-    used = exercise(with_tables(site, limits | wanted), heap)
-    assert heap - used > limits["application_bytes"]
+    assert shortfalls(limits, dict(zip(TABLES, LEAST_ADMITTED[name], strict=True))) == {}
+    assert heap - exercise(with_tables(site, limits), heap) > limits["application_bytes"]
+
+
+def test_a_board_with_psram_serves_a_large_site():
+    wanted = dict(zip(TABLES, (7, 1000, 4000, 64), strict=True))
+    site, heap = on_board(load_board("esp32-s3"))
+    limits = measured_limits(site, heap)
+    assert shortfalls(limits, wanted) == {}
+    assert heap - exercise(with_tables(site, limits | wanted), heap) > limits["application_bytes"]
+
+
+def shortfalls(limits, wanted):
+    return {table: limits[table] for table in TABLES if limits[table] < wanted[table]}
 
 
 def test_a_limit_in_the_settings_only_lowers_the_measured_one():

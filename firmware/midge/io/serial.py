@@ -57,7 +57,8 @@ class SerialCarrier:
         self._wait_ms = 0
         # Some eight frames are in the heap at once, so a node with small buffers has small ones.
         baud, ring = settings.get("baud", 115200), settings.get("ring", 0)
-        self.link = SerialLink(self._write, baud, None, ring, node.limits.buffer_bytes // 2)
+        # With the smallest buffer, a whole frame then fits the gaps that a full heap has.
+        self.link = SerialLink(self._write, baud, None, ring, node.limits.buffer_bytes // 3)
         self.link.delivers_at_once = False
         self._watch()
         node.hooks.chores.append(self._watch)

@@ -24,7 +24,7 @@ def write_whole(file: "BinaryIO", data: "bytes | memoryview") -> None:
 
 
 def write_erased(file: "BinaryIO", segment_bytes: int) -> None:
-    piece = b"\xff" * max(512, segment_bytes >> 6)
+    piece = b"\xff" * max(256, segment_bytes >> 6)  # A full heap may have no longer gap.
     for _ in range(segment_bytes // len(piece)):
         write_whole(file, piece)
 

@@ -4,6 +4,7 @@ A summary is only a cache. If there is no room for it, or a cut tears it, the sa
 answers come from the records.
 """
 
+from array import array
 from binascii import crc32
 from struct import pack, unpack_from
 
@@ -58,7 +59,8 @@ class Summary:
         self.states: Sequence[int] = ()  # Each backlog's id, and then the offset of its last state.
         self.values: Sequence[int] = ()  # The offsets of the messages that may be retained values.
         self._end = log.segment_bytes - MARK_BYTES
-        self._word_bytes = 4 if log.segment_bytes >> 17 else 2
+        # Offsets are kept in arrays, as a full heap may have no gap for so long a list.
+        self._word_bytes, self._word = (4, "I") if log.segment_bytes >> 17 else (2, "H")
 
     def read(self, place: int) -> bool:
         """Load what is stored in the segment at a place in the order. Tell whether it has any."""
@@ -106,7 +108,7 @@ class Summary:
             at += _TALLY_BYTES
         self.catalog = self.states = self.values = ()
         if count := fixed[4] + 2 * fixed[5] + fixed[6]:
-            words = unpack_from(self._words(count), data, at)
+            words = array(self._word, bytes(data[at : at + count * self._word_bytes]))
             self.catalog, self.values = words[: fixed[4]], words[count - fixed[6] :]
             self.states = words[fixed[4] : count - fixed[6]]
 
@@ -120,7 +122,8 @@ class Summary:
         templates: dict[int, list[int]] = {}  # By offset: the tallies that its repeats belong to.
         states: dict[int, int] = {}
         latest: dict[int, int] = {}  # By template: its last repeat that sets the retained value.
-        catalog, values = [], []
+        catalog, values = array(self._word), array(self._word)
+        self.catalog = self.states = self.values = ()
         seq = queued = longest = self.flags = 0
         last = base
         while record := log.read(index, offset, False):
@@ -174,8 +177,13 @@ class Summary:
         self.last, self.queued, self.longest, self.end = last, queued, longest, offset
         self.tallies, self.catalog = [tallies[key] for key in sorted(tallies)], catalog
         self.states = [word for key in sorted(states) for word in (key, states[key])]
-        self.values = sorted([at for at in values if at not in latest] + list(latest.values()))
-        self.flags |= HAS_KEPT if self.values else 0
+        if latest:
+            offsets = [at for at in values if at not in latest]
+            offsets.extend(latest.values())
+            offsets.sort()
+            values = array(self._word, offsets)
+        self.values = values
+        self.flags |= HAS_KEPT if values else 0
 
     def is_missing(self, place: int) -> bool:
         """Tell whether a segment has no summary, but may have room for one."""
@@ -189,7 +197,9 @@ class Summary:
         """
         log, index = self._log, self._log.order[place]
         self.survey(place)
-        self.values = [at for at in self.values if is_news(log, retained, index, at)]
+        self.values = array(
+            self._word, (at for at in self.values if is_news(log, retained, index, at))
+        )
         size, last = self.make_room(), self.last - log.bases[place]
         start = self._end - size
         if (
@@ -199,9 +209,10 @@ class Summary:
             and bytes(log.peek(index, self.end, 2)) in (b"\xff\xff", b"\0\0")  # Or it is damaged.
             and log.is_erased(index, start, size)
         ):
-            words = list(self.catalog) + list(self.states) + list(self.values)
             data = b"".join([pack(_TALLY, *tally) for tally in self.tallies])
-            data += pack(self._words(len(words)), *words) + pack(
+            for words in self.catalog, self.states, self.values:
+                data += bytes(array(self._word, words))
+            data += pack(
                 _FIXED,
                 last, self.queued, self.longest, len(self.tallies), len(self.catalog),
                 len(self.states) // 2, len(self.values), self.flags,
@@ -224,9 +235,6 @@ class Summary:
 
     def _size(self, tallies: int, words: int) -> int:
         return tallies * _TALLY_BYTES + words * self._word_bytes + _FIXED_BYTES
-
-    def _words(self, count: int) -> str:
-        return "<%d%s" % (count, "I" if self._word_bytes == 4 else "H")
 
 
 def _keys_of(record: memoryview) -> list[int]:

@@ -23,7 +23,7 @@ class Trie:
         self.hits = zeros(0)
         self.places = zeros(0)
         # For each subscriber, its filters as node << 1 | is an exception.
-        self._keys: dict[int, list[int]] = {}
+        self.keys: dict[int, list[int]] = {}
 
     def set_aside(self, count: int) -> None:
         """Grow to hold so many typical subscriptions in all, and never shrink below that."""
@@ -80,10 +80,10 @@ class Trie:
         cells, nodes = self.cells.words, self.tree.nodes.words
         if not cell:
             try:
-                if subscriber in self._keys:
-                    self._keys[subscriber].append(key)
+                if subscriber in self.keys:
+                    self.keys[subscriber].append(key)
                 else:
-                    self._keys[subscriber] = [key]
+                    self.keys[subscriber] = [key]
             except MemoryError:
                 self.tree.prune(key >> 1)
                 raise
@@ -104,7 +104,7 @@ class Trie:
     def filters(self, subscriber: int) -> Iterator[tuple[bytes, int, int]]:
         """Yield (compiled, options, tag), oldest first. Remove nothing until it has finished."""
         cells = self.cells.words
-        for key in self._keys.get(subscriber, ()):
+        for key in self.keys.get(subscriber, ()):
             cell = self._cell(key, subscriber)
             yield self._filter(key), cells[cell + HIT] & 0xFF, cells[cell + _TAG]
 
@@ -113,28 +113,28 @@ class Trie:
         place = self.count_of(subscriber)
         while place := min(place, self.count_of(subscriber)):
             place -= 1
-            yield self._filter(self._keys[subscriber][place])
+            yield self._filter(self.keys[subscriber][place])
 
     def _filter(self, key: int) -> bytes:
         return b"\xfe" * (key & 1) + self.tree.path(key >> 1)[:-1]
 
     def count_of(self, subscriber: int) -> int:
-        return len(self._keys.get(subscriber, ()))
+        return len(self.keys.get(subscriber, ()))
 
     def remove(self, compiled: bytes, subscriber: int) -> bool:
         """Unsubscribe, and return whether there was such a subscription."""
         key = self._key(compiled)
         if not self._cell(key, subscriber):
             return False
-        self._keys[subscriber].remove(key)
-        if not self._keys[subscriber]:
-            del self._keys[subscriber]
+        self.keys[subscriber].remove(key)
+        if not self.keys[subscriber]:
+            del self.keys[subscriber]
         self._drop(key, subscriber)
         self._shrink()
         return True
 
     def remove_all(self, subscriber: int) -> None:
-        for key in self._keys.pop(subscriber, ()):  # Nothing here can fail for want of heap.
+        for key in self.keys.pop(subscriber, ()):  # Nothing here can fail for want of heap.
             self._drop(key, subscriber)
         self._shrink()
 
@@ -144,7 +144,7 @@ class Trie:
 
     def _cell_if_any(self, key: int, subscriber: int) -> int:
         """A filter may have hundreds of subscribers, so a short list of keys is asked first."""
-        keys = self._keys.get(subscriber, ())
+        keys = self.keys.get(subscriber, ())
         return self._cell(key, subscriber) if len(keys) > _FEW_KEYS or key in keys else 0
 
     def _cell(self, key: int, subscriber: int) -> int:
@@ -168,9 +168,9 @@ class Trie:
             try:
                 small = Trie()
                 small.set_aside(self._room)
-                for subscriber in self._keys:
+                for subscriber in self.keys:
                     for compiled, options, tag in self.filters(subscriber):
                         small.add(compiled, subscriber, options, tag)
             except MemoryError:
                 return
-            self.tree, self.cells, self._keys = small.tree, small.cells, small._keys
+            self.tree, self.cells, self.keys = small.tree, small.cells, small.keys
