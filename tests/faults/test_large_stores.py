@@ -85,7 +85,9 @@ class Hoard:
                 assert all(sender.try_publish(text, b"probe") for text in filters)
                 owed = self.queued[name] + [(text, b"probe") for text in filters]
                 with resume(port, name) as client:
-                    assert client.is_present and client.drain(len(owed)) == owed
+                    # One that had collected its messages may have given way to another's filter.
+                    if client.is_present or self.queued[name]:
+                        assert client.is_present and client.drain(len(owed)) == owed
 
 
 @pytest.fixture

@@ -29,7 +29,7 @@ _ROOMY_HEAP_BYTES = 8 << 20
 SIMULATOR_BYTES = 2 << 10  # of a 32-bit heap, for the simulator's own code
 # The heap that a byte of code takes in ROMFS and not when it is frozen, with words of 32 and of 64
 # bits. tests/speed/test_heap.py holds the simulator's limits to those of frozen code.
-_ROM_HEAP_PER_BYTE = 0.433, 0.695
+_ROM_HEAP_PER_BYTE = 0.42, 0.695
 _LEAST_HEAP_BYTES = 16 << 10
 _DESCRIBE = (
     "import sys; print(sys.implementation._mpy, sys.maxsize, *sys.implementation.version[:2])"
