@@ -95,7 +95,7 @@ def _share_globals(function: object, own: "Table", table: int, address: int) -> 
     A function's second word points at its module's context (py/objfun.h), whose four words are
     a type, the globals, the names and the constants (py/bc.h). The function gets another context.
     """
-    words = unpack("4P", _four_words(id(function)))
+    words = unpack("4P", _four_words(_address(function)))
     context: Any = array("O", _four_words(words[1]))
     if context[1] is not own:
         raise ImportError("this MicroPython cannot run Midge's linked build; install it with mip")
@@ -104,7 +104,7 @@ def _share_globals(function: object, own: "Table", table: int, address: int) -> 
     else:
         context[1] = _tables[table]
         address = addressof(context)
-    _four_words(id(function))[_WORD : 2 * _WORD] = pack("P", address)
+    _four_words(_address(function))[_WORD : 2 * _WORD] = pack("P", address)
 
 
 def _move_table(table: int, address: int) -> None:
@@ -112,7 +112,7 @@ def _move_table(table: int, address: int) -> None:
 
     A dict's four words are a type, flags and a count, a size, and the slots (py/obj.h).
     """
-    if id(_tables[table]) != address:
+    if _address(_tables[table]) != address:
         slots = array("O", bytes(2 * _WORD * _sizes[table]))
         _slots.append(slots)
         has_only_names = 1
@@ -138,7 +138,7 @@ def _shrink(made: "Any", twins: "Table") -> object:
     if not count == len(made) == len(twins):
         twins = dict.fromkeys(made)  # Unlike a dict that has grown, this has no empty slots.
         twins.update(made)
-    _four_words(id(made))[:] = _four_words(id(twins))
+    _four_words(_address(made))[:] = _four_words(_address(twins))
     return None
 
 
@@ -146,8 +146,13 @@ def _are_same(made: object, twin: object) -> bool:
     """A function's twin ends where its bytecode starts, at which its fourth word points."""
     if made is twin or not (type(made) is type(twin) and callable(made)):
         return made is twin
-    size = unpack("4P", _four_words(id(twin)))[3] - id(twin)
-    return bool(bytearray_at(id(made), size) == bytearray_at(id(twin), size))
+    size = unpack("4P", _four_words(_address(twin)))[3] - _address(twin)
+    return bool(bytearray_at(_address(made), size) == bytearray_at(_address(twin), size))
+
+
+def _address(value: object) -> int:
+    """On 32 bits, id() overflows for the addresses from 0x40000000 to 0x7FFFFFFF."""
+    return id(value) + 0x80000000 if id(value) < 0 else id(value)
 
 
 def _four_words(address: int) -> "Any":

@@ -230,7 +230,7 @@ def test_a_blank_pico_gets_midge_frozen_in_and_new_settings_need_no_image(keep, 
     assert "Copied 2 files" in report and "answers over the cable" in report
 
     boots = pico.state().boots
-    (tmp_path / "midge.toml").write_text("messaging = true\n" + settings())
+    (tmp_path / "midge.toml").write_text("watchdog = 60\n" + settings())
     report = bootsel.flash(pico, tmp_path).output
     assert "Copied 1 files" in report and "answers over the cable" in report, report
     assert pico.state().boots == boots
@@ -343,12 +343,13 @@ def test_a_board_that_hangs_is_told_the_way_back_and_it_works(plain_pico, offici
 def test_an_image_that_would_move_the_filesystem_is_refused(pico, tmp_path):
     (tmp_path / "midge.toml").write_text(settings())
     image = bootsel.local_uf2(tmp_path, "pico-w")
-    assert "would be lost" in bootsel.flash(pico, tmp_path, "--yes", "--firmware", image).output
+    report = bootsel.flash(pico, tmp_path, "--yes", "--freeze", "--firmware", image).output
+    assert "would be lost" in report
     assert pico.state().boots == 1
 
 
 def test_firmware_with_midge_compiled_in_gets_only_the_settings(pico, tmp_path):
-    (tmp_path / "midge.toml").write_text(settings())
+    (tmp_path / "midge.toml").write_text("watchdog = 60\n" + settings())
     (tmp_path / "own.uf2").write_bytes(rp2.to_uf2(install.frozen_firmware().read_bytes()))
     report = bootsel.flash(pico, tmp_path, "--yes", "--firmware", "own.uf2").output
     assert "Copied 1 files" in report and "answers over the cable" in report, report

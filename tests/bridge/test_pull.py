@@ -74,7 +74,7 @@ def test_csv_cells_are_inert_and_exact(tmp_path_factory, topic, payload):
     for cell in (row["topic"], row["payload"]):
         for part in cell.split(";"):
             if part.lstrip(' "\t\r\n').startswith(tuple("=+-@")):
-                assert re.fullmatch(r"[+-]?[\d.]+\s?(%|\w*)", cell)
+                assert re.fullmatch(r"[+-]?[\d.,]+\s?%?\w*|-+", cell)
 
 
 def test_a_torn_row_does_not_swallow_the_next(tmp_path):

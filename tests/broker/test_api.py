@@ -26,7 +26,6 @@ def test_micropython_imports_a_module_from_the_package():
 def test_buffers_are_sized_by_the_free_heap_however_much_garbage_there_is(spare, buffer_bytes):
     script = """
         import sys
-        import midge.assemble, midge.store.recovery
         from midge import Broker
         from tools.kit.rig import fill_the_heap
         from tools.flash.nor import NorFlash, nor_medium

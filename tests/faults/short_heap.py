@@ -225,7 +225,7 @@ class Site:
             "backlogs": sorted(
                 (backlog.kind, backlog.name, backlog.count, backlog.size, list(backlog.flight))
                 for backlog in catalog.backlogs.values()
-                if backlog.kind != b"R" and backlog not in self.losses()
+                if backlog.kind not in (b"R", b"E") and backlog not in self.losses()
                 if backlog.count or backlog.kind != b"W"
             ),
             "catalog": catalog.size - sum(catalog.size_of(backlog) for backlog in durable),

@@ -8,6 +8,7 @@ from urllib.request import urlopen
 import pytest
 
 from tools.kit.processes import ROOT, Process, free_port
+from tools.pico import install
 from tools.pico.emulator import Pico, flash_image
 
 pytestmark = [pytest.mark.pico, pytest.mark.timeout(1800)]
@@ -37,7 +38,8 @@ def test_an_installed_midge_works(source, tmp_path, keep, monkeypatch):
         [requirement] = tmp_path.glob("dist/*.whl")
     run(sys.executable, "-m", "venv", "venv")
     run("venv/bin/pip", "install", "--no-compile", requirement, "pytest")
-    midge, pico = tmp_path / "venv/bin/midge", keep(Pico(flash_image({})))
+    program = install.frozen_firmware().read_bytes()  # A Pico has no heap for Midge as files.
+    midge, pico = tmp_path / "venv/bin/midge", keep(Pico(flash_image({}, program=program)))
     for variable in ("XDG_CACHE_HOME", "XDG_DATA_HOME"):  # so that it must fetch the unix port
         monkeypatch.setenv(variable, str(tmp_path / variable))
 

@@ -2,6 +2,7 @@
 
 import random
 
+from midge import Broker as Broker  # It loads the layers in an order that spares a small stack.
 from midge.upstream.notes import Notes
 from tests.upstream.remote import Site
 from tools.kit import packets

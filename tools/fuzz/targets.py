@@ -6,6 +6,7 @@ SEEDS holds well-formed inputs, from which a fuzzer works outward.
 from binascii import crc32
 from struct import pack, unpack_from
 
+from midge import Broker as Broker  # It loads the layers in an order that spares a small stack.
 from midge import cbor
 from midge.clock import Clock
 from midge.compat import TYPE_CHECKING

@@ -6,7 +6,7 @@ packet as it is written, which can be in the middle of a turn. Only MicroPython 
 
 import gc
 
-from midge.broker import Broker
+from midge import Broker
 from midge.clock import Clock
 from midge.compat import TYPE_CHECKING
 from tools.flash.disk import Disk

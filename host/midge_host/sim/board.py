@@ -27,6 +27,7 @@ class SimulatedBoard:
         self._folder = folder
         self._has_cable = bool(options.pop("cable", False))
         self._is_plugged_in = self._has_cable
+        self._lines_seen = 0  # The host had printed so many when the cable was last pulled.
         self._earlier_output = ""
         self._clients: list[Client] = []
         self._stack = ExitStack()
@@ -52,7 +53,8 @@ class SimulatedBoard:
     def _start_host(self) -> None:
         port, device = free_port(), self._folder / "usb"
         bridge = Midge("bridge", "--device", device, "--port", port, "--store", self._folder / "pc")
-        self._stack.enter_context(bridge).wait_for("ready")
+        self._bridge = self._stack.enter_context(bridge)
+        bridge.wait_for("ready")
         self.host = self._stack.enter_context(Client(port, "#")).connect()
         self._cable = self._stack.enter_context(PullableCable(self._folder / "uart", device))
         self.host.before_publishing = self._wait_for_link
@@ -61,7 +63,14 @@ class SimulatedBoard:
     def _wait_for_link(self) -> None:
         """Wait until the host knows of the board's subscriptions. Until then it keeps nothing."""
         if self._is_plugged_in:
+            wait_until(self._has_joined, "the board to join the host")
             self._order(0, 0, True, "the board's link to the host", PATIENCE_SECONDS)
+
+    def _has_joined(self) -> bool:
+        """A board does not notice a short break, so only the host knows of its new connection."""
+        return any(
+            line.endswith(" is connected") for line in self._bridge.lines[self._lines_seen :]
+        )
 
     @property
     def output(self) -> str:
@@ -140,7 +149,7 @@ class SimulatedBoard:
     def unplug(self) -> None:
         """Pull the cable to the host."""
         self._the_cable().pull()
-        self._is_plugged_in = False
+        self._is_plugged_in, self._lines_seen = False, len(self._bridge.lines)
 
     def plug_in(self) -> None:
         self.unplug()
