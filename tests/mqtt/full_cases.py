@@ -118,6 +118,35 @@ def case_many_absent_sessions_leave_room_for_those_who_are_here():
         assert newcomer.subscribe(b"press") == 1
 
 
+def case_absent_sessions_leave_room_for_a_connected_one_that_shares_their_messages():
+    rig = Rig(48)
+    for name in (b"a", b"b"):
+        abandon(rig, name, name)
+    abandon(rig, b"lamp", b"press")
+    watcher = rig.connect(b"w", 4, durable=True)
+    watcher.subscribe(b"a")
+    watcher.subscribe(b"b")
+    for _ in range(90):
+        for topic in "ab" * 4:
+            rig.broker.publish(topic, READING)
+        assert len(watcher.take()) == 8
+    assert rig.counters["dropped/store_full"]
+
+
+def case_large_messages_that_a_stalled_consumer_misses_are_not_written():
+    rig = Rig(96)
+    for name in (b"a", b"b"):
+        abandon(rig, name, name)
+    stalled = rig.connect(b"c", durable=True)
+    stalled.subscribe(b"c")
+    stalled.acknowledges = False
+    fill_the_store(rig, "abc")
+    camera, before = rig.connect(), sum(rig.flash.erases)
+    for _ in range(20):
+        assert camera.publish(b"c", bytes(6000)) == FULL
+    assert sum(rig.flash.erases) <= before + 3
+
+
 def case_a_stalled_consumer_does_not_fill_the_store_with_notices_of_its_gap():
     rig = Rig(96)
     for name in (b"a", b"b"):

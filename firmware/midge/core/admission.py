@@ -74,7 +74,7 @@ class Admission:
                 return True
             guaranteed = destination.backlog.size - destination.backlog.direct_size
             if not guaranteed or guaranteed + message.size <= destination.backlog.quota:
-                if destination.online or guaranteed <= SHORT_BYTES:
+                if guaranteed <= self._lag_bytes(destination):
                     return True
                 needs_store = True
         store = registry.store
@@ -92,12 +92,16 @@ class Admission:
             self._ration(message, stored)
         if stored and not store.has_room_for(message, store.headroom):
             for backlog in list(stored):
-                size, is_online = backlog.size + message.size, destinations[backlog.id].online
-                # A connected consumer may fall behind in a burst, but it may also have stalled.
-                burst_bytes = is_online * store.headroom_bytes() // 3
+                size, destination = backlog.size + message.size, destinations[backlog.id]
+                is_online = destination.online
                 spared = 0 if is_online and size <= SHORT_BYTES else store.headroom // 2
-                if size > max(SHORT_BYTES, burst_bytes) or not store.has_room_for(message, spared):
+                if size > self._lag_bytes(destination) or not store.has_room_for(message, spared):
                     self.miss(backlog, stored.pop(backlog) & 3, "store_full")
+
+    def _lag_bytes(self, destination: Destination) -> int:
+        """Return how long a backlog may be and still use the headroom."""
+        # A connected consumer may fall behind in a burst, but it may also have stalled.
+        return max(SHORT_BYTES, destination.online * self._registry.store.headroom_bytes() // 3)
 
     def _ration(self, message: Message, stored: dict[Backlog, int]) -> None:
         """Beyond the wear budget, a Direct message goes only where it pushes no other out."""
