@@ -10,7 +10,13 @@ if TYPE_CHECKING:
     from midge.broker import Broker as Broker
 
 __version__ = VERSION
-_LAYERS = "midge.store.store", "midge.core.hooks", "midge.core.router", "midge.mqtt.server"
+_LAYERS = (
+    "midge.store.log",
+    "midge.store.store",
+    "midge.core.hooks",
+    "midge.core.router",
+    "midge.mqtt.server",
+)
 
 
 def __getattr__(name: str) -> object:

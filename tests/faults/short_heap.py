@@ -277,7 +277,8 @@ def run(seed, turns):
     assert site.stored() == before, (site.stored(), before)
     site.check_tables()
     counters = site.counters
-    alarms = [name for name in counters if name.split("/")[0] == "store" and name != "store/torn"]
+    expected = "store/torn", "store/over_budget"  # The power is cut, and the store is tiny.
+    alarms = [name for name in counters if name.split("/")[0] == "store" and name not in expected]
     assert not alarms and "refused/protocol" not in counters, counters
     print(len(site.books.promised), counters["heap/short"], site.flash.erases)
 
