@@ -35,6 +35,7 @@ def test_on_cpython(case):
 @pytest.mark.parametrize("module", MODULES, ids=lambda module: module.__name__)
 def test_on_micropython(module, build):
     script = f"""
+        from midge import Broker  # This comes first, as the cases nest their own imports.
         import {module.__name__} as module
         from tools.kit.rig import cases_in
         for case in cases_in(module.__dict__):
