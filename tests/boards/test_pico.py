@@ -353,7 +353,7 @@ def test_firmware_with_midge_compiled_in_gets_only_the_settings(pico, tmp_path):
     (tmp_path / "own.uf2").write_bytes(rp2.to_uf2(install.frozen_firmware().read_bytes()))
     report = bootsel.flash(pico, tmp_path, "--yes", "--firmware", "own.uf2").output
     assert "Copied 1 files" in report and "answers over the cable" in report, report
-    assert "as files" not in report and pico.run("import os; print(os.listdir('lib'))") == "[]\n"
+    assert "as files" not in report and "'lib'" not in pico.run("import os; print(os.listdir())")
 
 
 def test_a_pico_w_gets_a_new_image_only_for_other_pools(keep, tmp_path):

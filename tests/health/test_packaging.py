@@ -57,4 +57,4 @@ def test_an_installed_midge_works(source, tmp_path, keep, monkeypatch):
     web = free_port()
     keep(Process(midge, "bridge", "--port", free_port(), "--web", web)).wait_for("ready")
     with urlopen(f"http://127.0.0.1:{web}/main.js") as script:
-        assert b"drawMesh" in script.read()
+        assert b"showMesh" in script.read()

@@ -23,12 +23,6 @@ MAIN_JOBS = [
     ("QoS 1, 8 a write", Workload(8, qos=1), 1),
     ("one at a time", Workload(1), 0.7),
 ]
-LOCAL_JOBS = [
-    ("QoS 0, 16 a write", Workload(16)),
-    ("the same to 6 subscribers", Workload(16, subscribers=6)),
-    ("QoS 1, 8 a write", Workload(8, qos=1)),
-    ("one at a time", Workload(1)),
-]
 _BRIDGE_MICROSECONDS = 40
 
 
@@ -125,9 +119,10 @@ def measure() -> Iterator[Figure]:
                     )
                     most = _BRIDGE_MICROSECONDS if work.per_write > 1 else None
                     yield Figure(f"{name}, the bridge", bridge, "µs", "CPython", at_most=most)
-                for name, work in LOCAL_JOBS if carrier == "cable" else ():
+                if carrier == "cable":  # This comes last, as it leaves a backlog.
+                    work = MAIN_JOBS[0][1]
                     ours, theirs = costs(
                         (edge.broker, replace(work, login=edge.login)), (peer.broker, work)
                     )
-                    name = f"to local subscribers as well: {name}"
+                    name = "cable: QoS 0, 16 a write, faster than the link"
                     yield Figure(name, ours, "µs", "unix port", beside=(rival, theirs))
