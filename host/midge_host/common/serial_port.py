@@ -68,7 +68,7 @@ class SerialPort(ABC):
         port = unopened(device, baud)
         try:
             await in_thread(port.open)
-        except (OSError, ValueError) as error:
+        except Exception as error:  # Unplugging can raise termios.error, which is no OSError.
             raise ConnectionError(cause_of(error)) from None
         try:
             descriptor = port.fileno()
@@ -107,7 +107,7 @@ class _WatchedPort(SerialPort):
         self._descriptor = descriptor
         try:
             port.timeout = port.write_timeout = 0
-        except OSError as error:
+        except Exception as error:  # This sets the port up again, so it can fail as opening can.
             self.lost.set_result(cause_of(error))
         else:
             self._loop.add_reader(descriptor, self._read)
