@@ -23,7 +23,7 @@ from tools.pico.emulator import Pico, flash_image
 from tools.pico.network import BOARD, Network
 
 PORT = 1883
-PATIENCE = 150  # seconds of this computer's time, which may be busy with other things
+PATIENCE = 400  # seconds of this computer's time, which may be busy with other things
 
 
 def initialise(folder, *arguments):

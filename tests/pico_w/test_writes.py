@@ -58,7 +58,7 @@ def test_one_subscriber_is_served_when_all_the_others_have_vanished(start):
     gone = [site.subscribe_and_stall(f"gone{n}", "reading", n % 2) for n in range(22)]
     site.network.vanish(*gone)
     for size in 20, 700, 90, 1500:  # Mixed sizes leave what they hold strewn over lwIP's heap.
-        check_delivery(site, publisher, healthy, numbered(f"{size}-", 8, size), 1)
+        check_delivery(site, publisher, healthy, numbered(f"{size}-", 8, size), 1, seconds=0.4)
 
 
 def test_connections_that_were_closed_do_not_keep_the_memory(start):
