@@ -27,6 +27,7 @@ def test_buffers_are_sized_by_the_free_heap_however_much_garbage_there_is(spare,
     script = """
         import sys
         from midge import Broker
+        import midge.features.admin, midge.features.snapshot  # Compiling them needs more heap.
         from tools.kit.rig import fill_the_heap
         from tools.flash.nor import NorFlash, nor_medium
 

@@ -218,12 +218,12 @@ class Room:
         """Return the headroom to leave just now. A pass borrows some, and gives it back."""
         if not self.compactor.is_running or self.is_short:
             return spared
-        held = 0
+        guaranteed = 0
         for backlog in self.catalog.backlogs.values() if spared == self.headroom else ():
-            held += backlog.size - backlog.direct_size
+            guaranteed += backlog.size - backlog.direct_size
         # What one backlog releases counts as garbage even if another holds it. So a pass in a
         # nearly full store may win nothing, and long backlogs would keep what they had borrowed.
-        if held > self.backlog_bytes_max() // 4 * 3:
+        if guaranteed > self.backlog_bytes_max() // 8 * 7:
             return spared
         checkpoint = 2 + 2 * (self.catalog.size // self._catalog_bytes_per_segment)
         return max(0, spared - spared // 4 - checkpoint)
