@@ -21,7 +21,7 @@ pytestmark = [pytest.mark.pico_w, pytest.mark.timeout(1800)]
 
 CLIENTS, SESSIONS, SUBSCRIPTIONS, RETAINED = 24, 32, 400, 1000
 HUB_SUBSCRIPTIONS = 70  # as Home Assistant has
-REPORT_SECONDS = 3  # between one device's readings
+REPORT_SECONDS = 4  # between one device's readings
 
 
 def filters_of(name, watched, count):
