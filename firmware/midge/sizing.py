@@ -168,7 +168,7 @@ def _widen_dicts(server: "Server", sessions: int) -> None:
 
 def _gap_bytes(room: int) -> int:
     """Full tables leave so much of the heap in gaps that are too short to use."""
-    return min(room // 8, (2 << 10) + room // 12)
+    return min(room // 5, (5 << 10) + room // 14)
 
 
 def _turn_bytes(limits: "Limits") -> int:

@@ -16,8 +16,8 @@ TABLES = "clients", "subscriptions", "retained", "sessions"
 LEAST_ADMITTED = {
     "pico": (24, 750, 1000, 60),
     "pico-w": (24, 400, 1000, 32),
-    "esp32": (7, 130, 1000, 11),
-    "esp32-c3": (7, 270, 1000, 22),
+    "esp32": (7, 115, 880, 9),
+    "esp32-c3": (7, 250, 1000, 20),
     "pico2-w": (4, 500, 1000, 40),
 }
 
