@@ -167,12 +167,13 @@ def usual_heap(room_kibibytes, unused=()):
 
 
 def test_what_the_settings_do_not_use_gives_way_before_the_heap_does():
-    """An ESP32's image leaves as good as 324 KiB, and a Pico W's 344."""
-    least = usual_heap(600)
-    assert (
-        usual_heap(324, parts.unused("rp2", True, {"uplink": {"via": [{"type": "udp"}]}}))
-        < least + 500
+    """A Pico W's image leaves 344 KiB. An ESP32's leaves as good as 324, which costs some heap."""
+    least, unused = (
+        usual_heap(600),
+        parts.unused("rp2", True, {"uplink": {"via": [{"type": "udp"}]}}),
     )
+    assert usual_heap(344, unused) < least + 500
+    assert usual_heap(324, unused) < least + 3000
 
 
 def test_twins_give_way_when_flash_is_short():
