@@ -24,7 +24,7 @@ export class Chip {
   /** `previous` is the chip before a warm reset, whose watchdog registers live on. */
   constructor({ Simulator, USBCDC, ConsoleLogger, LogLevel }, rom, flash, previous) {
     const { rp2040, clock } = new Simulator();
-    Object.assign(this, { rp2040, clock, flash, cycles: 0, usbUp: false, halted: null });
+    Object.assign(this, { rp2040, clock, flash, cycles: 0, usbUp: false, halted: null, profile: null });
     rp2040.logger = new ConsoleLogger(LogLevel.Error, false);
     rp2040.loadBootrom(new Uint32Array(new Uint8Array(rom).buffer));
     share(rp2040);
@@ -86,7 +86,7 @@ export class Chip {
 
   /** Run about `steps` cycles. Return true if the core is asleep at time `idleUntilNs`. */
   run(steps, idleUntilNs) {
-    const { clock, rp2040 } = this;
+    const { clock, rp2040, profile } = this;
     const { core } = rp2040;
     const cycleNs = 1e9 / rp2040.clkSys;
     for (; steps > 0 && !this.halted; steps--) {
@@ -101,8 +101,10 @@ export class Chip {
         if (this.flash.torn) this.halted = 'cut';
       } else {
         const quietNs = clock.nextAlarm ? clock.nanosToNextAlarm : Infinity;
-        const budget = Math.min(steps, Math.ceil(quietNs / cycleNs));
+        const budget = profile ? 1 : Math.min(steps, Math.ceil(quietNs / cycleNs));
+        profile?.before(core.registers);
         const cycles = (!core.interruptsUpdated && sprint(core, budget)) || core.executeInstruction();
+        profile?.after(address, cycles);
         steps -= cycles - 1;
         this.cycles += cycles;
         clock.tick(cycles * cycleNs);

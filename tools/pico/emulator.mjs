@@ -13,6 +13,7 @@ import readline from 'node:readline';
 
 import { Chip } from './chip.mjs';
 import { Flash } from './flash.mjs';
+import { Profile } from './profile.mjs';
 import { Radio } from './radio.mjs';
 
 const STEPS_PER_SLICE = 100_000;
@@ -90,6 +91,11 @@ const commands = {
     start();
   },
   save: (file) => fs.writeFileSync(file, flash.bytes),
+  start_profile: (symbols) => (chip.profile = new Profile(chip.rp2040, symbols)),
+  end_profile(file) {
+    fs.writeFileSync(file, JSON.stringify(chip.profile.results()));
+    chip.profile = null;
+  },
 };
 
 function obey(line) {

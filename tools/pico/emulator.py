@@ -13,7 +13,7 @@ import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from mpremote.transport_serial import SerialTransport
 
@@ -161,6 +161,15 @@ class Pico:
         with tempfile.NamedTemporaryFile() as file:
             Path(file.name).write_bytes(image)
             self._ask("load", file.name)
+
+    def start_profile(self, symbols: list[tuple[int, str]]) -> None:
+        self._ask("start_profile", symbols)
+
+    def end_profile(self) -> list[dict[str, Any]]:
+        """Return what profile.mjs has counted."""
+        with tempfile.NamedTemporaryFile() as file:
+            self._ask("end_profile", file.name)
+            return list(json.load(file))
 
     def _ask(self, *command: object) -> State:
         assert self._node.stdin and self._node.stdout
