@@ -3,27 +3,35 @@
 const SP = 13;
 const PC = 15;
 
+const newEntry = (name) => ({ name, calls: 0, longest: 0, bytes: 0, spent: new Map() });
+
 export class Profile {
   /** `symbols` lists the firmware's [address, name] pairs in order. */
   constructor(rp2040, symbols) {
     Object.assign(this, { rp2040, symbols, cycles: 0 });
     this.addresses = Object.fromEntries(symbols.map(([address, name]) => [name, address]));
     this.functions = new Map(); // by the address of the bytecode
-    this.outside = { name: '(outside)', calls: 0, longest: 0, spent: new Map() };
+    this.outside = newEntry('(outside)');
+    this.collector = newEntry('(garbage collector)');
     this.stack = [];
   }
 
   /** Be told of the instruction that is about to run. */
   before(registers) {
     const { stack } = this;
-    while (stack.length && registers[SP] >= stack.at(-1).sp && !this.#isCalling(registers)) {
+    const pc = registers[PC] & ~1;
+    // A call has not ended while its first instructions have yet to move the stack pointer.
+    while (stack.length && registers[SP] >= stack.at(-1).sp && (pc - stack.at(-1).pc) >>> 0 > 8) {
       const { entry, began } = stack.pop();
       entry.longest = Math.max(entry.longest, this.cycles - began);
     }
-    if ((registers[PC] & ~1) === this.addresses.fun_bc_call) {
-      const entry = this.#entryOf(registers[0]);
+    const { fun_bc_call, gc_alloc, gc_collect } = this.addresses;
+    if (pc === fun_bc_call || pc === gc_collect) {
+      const entry = pc === gc_collect ? this.collector : this.#entryOf(registers[0]);
       entry.calls++;
-      stack.push({ entry, sp: registers[SP], began: this.cycles });
+      stack.push({ entry, pc, sp: registers[SP], began: this.cycles });
+    } else if (pc === gc_alloc && stack.length) {
+      stack.at(-1).entry.bytes += (registers[0] + 15) & ~15;
     }
   }
 
@@ -33,9 +41,10 @@ export class Profile {
     this.cycles += cycles;
   }
 
-  /** Return each function's name, calls, longest call, and own cycles by C function. */
+  /** Return each function's name, calls, longest call, bytes allocated, and own cycles by C function. */
   results() {
-    return [this.outside, ...this.functions.values()].map(({ spent, ...rest }) => {
+    const entries = [this.outside, this.collector, ...this.functions.values()];
+    return entries.map(({ spent, ...rest }) => {
       const parts = {};
       for (const [address, cycles] of spent) {
         const name = this.symbols.findLast(([start]) => start <= address)?.[1] ?? '(boot ROM)';
@@ -45,16 +54,11 @@ export class Profile {
     });
   }
 
-  /** A call has not ended while its first instructions have yet to move the stack pointer. */
-  #isCalling(registers) {
-    return (registers[PC] - this.addresses.fun_bc_call) >>> 0 < 8;
-  }
-
   #entryOf(fun) {
     const word = (address) => this.rp2040.readUint32(address);
     let at = word(fun + 12);
     if (!this.functions.has(at)) {
-      const entry = { calls: 0, longest: 0, spent: new Map() };
+      const entry = newEntry();
       this.functions.set(at, entry);
       // The bytecode starts with three numbers of 7 bits a byte. The last names it (py/bc.h).
       let name = 0;

@@ -36,17 +36,19 @@ def profiled(pico: Pico, board: str = "pico", items: int = 1) -> Iterator[None]:
     yield
     functions = sorted(pico.end_profile(), key=lambda each: -sum(each["parts"].values()))
     parts: Counter[str] = Counter()
-    print(f"{'':50}{'calls':>8}{'cycles':>9}", *[f"{kind:>8}" for kind in _KINDS], " longest")
+    print(
+        f"{'':50}{'calls':>8}{'cycles':>9}", *[f"{kind:>8}" for kind in _KINDS], "   bytes  longest"
+    )
     for place, function in enumerate(functions):
         own = function["parts"]
         parts.update(own)
         kinds = [sum(own[name] for name in own if name.startswith(s)) for s in _KINDS.values()]
         if place < _ROWS:
-            figures = [f"{cycles // items:8}" for cycles in (sum(own.values()), *kinds)]
+            figures = [f"{n // items:8}" for n in (sum(own.values()), *kinds, function["bytes"])]
             name, calls = function["name"].removeprefix("midge/"), function["calls"] / items
             print(f"{name:50}{calls:8.2f}", *figures, f"{function['longest']:8}")
-    calls = sum(function["calls"] for function in functions)
-    print(f"{'All':50}{calls / items:8.2f} {parts.total() // items:8}")
+    calls, size = (sum(function[key] for function in functions) for key in ("calls", "bytes"))
+    print(f"{'All':50}{calls / items:8.2f} {parts.total() // items:8} {size // items:26}")
     print(", ".join(f"{name} {n / parts.total():.0%}" for name, n in parts.most_common(16)))
 
 
