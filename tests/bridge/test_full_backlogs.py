@@ -83,6 +83,8 @@ def test_a_dead_upstream_does_not_stop_a_healthy_one(start, connect, mosquitto, 
     well.subscribe("tank")
     for topic in "tank", "midge/+/gap":
         ill.subscribe(topic)
+    watcher = connect(dead.broker.port)
+    watcher.subscribe("state/#")
     for topic in "state/changed", "state/deleted":
         sensor.publish(topic, "old", retain=True)
     for reading in READINGS:
@@ -96,6 +98,7 @@ def test_a_dead_upstream_does_not_stop_a_healthy_one(start, connect, mosquitto, 
     kept = ill.payloads[:-1]
     assert kept == READINGS[: len(kept)]
     assert (gap["backlog"], gap["count"]) == ("ill", 62 - len(kept))
+    wait_until(lambda: {b"", bytes(2000)} <= set(watcher.payloads))  # They follow the drain.
     assert until_fence(sensor, ill, "tank")
     ill.subscribe("state/#")
     assert until_fence(sensor, ill, "tank") == [bytes(2000)]
