@@ -45,10 +45,10 @@ class Board:
 def _pace_collections(node: "Node") -> None:
     """Collect more often as the tables fill.
 
-    Lasting objects are strewn as far as the garbage reaches. Beyond that point the heap stays in
-    one piece, which packets need.
+    Lasting objects are strewn as far as the garbage reaches. So it may reach only over the room
+    that the tables have yet to take. The rest of the heap stays in one piece, which packets need.
     """
-    garbage = min(node.memory.spare() // 2, _GARBAGE_BYTES)
+    garbage = min(node.memory.spare(), _GARBAGE_BYTES)
     _gc.threshold(max(garbage, 3 * node.limits.buffer_bytes))
 
 
