@@ -6,6 +6,7 @@ from midge.compat import Callable, const, ticks_diff, ticks_ms
 
 # Dates count seconds from 2020, which keeps them small integers on a board until 2054.
 EPOCH = const(1577836800)
+_SHARE_MS = const(8)  # A long job gets this much of a turn, as live messages wait meanwhile.
 
 
 def random_id() -> int:
@@ -20,7 +21,7 @@ class Clock:
         self.uptime = 0  # seconds
         self.boot = random_id()
         self.boot_date = 0  # 0 while unknown
-        self._spare_ms = 0
+        self._spare_ms = self._began = 0
 
     def update(self) -> None:
         now = self.ticks()
@@ -30,6 +31,12 @@ class Clock:
             self.uptime += elapsed // 1000
             elapsed %= 1000
         self._spare_ms = elapsed
+
+    def is_late(self, step: int) -> bool:
+        """Ask before each step of a long job, from 0. True leaves the rest for the next turn."""
+        if not step:
+            self._began = self.ticks()
+        return step > 0 and ticks_diff(self.ticks(), self._began) >= _SHARE_MS
 
     def set_time(self, unix_seconds: int) -> None:
         """Learn the time. One from before 2020 comes from an unset clock, and is ignored."""

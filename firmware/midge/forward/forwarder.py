@@ -290,7 +290,9 @@ class Forwarder(Subscriber):
 
     def work(self) -> bool:
         router, backlog = self.router, self.backlog
-        for _ in range(router.limits.turn_records):
+        for step in range(router.limits.turn_records):
+            if router.clock.is_late(step):
+                break
             connection = self.connection
             if self.interest and self.has_room(0) and self.interest.step():
                 continue

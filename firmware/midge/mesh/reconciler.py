@@ -185,7 +185,9 @@ class Reconciler:
             self.offer()
         if not forwarder.has_delivered(self._after):
             return False
-        for _ in range(self._router.limits.turn_records):
+        for step in range(self._router.limits.turn_records):
+            if self._router.clock.is_late(step):
+                break
             if not self.peer.has_room(0):
                 return False
             if self._owed:
