@@ -2,7 +2,15 @@
 
 import asyncio
 
-from midge.compat import ON_MICROPYTHON, TYPE_CHECKING, Any, Callable, Iterator
+from midge.compat import (
+    ON_MICROPYTHON,
+    TYPE_CHECKING,
+    Any,
+    Callable,
+    Iterator,
+    ticks_diff,
+    ticks_ms,
+)
 from midge.io.loop import READ, WRITE, Loop
 
 if TYPE_CHECKING:
@@ -19,26 +27,38 @@ class Alarm:
         self._event = asyncio.Event()
         self.ring = self._event.set
         self._cancellers: dict[tuple[object, int], Action] = {}
+        self._timer: Any = None  # This task rings so many milliseconds after it was set.
+        self._timer_ms = self._timer_set_at = 0
         loop.on_change = self._follow
         for stream, (_, events) in loop.watched.items():
             self._follow(stream, events)
 
     async def sleep(self, timeout_ms: int) -> None:
+        """Return when it rings, and at the latest after so long."""
         self._event.clear()
         if not timeout_ms:
             return await asyncio.sleep(0)
-        # wait_for() would lose a cancellation that comes together with a ring.
-        timer = asyncio.create_task(self._ring_after(timeout_ms))
-        try:
-            await self._event.wait()
-        finally:
-            timer.cancel()
+        # A timer that rings too early costs one idle turn, and setting one costs nearly as much.
+        # wait_for() would also lose a cancellation that comes together with a ring.
+        now = ticks_ms()
+        if self._timer is None or ticks_diff(now, self._timer_set_at) + timeout_ms < self._timer_ms:
+            self._stop_timer()
+            self._timer = asyncio.create_task(self._ring_after(timeout_ms))
+            self._timer_ms, self._timer_set_at = timeout_ms, now
+        await self._event.wait()
 
     async def _ring_after(self, timeout_ms: int) -> None:
         await asyncio.sleep(timeout_ms / 1000)
+        self._timer = None
         self.ring()
 
+    def _stop_timer(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+
     def close(self) -> None:
+        self._stop_timer()
         self._loop.on_change = None
         while self._cancellers:
             self._cancellers.popitem()[1]()

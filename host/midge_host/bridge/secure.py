@@ -4,7 +4,7 @@ import asyncio
 import logging
 import ssl
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from http import HTTPStatus
 from ipaddress import ip_address
 from urllib.parse import urlsplit
@@ -13,12 +13,13 @@ from websockets import Request, Response, Subprotocol
 from websockets.asyncio.server import ServerConnection, serve
 
 from midge import Broker
+from midge.mqtt.connection import Connection
 from midge_host.common.carrier import (
     FAREWELL_SECONDS,
     WAITING_BYTES_MAX,
     Carrier,
-    over_stream,
-    over_websocket,
+    TcpCarrier,
+    WebSocketCarrier,
 )
 from midge_host.common.errors import CommandError
 from midge_host.settings.listeners import Listener, Tls
@@ -27,9 +28,9 @@ _UNREAD_BYTES_MAX = 4 * WAITING_BYTES_MAX
 _SUBPROTOCOLS = [Subprotocol("mqtt"), Subprotocol("mqttv3.1")]
 
 
-def _carrier(broker: Broker, listener: Listener) -> Carrier:
+def _accepter(broker: Broker, listener: Listener) -> Callable[[Carrier], Connection]:
     settings = listener.model_dump(exclude_none=True)
-    return Carrier(broker, lambda stream: broker.server.accept(stream, settings))
+    return lambda stream: broker.server.accept(stream, settings)
 
 
 class _WebSocket(ServerConnection):
@@ -75,15 +76,8 @@ def _tls_context(tls: Tls) -> ssl.SSLContext:
 async def _serve_tls(
     broker: Broker, listener: Listener, context: ssl.SSLContext | None
 ) -> Callable[[], None]:
-    async def handle(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        try:
-            with suppress(asyncio.CancelledError):  # Python 3.11 logs it as an error.
-                await _carrier(broker, listener).carry(*over_stream(reader, writer))
-        finally:
-            writer.close()
-
-    server = await asyncio.start_server(
-        handle,
+    server = await asyncio.get_running_loop().create_server(
+        lambda: TcpCarrier(broker, _accepter(broker, listener)),
         listener.host,
         listener.port,
         ssl=context,
@@ -108,7 +102,7 @@ async def _serve_websocket(
         return None
 
     async def handle(connection: ServerConnection) -> None:
-        await _carrier(broker, listener).carry(*over_websocket(connection))
+        await WebSocketCarrier(broker, _accepter(broker, listener)).carry(connection)
         if connection.transport.get_write_buffer_size():  # The library would wait for ever.
             connection.transport.abort()
 

@@ -1,8 +1,10 @@
-"""Carries one of the core's MQTT connections over an asyncio stream or a WebSocket."""
+"""Carries one of the core's MQTT connections over an asyncio transport or a WebSocket."""
 
 import asyncio
+from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from typing import cast
 
 from websockets import ConnectionClosed
 from websockets.asyncio.connection import Connection as WebSocket
@@ -14,21 +16,91 @@ from midge.mqtt.connection import Connection
 WAITING_BYTES_MAX = 64 * 1024
 FAREWELL_SECONDS = 2
 
-Receive = Callable[[], Awaitable[bytes]]
-Send = Callable[[bytes], Awaitable[None]]
+_READ_BYTES = 64 * 1024
 
 
-class Carrier:
-    """One connection's stream: the core writes to it without waiting, and a task passes that on."""
+class Carrier(ABC):
+    """One connection's stream. The core writes to it without waiting, and sets `closed`."""
 
     def __init__(self, broker: Broker, accept: "Callable[[Carrier], Connection]") -> None:
         self._broker = broker
+        self._accept = accept
+        self.closed = asyncio.Event()
+
+    @abstractmethod
+    def write(self, buffer: Buffer, count: int) -> int: ...
+
+    def close(self) -> None:
+        self.closed.set()
+
+    def _begin(self) -> None:
+        self._broker.node.clock.update()
+        self._client = self._accept(self)
+        self._broker.wake()
+
+    def _feed(self, data: Buffer) -> None:
+        if self._broker.is_open and self._client.is_open:
+            self._broker.node.clock.update()
+            self._client.feed(data)
+            self._broker.wake()
+
+    def _ask_for_more(self) -> None:
+        self._client.writable()
+        self._broker.wake()
+
+    def _end(self) -> None:
+        self._client.close()
+        self._broker.wake()
+
+
+class TcpCarrier(Carrier, asyncio.BufferedProtocol):
+    """The protocol of a TCP or TLS transport. What a turn writes leaves within that turn."""
+
+    _is_full = False
+
+    def write(self, buffer: Buffer, count: int) -> int:
+        if self._is_full or self._transport.is_closing():
+            return 0
+        self._transport.write(bytes(buffer[:count]))  # The transport may keep what it is given.
+        return count
+
+    def close(self) -> None:
+        super().close()
+        if not self._transport.is_closing():
+            self._transport.close()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._input = memoryview(bytearray(_READ_BYTES))
+        self._begin()
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._input
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self._feed(self._input[:nbytes])
+
+    def pause_writing(self) -> None:
+        self._is_full = True
+
+    def resume_writing(self) -> None:
+        self._is_full = False
+        self._ask_for_more()
+
+    def eof_received(self) -> None:
+        self._end()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._end()
+
+
+class WebSocketCarrier(Carrier):
+    """A WebSocket has to be awaited, so one task reads it and another writes to it."""
+
+    def __init__(self, broker: Broker, accept: Callable[[Carrier], Connection]) -> None:
+        super().__init__(broker, accept)
         self._waiting = bytearray()
         self._has_news = asyncio.Event()
-        self._closed = asyncio.Event()
-        broker.node.clock.update()
-        self._client = accept(self)
-        broker.wake()
 
     def write(self, buffer: Buffer, count: int) -> int:
         count = min(count, WAITING_BYTES_MAX - len(self._waiting))
@@ -37,15 +109,16 @@ class Carrier:
         return count
 
     def close(self) -> None:
-        self._closed.set()
+        super().close()
         self._has_news.set()
 
-    async def carry(self, receive: Receive, send: Send) -> None:
-        """Move bytes until either side closes. receive() returns nothing at the end."""
-        reader = asyncio.create_task(self._guard(self._read(receive)))
-        writer = asyncio.create_task(self._guard(self._write(send)))
+    async def carry(self, websocket: WebSocket) -> None:
+        """Move bytes until either side closes."""
+        self._begin()
+        reader = asyncio.create_task(self._guard(self._read(websocket)))
+        writer = asyncio.create_task(self._guard(self._write(websocket)))
         try:
-            await self._closed.wait()
+            await self.closed.wait()
             await asyncio.wait([writer], timeout=FAREWELL_SECONDS)
         finally:
             reader.cancel()
@@ -56,39 +129,18 @@ class Carrier:
             with suppress(OSError, ConnectionClosed):
                 await work
         finally:
-            self._client.close()
-            self._broker.wake()
+            self._end()
 
-    async def _read(self, receive: Receive) -> None:
-        while (data := await receive()) and self._broker.is_open:
-            self._broker.node.clock.update()
-            self._client.feed(data)
-            self._broker.wake()
+    async def _read(self, websocket: WebSocket) -> None:
+        while isinstance(frame := await websocket.recv(), bytes):  # MQTT 5, 6.0: text ends it.
+            self._feed(frame)
             await asyncio.sleep(0)  # A flood must not keep the broker from its turn.
 
-    async def _write(self, send: Send) -> None:
-        while self._waiting or not self._closed.is_set():
+    async def _write(self, websocket: WebSocket) -> None:
+        while self._waiting or not self.closed.is_set():
             await self._has_news.wait()
             self._has_news.clear()
             if self._waiting:
                 data, self._waiting = bytes(self._waiting), bytearray()
-                await send(data)
-                self._client.writable()
-                self._broker.wake()
-
-
-def over_stream(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> tuple[Receive, Send]:
-    async def send(data: bytes) -> None:
-        writer.write(data)
-        await writer.drain()
-
-    return lambda: reader.read(1 << 16), send
-
-
-def over_websocket(websocket: WebSocket) -> tuple[Receive, Send]:
-    async def receive() -> bytes:
-        while (frame := await websocket.recv()) == b"":
-            pass
-        return frame if isinstance(frame, bytes) else b""  # MQTT 5, 6.0: text ends it.
-
-    return receive, websocket.send
+                await websocket.send(data)
+                self._ask_for_more()

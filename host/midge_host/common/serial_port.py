@@ -9,7 +9,6 @@ import errno
 import io
 import os
 import queue
-import select
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine
@@ -70,11 +69,12 @@ class SerialPort(ABC):
             await in_thread(port.open)
         except Exception as error:  # Unplugging can raise termios.error, which is no OSError.
             raise ConnectionError(cause_of(error)) from None
-        try:
-            descriptor = port.fileno()
-        except io.UnsupportedOperation:  # Windows and RFC 2217 ports have no descriptor.
-            return _ThreadedPort(port, on_data)
-        return _WatchedPort(port, on_data, descriptor)
+        if (
+            os.name == "posix"
+        ):  # Only there can os.read() take a device's descriptor, or a socket's.
+            with suppress(io.UnsupportedOperation):  # An RFC 2217 port has none.
+                return _WatchedPort(port, on_data, port.fileno())
+        return _ThreadedPort(port, on_data)
 
     @abstractmethod
     def write(self, data: bytes) -> None: ...
@@ -98,7 +98,11 @@ class SerialPort(ABC):
 
 
 class _WatchedPort(SerialPort):
-    """Served by the loop itself, so that a hundred boards need no two hundred threads."""
+    """Served by the loop itself, so that a hundred boards need no two hundred threads.
+
+    It goes straight to the descriptor, since pyserial asks select() before every read, and
+    spins on a port that has no room.
+    """
 
     def __init__(
         self, port: serial.Serial, on_data: Callable[[bytes], None], descriptor: int
@@ -114,17 +118,20 @@ class _WatchedPort(SerialPort):
 
     def _read(self) -> None:
         try:
-            data = self._port.read(_READ_BYTES)
+            data = os.read(self._descriptor, _READ_BYTES)
+        except BlockingIOError:
+            return
         except OSError:
-            self._lose("it was unplugged")
-        else:
+            data = b""
+        if data:
             self._on_data(data)
+        else:
+            self._lose("it was unplugged")
 
     def write(self, data: bytes) -> None:
-        # pyserial spins on a port that has no room, so ask first.
-        if not self.lost.done() and select.select([], [self._descriptor], [], 0)[1]:
+        if not self.lost.done():
             with suppress(OSError):  # Reading notices a port that has gone.
-                self._port.write(data)
+                os.write(self._descriptor, data)
 
     def _lose(self, cause: str) -> None:
         self._loop.remove_reader(self._descriptor)

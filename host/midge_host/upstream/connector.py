@@ -3,7 +3,9 @@
 import asyncio
 import socket
 import ssl
+from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
+from functools import partial
 from typing import Any
 
 from websockets import Subprotocol, WebSocketException
@@ -13,7 +15,7 @@ from midge.broker import Broker
 from midge.settings import Address
 from midge.upstream.upstream import Upstream
 from midge_host.common.blocking import in_thread
-from midge_host.common.carrier import Carrier, Receive, Send, over_stream, over_websocket
+from midge_host.common.carrier import TcpCarrier, WebSocketCarrier
 from midge_host.common.errors import CommandError
 from midge_host.upstream.spools import BridgeSpool
 
@@ -39,28 +41,34 @@ class Connector(Upstream):
         async with AsyncExitStack() as stack:
             try:
                 async with asyncio.timeout(_OPEN_SECONDS):
-                    ends = await self._open(address, stack)
+                    carry = await self._open(address, stack)
             except ssl.SSLCertVerificationError as error:
                 self.on_failed(f"its certificate is refused: {error.verify_message}")
             except (OSError, UnicodeError, WebSocketException) as error:
-                self.on_failed(getattr(error, "strerror", "") or str(error) or "it did not answer")
+                problem = getattr(error, "strerror", "") or str(error) or "it did not answer"
+                if not self.client:  # One that was made at the last moment reports its own end.
+                    self.on_failed(problem)
             else:
-                await Carrier(self._broker, self.on_connected).carry(*ends)
+                await carry()
 
-    async def _open(self, address: Address, stack: AsyncExitStack) -> tuple[Receive, Send]:
+    async def _open(
+        self, address: Address, stack: AsyncExitStack
+    ) -> Callable[[], Awaitable[object]]:
+        """Connect, and return what to await until the connection has ended."""
         place = address.host, address.port
         options: dict[str, Any] = {"ssl": self._tls, "server_hostname": address.host}
         options = options if address.uses_tls else {}
         options["sock"] = await in_thread(lambda: socket.create_connection(place, _OPEN_SECONDS))
         if address.scheme.startswith("mqtt"):
-            reader, writer = await asyncio.open_connection(**options)
-            stack.callback(writer.transport.abort)
-            return over_stream(reader, writer)
+            carrier, loop = TcpCarrier(self._broker, self.on_connected), asyncio.get_running_loop()
+            transport, _ = await loop.create_connection(lambda: carrier, **options)
+            stack.callback(transport.abort)
+            return carrier.closed.wait
         options |= {"compression": None, "ping_interval": None, "max_size": None}
         url = f"{address}{address.path or '/mqtt'}"
         websocket = await connect(url, subprotocols=[Subprotocol("mqtt")], **options)
         stack.callback(websocket.transport.abort)
-        return over_websocket(websocket)
+        return partial(WebSocketCarrier(self._broker, self.on_connected).carry, websocket)
 
 
 def _tls_context(settings: dict[str, Any]) -> ssl.SSLContext | None:
