@@ -55,10 +55,44 @@ if ON_MICROPYTHON:
             start += 1
         return at
 
-else:
+    @micropython.viper
+    def check_text(buffer: object, start: int, end: int) -> int:
+        """Return -1 unless the range is UTF-8 as MQTT has it, else slashes << 1 | has + or #."""
+        if start < 0 or end > int(len(buffer)):
+            raise IndexError
+        data = ptr8(buffer)
+        found = 0
+        while start < end:
+            code: int = data[start]
+            start += 1
+            if code >= 0x80:
+                if code < 0xC2 or code > 0xF4:
+                    return -1
+                more = 1 + int(code >= 0xE0) + int(code >= 0xF0)
+                if start + more > end:
+                    return -1
+                shortest = 1 << (5 * more + 1)
+                code &= 0x3F >> more
+                while more:
+                    if data[start] >> 6 != 2:
+                        return -1
+                    code = code << 6 | data[start] & 0x3F
+                    start += 1
+                    more -= 1
+                if code < shortest or code > 0x10FFFF or code >> 11 == 0xD800 >> 11:
+                    return -1
+            elif code <= _SLASH:
+                if code == _SLASH:
+                    found += 2
+                elif code == 0x2B or code == 0x23:
+                    found |= 1
+                elif code == 0:
+                    return -1
+        return found
+
+else:  # Here a built-in does the work of each of those loops, many times faster.
 
     def copy(target: object, at: int, source: object, start: int, end: int) -> int:
-        # Slicing is what viper's loop avoids, but here it is a hundred times faster.
         if (at | start) < 0 or end > len(source) or at + end - start > len(target):
             raise IndexError
         if start >= end:
@@ -66,41 +100,14 @@ else:
         target[at : at + end - start] = source[start:end]
         return at + end - start
 
-
-@micropython.viper
-def check_text(buffer: object, start: int, end: int) -> int:
-    """Return -1 unless the range is UTF-8 as MQTT allows it, else slashes << 1 | has + or #."""
-    if start < 0 or end > int(len(buffer)):
-        raise IndexError
-    data = ptr8(buffer)
-    found = 0
-    while start < end:
-        code: int = data[start]
-        start += 1
-        if code >= 0x80:
-            if code < 0xC2 or code > 0xF4:
-                return -1
-            more = 1 + int(code >= 0xE0) + int(code >= 0xF0)
-            if start + more > end:
-                return -1
-            shortest = 1 << (5 * more + 1)
-            code &= 0x3F >> more
-            while more:
-                if data[start] >> 6 != 2:
-                    return -1
-                code = code << 6 | data[start] & 0x3F
-                start += 1
-                more -= 1
-            if code < shortest or code > 0x10FFFF or code >> 11 == 0xD800 >> 11:
-                return -1
-        elif code <= _SLASH:
-            if code == _SLASH:
-                found += 2
-            elif code == 0x2B or code == 0x23:
-                found |= 1
-            elif code == 0:
-                return -1
-    return found
+    def check_text(buffer: object, start: int, end: int) -> int:
+        if start < 0 or end > len(buffer):
+            raise IndexError
+        try:
+            text = str(buffer[start:end], "utf-8")
+        except UnicodeDecodeError:  # Unlike MicroPython's, this decoder is as strict as MQTT.
+            return -1
+        return -1 if "\0" in text else text.count("/") << 1 | ("+" in text or "#" in text)
 
 
 @micropython.viper

@@ -95,6 +95,7 @@ class Coder:
     def __init__(self) -> None:
         self._source = (-1, 0, 0, b"")  # Sender's boot id; origin's boot id, boot date and route.
         self._counts = (0, 0, 0)  # Sender's sequence number; origin's number and uptime.
+        self._direct: tuple[int, tuple[int, int], bytes] | None = None  # UNCHANGED means this.
 
     def encode(self, message: Message, clock: Clock, qos: int, spooled: bool) -> bytes:
         boot, uptime, date, seq, route = read(message, clock)
@@ -114,6 +115,8 @@ class Coder:
 
     def decode(self, data: bytes, sender: bytes) -> tuple[int, tuple[int, int], bytes]:
         """Return the QoS, the sender's (boot id, sequence number), and the stamp to store."""
+        if data == UNCHANGED and self._direct is not None:
+            return self._direct
         if len(data) >= _HOP_BYTES + _ROUTE_AT:
             _, hop_boot, low, high = unpack_from(_HOP, data)
             boot, uptime, date, seq, route = _unpack(data[_HOP_BYTES:])
@@ -131,4 +134,6 @@ class Coder:
         if min(hop_boot, seq, uptime, date) < 0 or (uptime | date | (seq | hop) >> 16) >> 32:
             raise ValueError
         self._counts = hop, seq, uptime
-        return data[0] >> 6, (hop_boot, hop), make(boot, uptime, date, seq, route)
+        decoded = data[0] >> 6, (hop_boot, hop), make(boot, uptime, date, seq, route)
+        self._direct = None if decoded[0] else decoded
+        return decoded

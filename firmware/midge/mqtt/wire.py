@@ -41,7 +41,9 @@ def sized(data: bytes) -> bytes:
 
 
 def header(first: int, size: int) -> bytes:
-    return pack("BB", first, size) if size < 0x80 else pack("B", first) + varint(size)
+    if size < 0x80:
+        return pack("BB", first, size)
+    return pack("BB", first, size & 0x7F | 0x80) + varint(size >> 7)
 
 
 def publish_flags(qos: int, retain: bool, duplicate: bool) -> int:
@@ -76,15 +78,15 @@ class Reader:
         return self.buffer[at] << 8 | self.buffer[at + 1]
 
     def varint(self) -> int:
-        value = 0
-        for shift in (0, 7, 14, 21):
-            byte = self.byte()
+        byte = self.byte()
+        value, shift = byte & 0x7F, 7
+        while byte > 0x7F:
+            byte = self.byte() if shift < 28 else 0
+            if not byte:  # 1.5.5: at most four bytes, and no padding
+                raise ProtocolError(MALFORMED)
             value |= (byte & 0x7F) << shift
-            if shift and not byte:  # 1.5.5: no padding
-                break
-            if byte < 0x80:
-                return value
-        raise ProtocolError(MALFORMED)
+            shift += 7
+        return value
 
     def binary(self) -> bytes:
         at = self.take(self.short())
@@ -123,6 +125,8 @@ class Reader:
 
     def value(self, key: int) -> int | bytes:
         """Read the value of a property."""
+        if key == STAMP:
+            return self.binary()
         kind = _TYPES[key : key + 1]
         if kind == b"F":
             flag = self.byte()

@@ -90,7 +90,8 @@ class Inbound:
             self._keep(message, packet_id)
 
     def on_sent(self, sent: Message) -> None:
-        if self._dialogue.version < 5 and self._subscriptions.covers(sent.topic):
+        """Expect an echo, which only MQTT 3.1.1 cannot be told to spare us."""
+        if self._subscriptions.covers(sent.topic):
             echoes, digest = self._echoes[not sent.qos], self._translator.digest(sent)
             echoes.put(digest, echoes.get(digest) + 1)
             self._busy_at = self._node.clock.uptime
@@ -125,6 +126,7 @@ class Inbound:
         if not waiting and self._node.clock.uptime - self._busy_at >= _QUIET_SECONDS:
             for echoes in self._echoes[0], self._echoes[1], self._spool.heard_echoes:
                 echoes.clear()
+            self._busy_at = self._node.clock.uptime  # Then the next turns need not look again.
         if (
             self._has_overflowed
             and not waiting

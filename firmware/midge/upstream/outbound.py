@@ -82,7 +82,7 @@ class Outbound:
 
     def offer(self, message: Message, source: int, is_quiet: bool) -> bool:
         """Send a message or give it up. Return False if it has to wait, as a suspect may."""
-        suspect = self._suspects.find(message.topic, message.size)
+        suspect = self._suspects.known and self._suspects.find(message.topic, message.size)
         if suspect and self._suspects.is_aside(message.topic, message.size):
             suspect.is_doomed = False
             self.give_up(message, source, "keeps_failing")
@@ -100,7 +100,8 @@ class Outbound:
         if message.properties and translator.has_been_up(message):
             return self._break_ring(message, source)
         sent = translator.upward(message, source == STATE)
-        sent.qos = min(sent.qos, dialogue.qos_max)
+        if not dialogue.qos_max:
+            sent.qos = 0
         room = dialogue.packet_bytes_max - _HEADER_BYTES - len(sent.topic) - sent.size
         room -= len(sent.properties)
         if room < 0:
@@ -108,7 +109,8 @@ class Outbound:
         if dialogue.version == 5:
             ours = translator.stamp_properties(message) + translator.seal(sent)
             sent.properties += ours if len(ours) <= room else b""
-        self._inbound.on_sent(sent)
+        else:
+            self._inbound.on_sent(sent)
         packet_id = sent.qos and dialogue.next_packet_id()
         self.sent.append(Sent(message, source, packet_id, dialogue.pings + 1))
         self.unanswered, self._is_alone = self.unanswered + 1, is_alone
@@ -270,7 +272,8 @@ class Outbound:
         if sent.source != STATE:  # A broker that is full may still take presence.
             suspects.passes = suspects.passes + 1 & 0x3FFFFFFF
             suspects.passed_at = self._node.clock.uptime
-            suspects.largest = max(suspects.largest, message.size)
+            if message.size > suspects.largest:
+                suspects.largest = message.size
             spool.lone_sends -= spool.lone_sends > 0
             self._dialogue.has_progressed = True
         if message.retain:

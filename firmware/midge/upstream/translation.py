@@ -9,6 +9,7 @@ from midge.core.node import Node
 from midge.forward import stamp
 from midge.forward.forwarder import GAP
 from midge.message import Message, user_property
+from midge.mqtt.wire import sized
 from midge.topics.covers import covers
 from midge.topics.filters import EITHER, compile_filter
 from midge.topics.trie import Trie
@@ -45,8 +46,15 @@ def _within(levels: list[bytes], prefix: bytes) -> list[bytes]:
     return levels[len(start) :]
 
 
+def _time_property(date: int) -> bytes:
+    moment = time.gmtime(EPOCH + date - (time.gmtime(0)[0] == 2000) * _YEAR_2000)[:6]
+    return user_property(b"time", ("%04d-%02d-%02dT%02d:%02d:%02dZ" % moment).encode())
+
+
 class Translator:
-    _date, _time = 0, b""  # Many messages in a row have the same date.
+    # Many messages in a row differ only in their number. This has the rest of the last stamp,
+    # and the properties that go before and after the number.
+    _spelled: tuple[object, bytes, bytes] = (None, b"", b"")
     history_prefix = b""  # Only the preset has one.
 
     def __init__(self, node: Node, settings: dict[str, Any], identity: int) -> None:
@@ -106,7 +114,7 @@ class Translator:
         No Local is not enough: it lets a retained copy back in, and one that went round by way of
         another upstream. The digest keeps a reply that copies our properties from being mistaken.
         """
-        return user_property(b"midge", self.digest(message))
+        return _SEAL + sized(self.digest(message))
 
     def is_ours(self, message: Message) -> bool:
         return _SEAL in message.properties and self.seal(message) in message.properties
@@ -125,7 +133,7 @@ class Translator:
         """Return a new message for the broker. A state is a topic's value, sent out of turn."""
         is_history = self.history_prefix and not is_state and self.is_history(message)
         topic = self.remote_topic((self.history_prefix if is_history else b"") + message.topic)
-        sent = Message(topic, message.payload, min(message.qos, 1))
+        sent = Message(topic, message.payload, message.qos and 1)
         # AWS IoT hangs up on a retained message for one of its own topics.
         sent.retain = message.retain and not (is_history or topic.startswith(b"$aws/"))
         sent.properties = message.properties
@@ -163,14 +171,13 @@ class Translator:
     def stamp_properties(self, message: Message) -> bytes:
         """Return where and when a message began. Only a Guaranteed message has a number."""
         boot, uptime, date, seq, route = stamp.read(message, self.node.clock)
-        if date and date != self._date:
-            moment = time.gmtime(EPOCH + date - (time.gmtime(0)[0] == 2000) * _YEAR_2000)[:6]
-            self._time = ("%04d-%02d-%02dT%02d:%02d:%02dZ" % moment).encode()
-            self._date = date
-        return (
-            user_property(b"origin", route or self.node.name.encode())
-            + user_property(b"boot", ("%08x" % boot).encode())
-            + user_property(b"uptime", str(uptime).encode())
-            + (user_property(b"seq", str(seq).encode()) if seq and message.qos else b"")
-            + (user_property(b"time", self._time) if date else b"")
-        )
+        source = boot, uptime, date, route
+        if source != self._spelled[0]:
+            before = (
+                user_property(b"origin", route or self.node.name.encode())
+                + user_property(b"boot", ("%08x" % boot).encode())
+                + user_property(b"uptime", str(uptime).encode())
+            )
+            self._spelled = source, before, _time_property(date) if date else b""
+        number = user_property(b"seq", str(seq).encode()) if seq and message.qos else b""
+        return self._spelled[1] + number + self._spelled[2]
