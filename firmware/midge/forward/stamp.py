@@ -16,6 +16,7 @@ from midge.message import Message
 PARENT = b".."  # This stands for the parent in a route.
 UPSTREAM = b"@"  # This starts the name of an upstream broker.
 UNCHANGED = b"\0\x80\x80"  # This is the short form of a Direct stamp that equals the last.
+NEXT = b"\x41\x81\x80"  # This is that of a QoS 1 stamp whose two numbers are one higher.
 
 _STAMP = const("<IIIHI")  # It packs boot id, uptime, date, and a sequence number in two parts.
 _ROUTE_AT = const(18)
@@ -112,6 +113,11 @@ class Coder:
             return pack("BBB", qos << 6 | steps[0], steps[1], steps[2])
         head = pack(_HOP, qos << 6, hop_boot, hop & 0xFFFF, hop >> 16)
         return head + make(boot, uptime, date, seq, route)
+
+    def skip(self, count: int) -> None:
+        """Account for so many more of our own messages, which were each sent with NEXT."""
+        hop, seq, uptime = self._counts
+        self._counts = hop + count, seq + count, uptime
 
     def decode(self, data: bytes, sender: bytes) -> tuple[int, tuple[int, int], bytes]:
         """Return the QoS, the sender's (boot id, sequence number), and the stamp to store."""
