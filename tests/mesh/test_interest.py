@@ -69,6 +69,32 @@ def test_a_clean_filter_does_not_hide_a_durable_one(mesh, chain):
     assert texts(esp) == ["a/b"]
 
 
+@pytest.mark.parametrize("newest_leaves_first", [False, True])
+def test_a_crowded_filter_has_the_level_of_its_keenest_subscriber(mesh, chain, newest_leaves_first):
+    root, esp = chain(2, uplink=SILENT)
+    crowd = []
+
+    def check():
+        mesh.run_until_quiet()
+        assert asked(esp).get(b"alarm", 0) == max((level for _, level in crowd), default=0)
+
+    for level in [1] * 40 + [2, 1, 2, 3, 3, 2] + [1] * 40:
+        crowd.append((root.listen("alarm", durable=level == 3, qos=int(level > 1)), level))
+        check()
+    while crowd:
+        crowd.pop(-1 if newest_leaves_first else 0)[0].cancel()
+        check()
+
+
+def test_a_subscriber_may_lower_the_level_of_a_crowded_filter(mesh, chain):
+    root, esp = chain(2, uplink=SILENT)
+    inbox, *_ = [root.listen("alarm", qos=0) for _ in range(40)]
+    for qos, level in (0, 1), (1, 2), (0, 1):
+        inbox.subscribe(b"alarm", qos)
+        mesh.run_until_quiet()
+        assert asked(esp) == {b"alarm": level}
+
+
 def test_a_durable_filter_that_ended_during_an_outage_is_withdrawn(mesh, chain):
     root, esp = chain(2)
     inbox = esp.listen("a", durable=True)

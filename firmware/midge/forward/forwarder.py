@@ -37,7 +37,7 @@ _AHEAD_MAX = const(4096)
 def _tell_neighbours(destination: Destination, compiled: bytes) -> None:
     for other in destination.router.neighbours:
         if isinstance(other, Forwarder) and other.interest and other is not destination:
-            other.interest.changed(compiled)
+            other.interest.changed(compiled, destination.id)
 
 
 class Forwarder(Subscriber):

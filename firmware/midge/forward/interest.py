@@ -37,6 +37,7 @@ CONNECTED = const(2)  # Guaranteed messages are wanted, but only while the link 
 DURABLE = const(3)
 
 _CHANGES_MAX = const(32)  # With more changes than this, a full pass is as quick.
+_CROWD = const(32)  # A filter's level is remembered if it takes so many subscribers to find.
 
 
 def may_cross(topic: bytes) -> bool:
@@ -66,18 +67,25 @@ class Interest:
         # These may have been sent in place of narrower filters. Each has the level at which all
         # of those were last looked at, or 0.
         self._hiding: dict[bytes, int] = {}
+        # For each filter that has a crowd: its level, and a subscriber that wants it so much.
+        self._crowded: dict[bytes, tuple[int, int]] = {}
         self._has_hurried = False
 
-    def changed(self, compiled: bytes) -> None:
-        """Have a filter looked up again, or all of them if it is empty."""
+    def changed(self, compiled: bytes, subscriber: int = 0) -> None:
+        """Have a subscriber's filter looked up again, or all filters if it is empty."""
         changes, self._changes = self._changes, None  # A MemoryError then leads to a full pass.
+        if compiled in self._crowded:
+            known = level, keenest = self._crowded.pop(compiled)
+            own = self._router.trie.get(compiled, subscriber) or (0, 0)
+            if subscriber != keenest and self._level(compiled, subscriber << 8 | own[0]) <= level:
+                self._crowded[compiled] = known
         if changes is not None and compiled:
             if self._concerns(compiled) and compiled not in changes:
                 changes.append(compiled)
             if len(changes) <= _CHANGES_MAX:
                 self._changes = changes
         self._has_hurried = False
-        if self._changes != []:
+        if self._changes or self._changes is None:
             self._connection.wake()
 
     def hurry(self) -> None:
@@ -89,7 +97,7 @@ class Interest:
                     self._advertise(compiled, False)
 
     def is_idle(self) -> bool:
-        return not self._steps and self._changes == []
+        return self._steps is None and self._changes is not None and not self._changes
 
     def step(self) -> bool:
         """Deal with one filter. Return False if there was nothing left to do."""
@@ -193,19 +201,29 @@ class Interest:
 
     def matching(self, compiled: bytes) -> dict[bytes, int]:
         """Return the levels of the filters that match this text. They include all that cover it."""
-        trie, wanted = self._router.trie, {}
-        tree, cells = trie.tree, trie.cells.words
+        tree, wanted = self._router.trie.tree, {}
         for step in range(0, tree.walk(compiled, 0, len(compiled)), 2):
-            node, level = tree.trail[step], 0
-            cell = 0 if tree.trail[step + 1] else tree.nodes.words[node + VALUE]
-            text = tree.path(node)[:-1] if cell else b""
-            while cell and level < DURABLE:
-                if cells[cell + HIT] < EXCEPTION:
-                    level = max(level, self._level(text, cells[cell + HIT]))
-                cell = cells[cell + NEXT]
-            if level and self._concerns(text):
-                wanted[text] = level
+            node = tree.trail[step]
+            if not tree.trail[step + 1] and tree.nodes.words[node + VALUE]:
+                text = tree.path(node)[:-1]
+                level = self._highest_level(text, tree.nodes.words[node + VALUE])
+                if level and self._concerns(text):
+                    wanted[text] = level
         return wanted
+
+    def _highest_level(self, compiled: bytes, cell: int) -> int:
+        """Return the level of a filter, whose subscriptions begin at this cell of the trie."""
+        if compiled in self._crowded:
+            return self._crowded[compiled][0]
+        cells, highest, keenest, count = self._router.trie.cells.words, 0, 0, 0
+        while cell and highest < DURABLE:
+            hit, cell, count = cells[cell + HIT], cells[cell + NEXT], count + 1
+            level = self._level(compiled, hit) if hit < EXCEPTION else 0
+            if level > highest:
+                highest, keenest = level, hit >> 8
+        if highest and count >= _CROWD:
+            self._crowded[compiled] = highest, keenest
+        return highest
 
     def _level(self, compiled: bytes, hit: int) -> int:
         destination = self._router.destinations.get(hit >> 8)
