@@ -18,7 +18,6 @@ if TYPE_CHECKING:
 
 def install(node: Node, server: Server, settings: "Settings") -> None:
     server.gate = gate = Gate(server)
-    node.hooks.services.append(gate)
     maker = _Maker(node, _make_vpns(node, settings.get("vpns", [])))
     anonymous: Table = {}
     for entry in settings.get("users", ()):

@@ -60,6 +60,8 @@ class Gate:
         if listener.get("admin") and not (request.user and listener.get("checks_login")):
             return self._check_id(request, CABLE)
         if request.user in self.users or (request.user and (self.names_matter or not is_open)):
+            if self not in (services := self._server.node.hooks.services):
+                services.append(self)  # It costs every turn a call, so it leaves when it is idle.
             client.early_input = b""
             user = self.users.get(request.user or b"", self._unknown)
             self._waiting.append((client, request, user, self._is_known(user, request.client_id)))
@@ -85,6 +87,7 @@ class Gate:
 
     def tick(self, now: int) -> int:
         if not (self._login or self._waiting or self._paused):
+            self._server.node.hooks.stop_service(self)
             return _PAUSE_MS
         self._paused = {u: at for u, at in self._paused.items() if ticks_diff(now, at) < _PAUSE_MS}
         self._waiting = [login for login in self._waiting if login[0].is_open]

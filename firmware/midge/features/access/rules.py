@@ -1,7 +1,8 @@
 """Publish and subscribe rules. Each is one more subscriber in the router's trie.
 
 So the match that finds a message's subscribers also finds the rules that it
-passes, and screening costs one more look at each hit.
+passes, and screening costs one more look at each hit. The usual rule allows "#".
+The trie holds what that one forbids instead, so most matches find no rule at all.
 """
 
 from midge.compat import Any, const
@@ -11,6 +12,8 @@ from midge.topics.covers import covers
 from midge.topics.filters import is_exception, matches
 
 _SMALL_INT = const(0x3FFFFFFF)
+_EVERYTHING = const(b"\xfd")  # This is "#",
+_THE_REST = const(b"$\xfc/\xfd")  # and this matches the topics that it leaves out.
 _NO_USER: Any = ANONYMOUS  # Only a session has a user, and every user's rules are Rules.
 
 
@@ -34,11 +37,11 @@ def _level_covers(wide: bytes, narrow: bytes) -> bool:
 class Rule:
     """The topics that match one of some filters, and none of their exceptions."""
 
-    passed = -1  # This is the number of the last match that found the rule.
-
     def __init__(self, filters: tuple[bytes, ...]) -> None:
         self._allowed = [compiled for compiled in filters if not is_exception(compiled)]
         self._denied = [compiled[1:] for compiled in filters if is_exception(compiled)]
+        self.is_inverted = _EVERYTHING in filters and not self._denied
+        self.found = -1  # This is the number of the last match that found the rule.
 
     def matches(self, topic: bytes) -> bool:
         """Match without the trie, whose hits may be in use."""
@@ -60,33 +63,51 @@ class Screen:
         self._destinations = router.destinations
         self._rules: dict[int, Rule] = {}  # The keys are subscriber ids.
         self._match = 0
+        self._is_open = True  # Every rule is inverted, so a topic that finds none passes all.
         router.hooks.screens.append(self.apply)
 
     def add(self, router: Router, filters: tuple[bytes, ...]) -> Rule:
         """Put a rule into the trie, on top of the limit on subscriptions."""
         subscriber = router.new_id()
-        self._rules[subscriber] = Rule(filters)
+        rule = self._rules[subscriber] = Rule(filters)
+        self._is_open &= rule.is_inverted
         router.limits.subscriptions += len(filters)
         for compiled in filters:
+            if rule.is_inverted:
+                compiled = _THE_REST if compiled == _EVERYTHING else b"\xfe" + compiled
             router.trie.add(compiled, subscriber, 0)
-        return self._rules[subscriber]
+        return rule
 
     def apply(self, count: int, origin: object) -> int:
         """Screen the trie's hits. This allocates nothing, as the fast path calls it."""
         self._match = self._match + 1 & _SMALL_INT
-        for place in range(count):
-            rule = self._rules.get(self._trie.hits[place] >> 8)
-            if rule is not None:
-                rule.passed = self._match
-        rule = getattr(origin, "user", _NO_USER).writes
-        return self._keep_readers(count) if rule is None or rule.passed == self._match else -1
+        if not self._find_rules(count) and self._is_open:
+            return count
+        may_write = self._passes(getattr(origin, "user", _NO_USER).writes)
+        return self._keep_readers(count) if may_write else -1
+
+    def _find_rules(self, count: int) -> bool:
+        hits, has_any = self._trie.hits, False
+        while count:
+            count -= 1
+            if hits[count] >> 8 in self._rules:
+                self._rules[hits[count] >> 8].found = self._match
+                has_any = True
+        return has_any
+
+    def _passes(self, rule: Rule | None) -> bool:
+        return rule is None or (rule.found == self._match) != rule.is_inverted
 
     def _keep_readers(self, count: int) -> int:
-        hits, kept = self._trie.hits, 0
-        for place in range(count):
-            if hits[place] >> 8 not in self._rules:
-                rule = getattr(self._destinations.get(hits[place] >> 8), "user", _NO_USER).reads
-                if rule is None or rule.passed == self._match:
-                    hits[kept] = hits[place]
-                    kept += 1
+        hits = self._trie.hits
+        place = kept = 0
+        while place < count:
+            if self._may_read(hits[place] >> 8):
+                hits[kept] = hits[place]
+                kept += 1
+            place += 1
         return kept
+
+    def _may_read(self, subscriber: int) -> bool:
+        user = getattr(self._destinations.get(subscriber), "user", _NO_USER)
+        return subscriber not in self._rules and self._passes(user.reads)
