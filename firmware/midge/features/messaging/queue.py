@@ -107,7 +107,9 @@ class Queue(Destination):
 
     def work(self) -> bool:
         backlog, router = self.backlog, self.router
-        for _ in range(router.limits.turn_records):
+        for step in range(router.limits.turn_records):
+            if router.clock.is_late(step):
+                break
             consumer = self._next_consumer()
             if not (backlog.kind and (consumer or self._checking)):
                 return False

@@ -109,7 +109,9 @@ class Replay(Worker):
         return False
 
     def work(self) -> bool:
-        for _ in range(self._log.router.limits.turn_records):
+        for step in range(self._log.router.limits.turn_records):
+            if self._log.router.clock.is_late(step):
+                break
             if not (self in self._log.readers and self._consumer.has_room()):
                 return False
             self._messages = self._messages or self._run()

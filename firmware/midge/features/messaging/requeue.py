@@ -23,7 +23,9 @@ def requeue(queues: Queues, dead: Queue, last: int) -> "Row":
     """Do a turn's worth of the letters up to number last, and count them by their sources."""
     backlog, budget = dead.backlog, dead.router.limits.turn_records
     result: Row = {"last": last, "next": True, "moved": {}, "stayed": {}, "full": None}
-    for _ in range(budget):
+    for step in range(budget):
+        if dead.router.clock.is_late(step):
+            break
         if not backlog.flight and backlog.unread():
             backlog.next(budget, 0, False)
         elif not (backlog.flight and min(backlog.flight) <= last and _move(queues, dead, result)):
