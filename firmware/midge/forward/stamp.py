@@ -68,6 +68,8 @@ def is_from_upstream(message: Message) -> bool:
 
 def is_handed_back(message: Message) -> bool:
     """Tell whether a retained value went down the tree and came back up, and so may be old."""
+    if PARENT not in message.stamp:  # This is the usual case, and needs no heap.
+        return False
     route = hops(message)
     return PARENT in route[route.count(PARENT) :]
 

@@ -106,31 +106,36 @@ class Client(Dialogue):
             self.subscriptions.ask_again(compiled)
 
     def forward(self, message: Message, spooled: bool) -> None:
-        spool, outbound = self.spool, self.outbound
         if not spooled:
             self._forward_live(message)
-        elif message.seq in spool.witnessed:
-            spool.release(message.seq)
-            del spool.witnessed[message.seq]
-        elif not outbound.offer(message, SPOOLED, not self.subscriptions.asked):
-            outbound.is_waiting = True
-            spool.backlog.cursor.jump(message.seq - 1)
+        elif message.seq in self.spool.witnessed:
+            self.spool.release(message.seq)
+            del self.spool.witnessed[message.seq]
+        elif not self.outbound.offer(message, SPOOLED, not self.subscriptions.asked):
+            self.outbound.is_waiting = True
+            self.spool.backlog.cursor.jump(message.seq - 1)
 
     def _forward_live(self, message: Message) -> None:
-        spool, clock = self.spool, self.node.clock
         try:
-            if spool.interest:
-                spool.interest.hurry()  # A reply to this may depend on a new filter.
-            live = spool.translator.whole(message)
-            live.qos, live.boot, live.uptime, live.date = 0, clock.boot, clock.uptime, clock.date()
-            live.follows = spool.backlog.cursor.seq if spool.backlog.flight else 0
+            if self.spool.interest is not None:
+                self.spool.interest.hurry()  # A reply to this may depend on a new filter.
+            message = self._as_live(message)
             is_held = self.subscriptions.send_due(not self.outbound.sent)
-            if is_held or not self.outbound.offer(live, DIRECT, not self.subscriptions.asked):
-                spool.unconfirmed.append(live)
-            spool.direct_room = self.outbound.direct_room()
+            if is_held or not self.outbound.offer(message, DIRECT, not self.subscriptions.asked):
+                self.spool.unconfirmed.append(message)
+            self.spool.direct_room = self.outbound.direct_room()
             self.wake()
         except MemoryError:  # Half a packet may have been written.
             self.starve()
+
+    def _as_live(self, message: Message) -> Message:
+        """Return a Direct copy that can wait in RAM, and knows its place among spooled messages."""
+        live, clock = self.spool.translator.whole(message), self.node.clock
+        live.qos = 0
+        live.boot, live.uptime, live.date = clock.boot, clock.uptime, clock.date()
+        if self.spool.backlog.flight:
+            live.follows = self.spool.backlog.cursor.seq
+        return live
 
     # The MQTT connection drives these methods.
 
@@ -210,12 +215,9 @@ class Client(Dialogue):
             more = self._send_ahead() | spool.work()
             more |= spool.has_direct_due() and not self._is_behind
             is_held = outbound.is_free() and self.subscriptions.send_due(not outbound.sent)
-            if spool.interest and spool.interest.is_idle() and outbound.is_free():
+            if spool.interest is not None and spool.interest.is_idle() and outbound.is_free():
                 self.subscriptions.withdraw_unwanted()
-            for _ in range(self.node.limits.turn_records):
-                if outbound.sent or self.subscriptions.asked or not outbound.seek_witness():
-                    break
-                more = True
+            more |= self._seek_witness()
             outbound.ping_if_needed()
             spool.direct_room = 0 if is_held or self._is_behind else outbound.direct_room()
             if spool.notes.save():  # An echo must be known after a cut.
@@ -257,36 +259,50 @@ class Client(Dialogue):
         spool.disconnect()
         self.on_closed()
 
+    def _seek_witness(self) -> bool:
+        """Return True if the search has taken a step, and so may have more to do."""
+        outbound = self.outbound
+        for step in range(self.node.limits.turn_records):
+            if outbound.sent or self.subscriptions.asked or not outbound.seek_witness():
+                return step > 0
+        return True
+
     def _send_ahead(self) -> bool:
         """Send what goes before the spool. Return True if there is more to do at once."""
-        spool, outbound, owed, clock = self.spool, self.outbound, self._owed, self.node.clock
-        subscriptions, self._is_behind = self.subscriptions, True
-        if spool.prepare(owed):
+        self._is_behind = True
+        if self.spool.prepare(self._owed):
             return True
-        for _ in range(self.node.limits.turn_records):
-            if not (owed or spool.has_direct_due() or self._lacks_values()):
+        for step in range(self.node.limits.turn_records):
+            if not (self._owed or self.spool.has_direct_due() or self._lacks_values()):
                 self._is_behind = False
                 return False
-            if not outbound.has_room() or subscriptions.send_due(not outbound.sent):
+            if self.node.clock.is_late(step):
+                break
+            if not self._send_next_ahead():
                 return False
-            if owed:
-                topic = next(iter(owed))
-                state = spool.state_of(topic)
-                if state and not outbound.offer(state, STATE, not subscriptions.asked):
-                    if outbound.sent or subscriptions.asked:
-                        return False
-                    outbound.postponed[topic] = None
-                del owed[topic]
-            elif spool.has_direct_due():
-                message = spool.unconfirmed[0]
-                message.age = clock.uptime - message.uptime
-                if not (
-                    message.expired() or outbound.offer(message, DIRECT, not subscriptions.asked)
-                ):
+        return True
+
+    def _send_next_ahead(self) -> bool:
+        """Send a state, or else a Direct message, or else find a lost value. False means wait."""
+        spool, outbound, subscriptions = self.spool, self.outbound, self.subscriptions
+        if not outbound.has_room() or subscriptions.send_due(not outbound.sent):
+            return False
+        if self._owed:
+            topic = next(iter(self._owed))
+            state = spool.state_of(topic)
+            if state and not outbound.offer(state, STATE, not subscriptions.asked):
+                if outbound.sent or subscriptions.asked:
                     return False
-                spool.unconfirmed.pop(0)
-            elif spool.pause_ms() or not self._restore():
+                outbound.postponed[topic] = None
+            del self._owed[topic]
+        elif spool.has_direct_due():
+            message = spool.unconfirmed[0]
+            message.age = self.node.clock.uptime - message.uptime
+            if not (message.expired() or outbound.offer(message, DIRECT, not subscriptions.asked)):
                 return False
+            spool.unconfirmed.pop(0)
+        else:
+            return not spool.pause_ms() and self._restore()
         return True
 
     def _lacks_values(self) -> bool:

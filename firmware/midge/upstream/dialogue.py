@@ -40,7 +40,7 @@ class Dialogue(Connection):
     is_accepted = has_progressed = False
     is_blameless = False  # It was ended from here, so nothing that was in flight is at fault.
     pings = pongs = 0  # A ping's answer shows that the broker has read all that went before it.
-    _packet_id = 0
+    packet_id = 0  # This is the last that was given out.
 
     # The broker's CONNACK sets these. MQTT 3.1.1 states no limits.
     has_session = has_identifiers = False
@@ -84,8 +84,8 @@ class Dialogue(Connection):
         return self.is_open
 
     def next_packet_id(self) -> int:
-        self._packet_id = self._packet_id % 0xFFFF + 1
-        return self._packet_id
+        self.packet_id = self.packet_id % 0xFFFF + 1
+        return self.packet_id
 
     def ping(self) -> None:
         if self.pings == self.pongs:

@@ -142,18 +142,22 @@ class Notes:
 
     def save(self) -> bool:
         """Have the next commit hold every change. Return False if there was none."""
-        changed, backlog, has_changes = self._changed, self._backlog, bool(self._changed)
+        if not self._changed:
+            return False
         try:
-            for change in list(changed) if changed else ():
-                self._write(*change)
-                del changed[change]
-                for _ in range(2):
-                    entries = sum([len(table.values) for table in self._tables.values()])
-                    if backlog.count > 2 * entries + _STALE_MAX:
-                        self._retire_oldest()
+            self._write_changes()
         except StoreError:  # The store has reported it, and the spool must still drain.
-            changed.clear()
-        return has_changes
+            self._changed.clear()
+        return True
+
+    def _write_changes(self) -> None:
+        for change in list(self._changed):
+            self._write(*change)
+            del self._changed[change]
+            for _ in range(2):
+                entries = sum([len(table.values) for table in self._tables.values()])
+                if self._backlog.count > 2 * entries + _STALE_MAX:
+                    self._retire_oldest()
 
     def _write(self, table: Table, key: object) -> None:
         change = Message(b"$note", dumps((table.name, key, table.get(key))), 1)

@@ -96,32 +96,46 @@ class Outbound:
         return True
 
     def send(self, message: Message, source: int, is_alone: bool = False) -> None:
-        spool, dialogue, translator = self._spool, self._dialogue, self._spool.translator
-        if message.properties and translator.has_been_up(message):
+        if message.properties and self._spool.translator.has_been_up(message):
             return self._break_ring(message, source)
-        sent = translator.upward(message, source == STATE)
-        if not dialogue.qos_max:
-            sent.qos = 0
+        sent = self._spool.translator.upward(message, source == STATE)
+        if not self._fit(sent, message):
+            return self.give_up(message, source, "too_large")
+        self._await_answer(message, source, sent.qos)
+        self._is_alone = is_alone
+        self._dialogue.send_publish(
+            sent, sent.topic, sent.qos << 1 | sent.retain, sent.qos and self._dialogue.packet_id
+        )
+
+    def _fit(self, sent: Message, message: Message) -> bool:
+        """Suit a message to the broker's limits and version. Return False if it is too large."""
+        dialogue, translator = self._dialogue, self._spool.translator
         room = dialogue.packet_bytes_max - _HEADER_BYTES - len(sent.topic) - sent.size
         room -= len(sent.properties)
         if room < 0:
-            return self.give_up(message, source, "too_large")
+            return False
+        sent.qos &= dialogue.qos_max
+        if not dialogue.retains:
+            sent.retain = False
         if dialogue.version == 5:
             ours = translator.stamp_properties(message) + translator.seal(sent)
             sent.properties += ours if len(ours) <= room else b""
         else:
             self._inbound.on_sent(sent)
-        packet_id = sent.qos and dialogue.next_packet_id()
-        self.sent.append(Sent(message, source, packet_id, dialogue.pings + 1))
-        self.unanswered, self._is_alone = self.unanswered + 1, is_alone
-        self._needs_ping |= not packet_id
+        return True
+
+    def _await_answer(self, message: Message, source: int, qos: int) -> None:
+        sent = Sent(
+            message, source, qos and self._dialogue.next_packet_id(), self._dialogue.pings + 1
+        )
+        self.sent.append(sent)
+        self.unanswered += 1
+        self._needs_ping |= not qos
         if source == DIRECT:
             self._direct_bytes += ram_bytes(message)
         else:
             self._windowed += 1
-            spool.count_for_pace()
-        flags = sent.qos << 1 | (sent.retain and dialogue.retains)
-        dialogue.send_publish(sent, sent.topic, flags, packet_id)
+            self._spool.count_for_pace()
 
     def ping_if_needed(self) -> None:
         if self._needs_ping and self._dialogue.pings == self._dialogue.pongs:

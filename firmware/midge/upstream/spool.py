@@ -43,13 +43,17 @@ class PrivateSpool(Forwarder):
         self.node, self.hop = node, stamp.UPSTREAM + name
 
     def pick(self, message: Message, options: int, origin: object) -> Destination | None:
-        router = self.router
-        if message.topic.startswith(b"$") and inbox_of(message.topic):
-            for reader in router.destinations.values():
-                for compiled, _, _ in () if reader.leads_up else router.trie.filters(reader.id):
-                    if matches(compiled, message.topic):
-                        return None
+        if message.topic.startswith(b"$") and self._is_for_inbox_inside(message.topic):
+            return None
         return super().pick(message, options, origin)
+
+    def _is_for_inbox_inside(self, topic: bytes) -> bool:
+        router = self.router
+        for reader in router.destinations.values() if inbox_of(topic) else ():
+            for compiled, _, _ in () if reader.leads_up else router.trie.filters(reader.id):
+                if matches(compiled, topic):
+                    return True
+        return False
 
     def give_up(self, message: Message, cause: str) -> bool:
         """Make a spooled message a dead letter. Return False if there is no room for it."""
@@ -97,22 +101,24 @@ class Spool(PrivateSpool):
         node.hooks.on_retain.append(self._on_retain)
 
     def plan(self, message: Message, qos: int) -> int:
-        plan, backlog = super().plan(message, qos), self.backlog
+        plan = super().plan(message, qos)
         if plan == NOW and message.size >= self.direct_room:
             plan = KEEP
         if plan == KEEP:
-            # Messages that keep failing must not fill the spool so that no witness can enter.
-            suspects = self.topic_suspects.known
-            extra = _WITNESS_BYTES if suspects and message.topic not in suspects else 0
-            backlog.quota, self._extra = backlog.quota + extra - self._extra, extra
-            is_flowing = self.online and self.node.clock.uptime >= self.slowed_until
-            if is_flowing and not (message.stamp and self._is_backlog(message)):
-                self._live = min(self._live, backlog.count) + 1
-            size = backlog.size + message.size + len(message.properties) + _MARGIN_BYTES
-            is_tight = size > backlog.quota or self.node.store.is_short
-            if is_tight and not self.facts.get(SKIPPED_FROM):  # Direct messages may give way too.
-                self.facts.put(SKIPPED_FROM, backlog.position or 1)
+            self._prepare_to_keep(message)
         return plan
+
+    def _prepare_to_keep(self, message: Message) -> None:
+        # Messages that keep failing must not fill the spool so that no witness can enter.
+        backlog, suspects = self.backlog, self.topic_suspects.known
+        extra = _WITNESS_BYTES if suspects and message.topic not in suspects else 0
+        backlog.quota, self._extra = backlog.quota + extra - self._extra, extra
+        is_flowing = self.online and self.node.clock.uptime >= self.slowed_until
+        if is_flowing and not (message.stamp and self._is_backlog(message)):
+            self._live = min(self._live, backlog.count) + 1
+        size = backlog.size + message.size + len(message.properties) + _MARGIN_BYTES
+        if size > backlog.quota or self.node.store.is_short:  # Direct messages may give way too.
+            self.facts.put(SKIPPED_FROM, self.facts.get(SKIPPED_FROM) or backlog.position or 1)
 
     def pause_ms(self) -> int:
         """Return how long the next stored message has to wait, so that a drain keeps its pace."""

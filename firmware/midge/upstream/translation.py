@@ -30,7 +30,7 @@ def matcher(texts: list[str]) -> Callable[[bytes], bool]:
 def _replace_start(topic: bytes, rules: list[tuple[bytes, bytes]]) -> bytes:
     for old, new in rules:
         if topic.startswith(old):
-            return new + topic[len(old) :]
+            return topic if old == new else new + topic[len(old) :]
     return b""
 
 
