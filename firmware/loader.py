@@ -136,7 +136,8 @@ def _shrink(made: "Any", twins: "Table") -> object:
             made[name] = twins[name]
             count += 1
     if not count == len(made) == len(twins):
-        twins = dict.fromkeys(made)  # Unlike a dict that has grown, this has no empty slots.
+        # This has a slot for each key that it is given. The empty ones end a vain search early.
+        twins = dict.fromkeys(list(made) + list(made)[: len(made) // 4])
         twins.update(made)
     _four_words(_address(made))[:] = _four_words(_address(twins))
     return None
