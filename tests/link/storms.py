@@ -41,8 +41,10 @@ def check_published_vectors():
     key, iv = unhexlify("2b7e151628aed2a6abf7158809cf4f3c"), bytes(range(16))
     plain = unhexlify("6bc1bee22e409f96e93d7e117393172aae2d8a571e03ac9c9eb76fac45af8e51")
     sealed = unhexlify("7649abac8119b246cee98e9b12e9197d5086cb9b507219ee95db113a917678b2")
-    assert cbc(key, iv, plain, True) == sealed
-    assert cbc(key, iv, sealed, False) == plain
+    encrypt, decrypt = cbc(key, True), cbc(key, False)
+    assert encrypt(cbc(key, False)(iv) + plain) == iv + sealed
+    for _ in range(2):  # What went before makes no difference.
+        assert decrypt(iv + sealed)[16:] == plain
 
 
 def check_cbor():

@@ -16,10 +16,10 @@ class Site:
     def __init__(self, name="shed", key=KEYS["shed"]):
         self.up, self.down, self.recorded, self.refused, links = [], [], [], [], []
         self.board = Switchboard(
-            KEYS, lambda *sent: self.down.append(sent), links.append, self.refuse
+            KEYS, lambda data, to: self.down.append((bytes(data), to)), links.append, self.refuse
         )
         self.line = links[0]
-        self.child = Caller(name.encode(), key, self.up.append)
+        self.child = Caller(name.encode(), key, lambda data: self.up.append(bytes(data)))
         self.listener = Talker()
         self.line.on_channel = lambda channel: self.listener
         self.address = "first"
@@ -100,7 +100,7 @@ def test_a_child_knocks_again_if_its_parent_had_no_heap_for_the_session():
 
     site = Site()
     site.board._by_session = FullTable()
-    site.child = Caller(b"shed", KEYS["shed"], site.up.append)
+    site.child = Caller(b"shed", KEYS["shed"], lambda data: site.up.append(bytes(data)))
     with pytest.raises(MemoryError):
         site.run(200)
     site.board._by_session = {}

@@ -10,6 +10,7 @@ from midge.link.switchboard import Switchboard
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
 
+    from midge.compat import Buffer
     from midge.link.link import Channel, Link
 
 KEY = "a key for simulated links"
@@ -105,8 +106,8 @@ class Wire:
         self._busy_until = 0.0
         self.bytes_sent = 0
 
-    def send(self, data: bytes) -> None:
-        dice, weather = self._dice, self._weather
+    def send(self, data: "Buffer") -> None:
+        dice, weather, data = self._dice, self._weather, bytes(data)
         self.bytes_sent += len(data)
         self._busy_until = max(self._busy_until, self._timeline.now)
         if weather.baud:

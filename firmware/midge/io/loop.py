@@ -12,6 +12,13 @@ READ = const(1)
 WRITE = const(4)
 
 
+def poll_of(stream: object, events: int) -> Any:
+    """Return an object whose ipoll() tells whether one stream is ready."""
+    single: Any = poll()
+    single.register(stream, events)
+    return single
+
+
 class Loop:
     def __init__(self, clock: Clock) -> None:
         self._clock = clock

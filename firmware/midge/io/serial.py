@@ -1,11 +1,10 @@
 """Carries a link on MicroPython's console or on a UART."""
 
-import select
 import sys
 
 from midge.compat import TYPE_CHECKING, Any, const
 from midge.core.node import Node
-from midge.io.loop import READ, WRITE, Loop
+from midge.io.loop import READ, WRITE, Loop, poll_of
 from midge.link.serial import SerialLink
 
 if TYPE_CHECKING:
@@ -48,10 +47,7 @@ class SerialCarrier:
     ) -> None:
         self._loop, self._clock = loop, node.clock
         self._source, self._sink = source, sink
-        self._readable: Any = select.poll()
-        self._readable.register(source, READ)
-        self._writable: Any = select.poll()
-        self._writable.register(sink, WRITE)
+        self._readable, self._writable = poll_of(source, READ), poll_of(sink, WRITE)
         self._byte = bytearray(1)
         self._inbox = memoryview(bytearray(_TURN_BYTES))
         self._wait_ms = 0
@@ -68,28 +64,36 @@ class SerialCarrier:
             self._loop.watch(self._source, self._read)
 
     def _read(self, events: int) -> None:
-        source, inbox, byte, count = self._source, self._inbox, self._byte, 0
-        try:
-            if not self.may_block:
-                count = source.readinto(inbox) or 0
-            elif hasattr(source, "any"):
-                count = source.readinto(inbox[: max(1, source.any())]) or 0
-            else:
-                # A console's read waits until it is full, and a poll promises just one byte.
-                poll = self._readable.ipoll
-                while count < _TURN_BYTES and any(poll(0)) and source.readinto(byte):
-                    inbox[count] = byte[0]
-                    count += 1
-        except OSError:
-            pass
-        if count:
-            try:
-                self.link.feed(inbox[:count], self._clock.now)
-            except MemoryError:
-                pass  # The frames in these bytes are sent again.
+        count = self._fill_inbox()
+        if not count:  # A terminal that has hung up is always ready, so it is left for a second.
+            return self._loop.forget(self._source)
+        self._feed(count)
+        if self.link.received:
             self.link.deliver()
-        else:  # A terminal that has hung up is always ready, so it is left alone for a second.
-            self._loop.forget(source)
+
+    def _fill_inbox(self) -> int:
+        try:
+            return self._read_waiting() or 0
+        except OSError:
+            return 0
+
+    def _read_waiting(self) -> Any:
+        source, count = self._source, 0
+        if not self.may_block:
+            return source.readinto(self._inbox)
+        if hasattr(source, "any"):
+            return source.readinto(self._inbox[: max(1, source.any())])
+        # A console's read waits until it is full, and a poll promises just one byte.
+        while count < _TURN_BYTES and any(self._readable.ipoll(0)) and source.readinto(self._byte):
+            self._inbox[count] = self._byte[0]
+            count += 1
+        return count
+
+    def _feed(self, count: int) -> None:
+        try:
+            self.link.feed(self._inbox[:count], self._clock.now)
+        except MemoryError:
+            pass  # The frames in these bytes are sent again.
 
     def _write(self, frame: bytes) -> None:
         try:

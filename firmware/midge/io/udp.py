@@ -2,10 +2,10 @@
 
 import socket
 
-from midge.compat import TYPE_CHECKING, Any, Callable, const
+from midge.compat import TYPE_CHECKING, Any, Buffer, Callable, const
 from midge.core.node import Node
 from midge.errors import quoted
-from midge.io.loop import Loop
+from midge.io.loop import READ, Loop, poll_of
 from midge.link.link import Link
 from midge.link.sealed import FRAME_BYTES
 
@@ -51,6 +51,7 @@ class _Socket:
         self._socket.setblocking(False)
         if address:
             self._socket.bind(address)
+        self._readable = poll_of(self._socket, READ)
         loop.watch(self._socket, self._read)
 
     def carry(self, link: Link) -> None:
@@ -58,7 +59,7 @@ class _Socket:
         self._links.append(link)
         self._attach(link)
 
-    def sendto(self, datagram: bytes, address: "Address") -> None:
+    def sendto(self, datagram: Buffer, address: "Address") -> None:
         try:
             if address:
                 self._socket.sendto(datagram, address)
@@ -66,10 +67,24 @@ class _Socket:
             self._node.monitor.count("link/send_failed")
 
     def _read(self, events: int) -> None:
-        size = self.frame_bytes + _SEAL_BYTES
-        for _ in range(2 * _FRAMES):
+        left = 2 * _FRAMES
+        # A poll takes no heap, whereas a read that finds nothing takes a datagram's worth.
+        while self._read_one() and (left := left - 1) and any(self._readable.ipoll(0)):
+            pass
+        for link in self._links:
+            if link.received:
+                link.deliver()
+
+    def _read_one(self) -> bool:
+        arrival = self._take(self.frame_bytes + _SEAL_BYTES)
+        if arrival:
+            self.receive(arrival[0], arrival[1], self._node.clock.now)
+        return bool(arrival)
+
+    def _take(self, size: int) -> Any:
+        while size > _SEAL_BYTES:
             try:
-                datagram, address = self._socket.recvfrom(size)
+                return self._socket.recvfrom(size)
             except OSError:
                 break
             except MemoryError:
@@ -77,10 +92,6 @@ class _Socket:
                 # and a long one is cut, refused and sent again.
                 self._node.monitor.is_heap_short = True
                 size //= 2
-                continue
-            self.receive(datagram, address, self._node.clock.now)
-        for link in self._links:
-            link.deliver()
 
 
 def _call(node: Node, loop: Loop, settings: "Settings", attach: "Attach") -> None:
@@ -92,7 +103,7 @@ def _call(node: Node, loop: Loop, settings: "Settings", attach: "Attach") -> Non
     if node.limits.send_bytes < 512:  # A small heap soon has no gaps for the copies of long frames.
         sock.frame_bytes = _SHORT_FRAME_BYTES
 
-    def send(datagram: bytes) -> None:
+    def send(datagram: Buffer) -> None:
         sock.sendto(datagram, address)
 
     link = Caller(node.name.encode(), settings["key"], send, _FRAMES, sock.frame_bytes)

@@ -1,6 +1,6 @@
 """The child's end of a UDP link. It asks for new keys whenever the parent is silent."""
 
-from midge.compat import Callable, const, ticks_diff
+from midge.compat import Buffer, Callable, const, ticks_diff
 from midge.link.sealed import (
     CHALLENGE,
     FRAME_BYTES,
@@ -21,7 +21,7 @@ class Caller(SealedLink):
         self,
         name: bytes,
         key: str,
-        send: Callable[[bytes], None],
+        send: Callable[[Buffer], None],
         frames: int = 4,
         frame_bytes: int = FRAME_BYTES,
     ) -> None:
@@ -32,7 +32,7 @@ class Caller(SealedLink):
 
     def feed(self, datagram: bytes, now: int) -> None:
         """Take one datagram from the network."""
-        if datagram.startswith(bytes((CHALLENGE,)) + self.nonce):
+        if datagram.startswith(self.nonce, 1) and datagram[0] == CHALLENGE:
             if self._knock_after == _KNOCK_MS and is_signed(self.handshake, datagram):
                 nonces = datagram[1:-TAG_BYTES]
                 self._knock(nonces)

@@ -2,9 +2,10 @@
 
 from hashlib import sha256
 
-from midge.compat import ON_MICROPYTHON, const
+from midge.compat import ON_MICROPYTHON, Any, Buffer, Callable, const
 
 _HASH_BLOCK = const(64)
+_AES_BLOCK = const(16)
 _CBC = const(2)
 
 
@@ -16,15 +17,19 @@ class Hmac:
         self._inner = bytes(byte ^ 0x36 for byte in key)
         self._outer = bytes(byte ^ 0x5C for byte in key)
 
-    def sign(self, data: bytes) -> bytes:
-        inner = sha256(self._inner)
+    def sign(self, data: Buffer) -> bytes:
+        inner, outer = sha256(self._inner), sha256(self._outer)
         inner.update(data)
-        return sha256(self._outer + inner.digest()).digest()
+        outer.update(inner.digest())
+        return outer.digest()
 
 
-def same(secret: bytes, claimed: bytes) -> bool:
-    """Compare digests of the two, so that the time taken says nothing about the secret."""
-    return sha256(secret).digest() == sha256(claimed).digest()
+def same(secret: Buffer, claimed: Buffer) -> bool:
+    """Look at every byte, so that the time taken says nothing about the secret."""
+    differences = len(secret) ^ len(claimed)
+    for at in range(0 if differences else len(secret)):
+        differences |= secret[at] ^ claimed[at]
+    return not differences
 
 
 def hkdf(key: bytes, salt: bytes, info: bytes, count: int) -> bytes:
@@ -36,16 +41,18 @@ def hkdf(key: bytes, salt: bytes, info: bytes, count: int) -> bytes:
     return out[:count]
 
 
+# cbc() returns a cipher whose chain runs on from call to call, as making one takes long. So the
+# first block of each message is its IV: a random one when encrypting, and of no use once decrypted.
 if ON_MICROPYTHON:
     from cryptolib import aes
 
-    def cbc(key: bytes, iv: bytes, blocks: bytes, encrypt: bool) -> bytes:
-        cipher = aes(key, _CBC, iv)
-        return bytes(cipher.encrypt(blocks) if encrypt else cipher.decrypt(blocks))
+    def cbc(key: bytes, encrypts: bool) -> Callable[[Buffer], bytes]:
+        cipher: Any = aes(key, _CBC, bytes(_AES_BLOCK))
+        return cipher.encrypt if encrypts else cipher.decrypt  # type: ignore[no-any-return]
 
 else:
     from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
-    def cbc(key: bytes, iv: bytes, blocks: bytes, encrypt: bool) -> bytes:
-        cipher = Cipher(algorithms.AES(key), modes.CBC(iv))
-        return (cipher.encryptor() if encrypt else cipher.decryptor()).update(blocks)
+    def cbc(key: bytes, encrypts: bool) -> Callable[[Buffer], bytes]:
+        cipher = Cipher(algorithms.AES(key), modes.CBC(bytes(_AES_BLOCK)))
+        return (cipher.encryptor() if encrypts else cipher.decryptor()).update

@@ -5,11 +5,12 @@ each channel's bytes arrive once and in order. When either end restarts or
 falls silent, every channel is closed, so a gap is never hidden.
 
 Frames leave only from tick(), so one turn's writes and acknowledgements share them.
+Its functions are small, as a larger one costs a board a search of its heap at each call.
 """
 
 import os
-import struct
 from binascii import crc32
+from struct import pack, unpack_from
 
 from midge.compat import TYPE_CHECKING, Buffer, Callable, const, ticks_diff
 
@@ -39,6 +40,7 @@ _GREETING_BYTES = const(12)
 _HEADER = const("<BHHH")  # Kind, sequence number, next one expected, bit map of early frames.
 _HEADER_BYTES = const(7)
 _CRC_BYTES = const(4)
+_INTACT = const(0x2144DF1C)  # This is the CRC of any bytes that end with their own CRC.
 _SEQUENCE = const(0xFFFF)
 _NONCE = const(0x7FFFFFF)  # This keeps a checksum's seed a small integer on a board.
 
@@ -66,7 +68,9 @@ class Channel:
 
     def write(self, buffer: Buffer, count: int) -> int:
         """Take what fits. After a short count, sink.writable() says when there is room."""
-        return self.link.enqueue(self, memoryview(buffer)[:count]) if self.sink else count
+        if self.sink is None:
+            return count
+        return self.link.enqueue(self, memoryview(buffer)[:count])
 
     def close(self) -> None:
         """Close after what was written. The number is free once the far end has closed too."""
@@ -94,7 +98,7 @@ class Link:
         self._nonce = int.from_bytes(os.urandom(3), "big") << 2 | 1
         self._channels: dict[int, Channel] = {}
         self.probed_at: int | None = None
-        self.up = False
+        self.up, self._now = False, 0  # The last frame came at that time.
         self.reset()
 
     def reset(self) -> None:
@@ -108,9 +112,10 @@ class Link:
         self._channels = {}
         self.queue: list[list] = []  # type: ignore[type-arg]
         self._blocked: list[Channel] = []
-        self._received: dict[int, bytes] = {}  # These frames await delivery, by sequence number.
+        self.received: dict[int, bytes] = {}  # These frames await delivery, by sequence number.
         self._first = self._expected = 0  # These number queue[0], and the next frame to deliver.
         self._order = self._timeouts = self._futile = self._waiting_since = 0
+        self._newest_sent_at: int | None = None
         self._ack_due = False
         self.round_trip_ms = self._jitter_ms = 0
         self.must_reset = False
@@ -128,93 +133,106 @@ class Link:
         return self._timeouts > 1 and bool(self.queue)
 
     def enqueue(self, channel: Channel, data: memoryview) -> int:
-        queue = self.queue
-        taken = 0
+        taken = self._top_up(channel.number, data) if self.queue else 0
         while taken < len(data):
-            last = queue[-1] if queue else None
-            if not (
-                last
-                and last[_NUMBER] == channel.number
-                and last[_ORDER] == _WAITING
-                and last[_SENT_AT] is not None
-                and 0 < len(last[_DATA]) < self._frame_bytes
-            ):
-                if len(queue) > self._frames and self._is_window_full():
-                    if channel not in self._blocked:
-                        self._blocked.append(channel)
-                    break
-                last = [channel.number, b"", _WAITING, 0]
-            piece = data[taken : taken + self._frame_bytes - len(last[_DATA])]
-            last[_DATA] += piece
-            if not (queue and queue[-1] is last):  # Queued while empty, it would close the channel.
-                queue.append(last)
+            if len(self.queue) > self._frames and self._is_window_full():
+                if channel not in self._blocked:
+                    self._blocked.append(channel)
+                break
+            piece = b"" + data[taken : taken + self._frame_bytes]
+            self.queue.append([channel.number, piece, _WAITING, 0])
             taken += len(piece)
         return taken
 
+    def _top_up(self, number: int, data: memoryview) -> int:
+        """Add what fits to the last frame, if that is the same channel's and was never sent."""
+        last = self.queue[-1]
+        is_unsent = last[_ORDER] == _WAITING and last[_SENT_AT] is not None
+        if not (is_unsent and last[_NUMBER] == number and last[_DATA]):
+            return 0
+        data = data[: self._frame_bytes - len(last[_DATA])]
+        last[_DATA] += data
+        return len(data)
+
     def _is_window_full(self) -> bool:
         """Only frames that wait for a lost one may take the queue past one window."""
-        unconfirmed = sum(frame[_ORDER] != _ARRIVED for frame in self.queue)
+        unconfirmed = self._count_after(_ARRIVED)
         return unconfirmed > self._frames or len(self.queue) >= 2 * self._frames
 
     def receive(self, frame: bytes, now: int) -> None:
         """Take one frame from the carrier."""
+        self._now = now
+        if not self.must_reset:
+            self._take(frame)
+
+    def _take(self, frame: bytes) -> None:
         try:
-            if not self.must_reset:
-                self._take(frame, now)
+            self._check(frame)
         except MemoryError:  # Starting again loses nothing that was acknowledged.
             self.must_reset = True
 
-    def _take(self, frame: bytes, now: int) -> None:
+    def _check(self, frame: bytes) -> None:
         size = len(frame) - _CRC_BYTES
         greeting = size == _GREETING_BYTES and _HELLO <= frame[0] <= _WELCOME
         # Seeding the checksum with both nonces rejects echoes and frames of an earlier session.
         seed = 0 if greeting else self._theirs + 2 * self._nonce
-        if size < _HEADER_BYTES or frame[size:] != _checksum(memoryview(frame)[:size], seed):
+        if size < _HEADER_BYTES or crc32(frame, seed) != _INTACT:
             self.frames_damaged += self.up
         elif greeting:
-            self._greeted(frame, now)
+            self._greeted(frame, self._now)
         elif self.up:
-            self._heard_at = now
-            kind, sequence, expected, early = struct.unpack_from(_HEADER, frame)
-            self._confirm(expected, early, now)
-            if kind != _ACK:
-                self._ack_due = True
-                if (sequence - self._expected) & _SEQUENCE < 2 * self._frames:
-                    self._received[sequence] = frame
-                if self.delivers_at_once:
-                    self.deliver()
+            self._heard_at = self._now
+            self._read_header(frame)
+            if self.delivers_at_once:
+                self.deliver()
+
+    def _read_header(self, frame: bytes) -> None:
+        kind, sequence, expected, early = unpack_from(_HEADER, frame)
+        if expected != self._first or early:
+            self._confirm(expected, early)
+        if kind != _ACK:
+            self._ack_due = True
+            if (sequence - self._expected) & _SEQUENCE < 2 * self._frames:
+                self.received[sequence] = frame
 
     def tick(self, now: int) -> int:
         """Send what is due, and return the milliseconds until more could be."""
-        silence = ticks_diff(now, self._heard_at) if self.up else _PROBE_MS
-        if silence >= _DEAD_MS or self.must_reset:
-            self.reset()
-        wait = _PROBE_MS - silence
-        if wait > 0:
+        wait = _PROBE_MS - ticks_diff(now, self._heard_at) if self.up else 0
+        if wait > 0 and not self.must_reset:
             self.probed_at = None  # An old time would outlive the range of ticks.
         else:
-            if self.probed_at is None or ticks_diff(now, self.probed_at) >= _PROBE_MS:
-                self.probed_at = now
-                self._greet(_HELLO, self._theirs)
-            wait = _PROBE_MS - ticks_diff(now, self.probed_at)
+            wait = self._probe(now, _PROBE_MS - wait)
+        return min(wait, self._flush(now)) if self.queue or self._ack_due else wait
+
+    def _probe(self, now: int, silence: int) -> int:
+        if silence >= _DEAD_MS or self.must_reset:
+            self.reset()
+        if self.probed_at is None or ticks_diff(now, self.probed_at) >= _PROBE_MS:
+            self.probed_at = now
+            self._greet(_HELLO, self._theirs)
+        return _PROBE_MS - ticks_diff(now, self.probed_at)
+
+    def _flush(self, now: int) -> int:
         try:
-            if self.queue:
-                wait = min(wait, self._transmit(now))
-            if self._ack_due:
-                self._emit(_ACK, 0, b"")
+            return self._send_due(now)
         except MemoryError:  # A frame that cannot be built is one more lost frame.
             return self.slack_ms
+
+    def _send_due(self, now: int) -> int:
+        wait = self._transmit(now) if self.queue else _PROBE_MS
+        if self._ack_due:
+            self._emit(self._header(_ACK, 0))
         return wait
 
     def _greet(self, kind: int, theirs: int) -> None:
-        frame = struct.pack(_GREETING, kind, self._nonce, theirs, *self._offer)
+        frame = pack(_GREETING, kind, self._nonce, theirs, *self._offer)
         try:
             self._send(frame + _checksum(frame, 0))
         except MemoryError:
             pass  # The next probe asks again.
 
     def _greeted(self, frame: bytes, now: int) -> None:
-        kind, theirs, mine, frame_bytes, frames = struct.unpack_from(_GREETING, frame)
+        kind, theirs, mine, frame_bytes, frames = unpack_from(_GREETING, frame)
         if theirs == self._nonce or theirs > _NONCE or not (frame_bytes and frames):
             return  # It is an echo of our own hello, or nonsense.
         if self.up and theirs != self._theirs:
@@ -236,12 +254,12 @@ class Link:
     def deliver(self) -> None:
         """Hand the frames that have arrived in order to their channels."""
         try:
-            while self._expected in self._received and not self.must_reset:
-                frame = self._received.pop(self._expected)
+            while self._expected in self.received and not self.must_reset:
+                data = self.received.pop(self._expected)
                 self._expected = (self._expected + 1) & _SEQUENCE
-                data = frame[_HEADER_BYTES:-_CRC_BYTES]
-                sink = self._sink_for(frame[0], data)
-                if sink:
+                number, data = data[0], data[_HEADER_BYTES:-_CRC_BYTES]
+                sink = self._sink_for(number, data)
+                if sink is not None:
                     sink.feed(data)
                 if len(self.queue) > 4 * _LAST_CLIENT:
                     self.reset()  # The far end keeps opening channels, and confirms no close.
@@ -268,36 +286,44 @@ class Link:
             channel.sink.close()
         channel.close()
 
-    def _confirm(self, expected: int, early: int, now: int) -> None:
-        queue = self.queue
+    def _confirm(self, expected: int, early: int) -> None:
         delivered = (expected - self._first) & _SEQUENCE
-        if delivered > len(queue):
+        if delivered > len(self.queue):
             return  # A later acknowledgement has overtaken this one.
-        arrived = (early << 1 << delivered) | ((1 << delivered) - 1)
-        newest = 0
-        for frame in queue:
-            if arrived & 1 and frame[_ORDER] != _ARRIVED:
-                if frame[_ORDER] > newest:
-                    newest, sent_at = frame[_ORDER], frame[_SENT_AT]
-                frame[_ORDER] = _ARRIVED
-            arrived >>= 1
-        del queue[:delivered]
+        newest = self._mark_arrived((early << 1 << delivered) | ((1 << delivered) - 1))
+        del self.queue[:delivered]
         self._first = expected
         if newest:
-            self._waiting_since, self._futile = now, 0
-            if sent_at is not None:
-                self._timeouts = 0
-                self._measure(ticks_diff(now, sent_at))
-            for frame in queue:
-                if _WAITING < frame[_ORDER] < newest:  # An overtaken frame is presumed lost.
-                    frame[_ORDER], frame[_SENT_AT] = _WAITING, None
+            self._note_progress(newest)
         if self._blocked and (newest or delivered):
-            # The channel that was served first goes last next time, so none starves.
-            blocked, self._blocked = self._blocked, []
-            for channel in blocked:
-                if channel.sink:
-                    channel.sink.writable()
-            self._blocked.reverse()
+            self._unblock()
+
+    def _mark_arrived(self, bits: int) -> int:
+        """Return the order of the last transmission that has arrived just now, or 0."""
+        newest = 0
+        for frame in self.queue:
+            if bits & 1:
+                if frame[_ORDER] > newest:
+                    newest, self._newest_sent_at = frame[_ORDER], frame[_SENT_AT]
+                frame[_ORDER] = _ARRIVED
+            bits >>= 1
+        return newest
+
+    def _note_progress(self, newest: int) -> None:
+        self._waiting_since, self._futile = self._heard_at, 0
+        if self._newest_sent_at is not None:
+            self._timeouts = 0
+            self._measure(ticks_diff(self._heard_at, self._newest_sent_at))
+        for frame in self.queue:
+            if _WAITING < frame[_ORDER] < newest:  # An overtaken frame is presumed lost.
+                frame[_ORDER], frame[_SENT_AT] = _WAITING, None
+
+    def _unblock(self) -> None:
+        blocked, self._blocked = self._blocked, []
+        for channel in blocked:
+            if channel.sink is not None:
+                channel.sink.writable()
+        self._blocked.reverse()  # The channel that was served first goes last next time.
 
     def _measure(self, sample: int) -> None:
         """Smooth the round trip as TCP does (RFC 6298), in whole milliseconds."""
@@ -310,7 +336,7 @@ class Link:
         patience = (self.round_trip_ms or _PROBE_MS) + 4 * self._jitter_ms + self.slack_ms
         if self._timeouts > 1:
             patience = max(patience, min(patience << (self._timeouts >> 1), _RESEND_MS))
-        flying = self._count_flying()
+        flying = self._count_after(_WAITING)
         if not flying:
             self._waiting_since = now
             self._order &= _NONCE
@@ -321,10 +347,11 @@ class Link:
             self._send_waiting(self._frames - flying, now)
         return patience - ticks_diff(now, self._waiting_since)
 
-    def _count_flying(self) -> int:
+    def _count_after(self, state: int) -> int:
+        """Count the frames that are in flight, and after _ARRIVED also those that wait."""
         count = 0
         for frame in self.queue:
-            count += frame[_ORDER] > _WAITING
+            count += frame[_ORDER] > state
         return count
 
     def _presume_lost(self, now: int) -> None:
@@ -349,17 +376,24 @@ class Link:
                     self.frames_resent += 1
                 else:
                     frame[_SENT_AT] = now
-                self._emit(frame[_NUMBER], (self._first + index) & _SEQUENCE, frame[_DATA])
+                header = self._header(frame[_NUMBER], self._first + index)
+                self._emit(header + frame[_DATA])
             index += 1
 
-    def _emit(self, kind: int, sequence: int, data: bytes) -> None:
+    def _header(self, kind: int, sequence: int) -> bytes:
+        early = self._early_bits() if self.received else 0
+        return pack(_HEADER, kind, sequence & _SEQUENCE, self._expected, early)
+
+    def _early_bits(self) -> int:
         early = 0
-        for number in self._received:
+        for number in self.received:
             early |= 1 << ((number - self._expected - 1) & _SEQUENCE)
-        frame = struct.pack(_HEADER, kind, sequence, self._expected, early) + data
+        return early
+
+    def _emit(self, frame: bytes) -> None:
         self._ack_due = False
         self._send(frame + _checksum(frame, self._nonce + 2 * self._theirs))
 
 
 def _checksum(data: Buffer, seed: int) -> bytes:
-    return struct.pack("<I", crc32(data, seed))
+    return pack("<I", crc32(data, seed))

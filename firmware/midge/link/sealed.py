@@ -6,9 +6,10 @@ caller.py and switchboard.py are the two halves of the exchange of nonces.
 """
 
 import os
-import struct
+from struct import pack_into, unpack_from
 
-from midge.compat import Callable, const
+from midge.compat import Buffer, Callable, const
+from midge.kernels import copy
 from midge.link.crypto import Hmac, cbc, hkdf, same
 from midge.link.link import Link
 
@@ -18,6 +19,7 @@ SEALED = 0xC3  # It has a session id, a counter, an IV, the ciphertext and a tag
 NONCE_BYTES = TAG_BYTES = 16
 
 _BLOCK = const(16)
+_COUNTER_AT = const(5)
 _IV_AT = const(9)
 _CIPHERTEXT_AT = const(25)
 _REORDER = const(29)  # A datagram is still accepted after this many have overtaken it.
@@ -31,7 +33,8 @@ def sign(mac: Hmac, body: bytes) -> bytes:
 
 
 def is_signed(mac: Hmac, datagram: bytes) -> bool:
-    return same(mac.sign(datagram[:-TAG_BYTES])[:TAG_BYTES], datagram[-TAG_BYTES:])
+    view = memoryview(datagram)
+    return same(memoryview(mac.sign(view[:-TAG_BYTES]))[:TAG_BYTES], view[-TAG_BYTES:])
 
 
 def derive(name: bytes, key: str) -> tuple[bytes, Hmac]:
@@ -49,7 +52,7 @@ class SealedLink(Link):
         self,
         name: bytes,
         key: str,
-        send: Callable[[bytes], None],
+        send: Callable[[Buffer], None],
         frames: int,
         frame_bytes: int = FRAME_BYTES,
     ) -> None:
@@ -62,8 +65,10 @@ class SealedLink(Link):
     def start_session(self, nonces: bytes, child: bool) -> None:
         keys = hkdf(self.secret, nonces, b"session", 100)
         up, down = (keys[:16], Hmac(keys[16:48])), (keys[48:64], Hmac(keys[64:96]))
+        ours, theirs = (up, down) if child else (down, up)
+        ciphers = cbc(ours[0], True), ours[1], cbc(theirs[0], False), theirs[1]
         session, self.nonce = bytes((SEALED,)) + keys[96:], os.urandom(NONCE_BYTES)
-        self._sending, self._receiving = (up, down) if child else (down, up)
+        self._encrypt, self._our_mac, self._decrypt, self._their_mac = ciphers
         self.session = session
         self._counter = self.newest = 0
         self._seen = 1  # Bit n stands for the counter that is n before the newest.
@@ -72,28 +77,48 @@ class SealedLink(Link):
         # Out of counters, this end falls silent, and the child then asks for new keys.
         if self.session and self._counter < _COUNTER_MAX:
             self._counter += 1
-            key, mac = self._sending
-            iv = os.urandom(_BLOCK)
-            padding = _BLOCK - len(frame) % _BLOCK
-            ciphertext = cbc(key, iv, frame + bytes((padding,)) * padding, True)
-            header = self.session + struct.pack("<I", self._counter) + iv
-            self.send_datagram(sign(mac, header + ciphertext))
+            datagram = self._lay_out(frame)
+            body = datagram[_IV_AT:-TAG_BYTES]
+            copy(body, 0, self._encrypt(body), 0, len(body))
+            self._send_signed(datagram)
+
+    def _lay_out(self, frame: bytes) -> memoryview:
+        """Build the datagram in one piece, as each copy costs a board a search of its heap."""
+        datagram = bytearray(_CIPHERTEXT_AT + (len(frame) // _BLOCK + 1) * _BLOCK + TAG_BYTES)
+        pack_into("<5sI", datagram, 0, self.session, self._counter)
+        copy(datagram, _IV_AT, os.urandom(_BLOCK), 0, _BLOCK)
+        copy(datagram, _CIPHERTEXT_AT, frame, 0, len(frame))
+        _pad(datagram, _BLOCK - len(frame) % _BLOCK)
+        return memoryview(datagram)
+
+    def _send_signed(self, datagram: memoryview) -> None:
+        tag = self._our_mac.sign(datagram[:-TAG_BYTES])
+        copy(datagram, len(datagram) - TAG_BYTES, tag, 0, TAG_BYTES)
+        self.send_datagram(datagram)
 
     def unseal(self, datagram: bytes) -> bytes | None:
         """Return the frame in a datagram that is authentic and was not seen before."""
         size = len(datagram) - _CIPHERTEXT_AT - TAG_BYTES
-        if self.session and 0 < size <= FRAME_BYTES + _BLOCK and not size % _BLOCK:
-            key, mac = self._receiving
-            age = self.newest - struct.unpack_from("<I", datagram, len(self.session))[0]
-            fresh = age < 0 or (age < _REORDER and not self._seen >> age & 1)
-            if fresh and is_signed(mac, datagram):
-                if age < 0:
-                    kept = max(0, _REORDER + age)
-                    self._seen = (self._seen & ((1 << kept) - 1)) << _REORDER - kept
-                    self.newest -= age
-                self._seen |= 1 << max(age, 0)
-                iv = datagram[_IV_AT:_CIPHERTEXT_AT]
-                padded = cbc(key, iv, datagram[_CIPHERTEXT_AT:-TAG_BYTES], False)
-                return padded[: -padded[-1]]
+        is_whole = 0 < size <= FRAME_BYTES + _BLOCK and not size % _BLOCK
+        if self.session and is_whole and self._admit(datagram):
+            padded = self._decrypt(memoryview(datagram)[_IV_AT:-TAG_BYTES])
+            return padded[_BLOCK : -padded[-1]]
         self.datagrams_refused += 1
         return None
+
+    def _admit(self, datagram: bytes) -> bool:
+        age = self.newest - unpack_from("<I", datagram, _COUNTER_AT)[0]
+        is_fresh = age < 0 or (age < _REORDER and not self._seen >> age & 1)
+        if not (is_fresh and is_signed(self._their_mac, datagram)):
+            return False
+        if age < 0:
+            kept = max(0, _REORDER + age)
+            self._seen = (self._seen & ((1 << kept) - 1)) << _REORDER - kept
+            self.newest -= age
+        self._seen |= 1 << max(age, 0)
+        return True
+
+
+def _pad(datagram: bytearray, count: int) -> None:
+    for at in range(-TAG_BYTES - count, -TAG_BYTES):
+        datagram[at] = count

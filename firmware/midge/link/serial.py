@@ -49,16 +49,15 @@ def _escape(frame: object, line: object) -> int:
 def _unescape(frame: object) -> int:
     """Undo the escapes in place, and return the new length."""
     data = ptr8(frame)
-    size = int(len(frame))
-    length = at = 0
-    while at < size:
+    length = flip = 0
+    for at in range(int(len(frame))):
         byte = data[at]
-        at += 1
-        if byte == _ESCAPE and at < size:
-            byte = data[at] ^ 0x40
-            at += 1
-        data[length] = byte
-        length += 1
+        if byte == _ESCAPE:
+            flip = 0x40
+        else:
+            data[length] = byte ^ flip
+            length += 1
+            flip = 0
     return length
 
 
@@ -98,22 +97,26 @@ class SerialLink(Link):
     def feed(self, data: bytes | memoryview, now: int) -> None:
         """Take bytes from the line, in pieces of any size."""
         pieces = (self._partial + data).split(_END)
-        rest = pieces.pop()
-        for piece in pieces:
-            start = piece.rfind(_START)
-            if start:
-                self._text(piece, max(piece.find(_START), piece.rfind(b"\n") + 1))
-            frame = bytearray(memoryview(piece)[start + 1 :])
-            self.receive(bytes(memoryview(frame)[: _unescape(frame)]), now)
-        if not rest:
-            self._partial = rest
-            return
+        pieces.reverse()
+        while len(pieces) > 1:
+            self.receive(self._frame_in(pieces.pop()), now)
+        self._partial = pieces[0] and self._without_text(pieces[0])
+
+    def _frame_in(self, piece: bytes) -> bytes:
+        start = piece.rfind(_START)
+        if start:
+            end = max(piece.find(_START), piece.rfind(b"\n") + 1)
+            self._text(piece, end)
+        frame = memoryview(bytearray(piece))[start + 1 :]
+        return bytes(frame[: _unescape(frame)])
+
+    def _without_text(self, rest: bytes) -> bytes:
         # No frame holds a line feed or is this long.
         lines = rest.rfind(b"\n") + 1
         if len(rest) - lines > 2 * (_FRAME_BYTES + _OVERHEAD):
             lines = rest.rfind(_START) if _START in rest[-_FRAME_BYTES:] else len(rest)
         self._text(rest, lines)
-        self._partial = rest[lines:]
+        return rest[lines:]
 
     def _text(self, data: bytes, end: int) -> None:
         if end and self._on_text:

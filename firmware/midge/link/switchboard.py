@@ -5,7 +5,7 @@ answer and leaves nothing behind. A replayed datagram neither disturbs a
 session nor moves it to another address.
 """
 
-from midge.compat import TYPE_CHECKING, Any, Callable, const
+from midge.compat import TYPE_CHECKING, Any, Buffer, Callable, const
 from midge.link.crypto import Hmac
 from midge.link.sealed import (
     CHALLENGE,
@@ -29,7 +29,7 @@ _NAME_AT = const(33)
 
 class Line(SealedLink):
     def __init__(
-        self, name: bytes, key: str, sendto: "Callable[[bytes, Address], object]", frames: int
+        self, name: bytes, key: str, sendto: "Callable[[Buffer, Address], object]", frames: int
     ) -> None:
         super().__init__(name, key, self._send_to_child, frames)
         self.name = name
@@ -42,7 +42,7 @@ class Line(SealedLink):
         assert self.name
         self.keys.append(derive(self.name, key))
 
-    def _send_to_child(self, datagram: bytes) -> None:
+    def _send_to_child(self, datagram: Buffer) -> None:
         if self.address is not None:
             self._sendto(datagram, self.address)
 
@@ -56,7 +56,7 @@ class Switchboard:
     def __init__(
         self,
         keys: dict[str, str],
-        sendto: "Callable[[bytes, Address], object]",
+        sendto: "Callable[[Buffer, Address], object]",
         attach: Callable[[SealedLink], None],
         on_refused: "Callable[[bytes, Address], None]",
         frames: int = 8,

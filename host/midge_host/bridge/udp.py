@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from midge.broker import Broker
-from midge.compat import ticks_ms
+from midge.compat import Buffer, ticks_ms
 from midge.link.link import Link
 from midge.link.switchboard import Switchboard
 from midge_host.common.errors import CommandError
@@ -46,7 +46,7 @@ class UdpPort:
                 self.switchboard.receive(*self._socket.recvfrom(_DATAGRAM_BYTES), now)
         self._broker.wake()
 
-    def _send(self, datagram: bytes, address: Any) -> None:
+    def _send(self, datagram: Buffer, address: Any) -> None:
         with suppress(OSError):  # As good as lost on the way, so the link sends it again.
             self._socket.sendto(datagram, address)
 
