@@ -16,9 +16,10 @@ def payloads(numbers):
     return [payload for _, payload in readings(numbers)]
 
 
-@pytest.fixture
-def site(mesh, chain):
-    root, board = chain(2, limits=PICO_W, uplink={"export": ["tank/#"]})
+@pytest.fixture(params=[2048, 0], ids=["in runs", "singly"])
+def site(mesh, chain, request):
+    limits = PICO_W | {"burst_bytes": request.param}
+    root, board = chain(2, limits=limits, uplink={"export": ["tank/#"]})
     root.listen("tank/#", durable=True)
     mesh.run_until_quiet(4000)
     acknowledged = []
@@ -56,6 +57,29 @@ def test_without_an_answer_it_is_stored_in_a_moment_and_arrives_once(mesh, site,
         board.boot()
     mesh.run_until_quiet()
     assert received(root) == payloads(range(5))
+
+
+@pytest.mark.parametrize("cut_ms", range(30, 170, 20))
+def test_a_burst_whose_link_fails_part_way_arrives_once(mesh, site, cut_ms):
+    root, board, sensor, acknowledged = site
+    sensor.publish(readings(range(16)))
+    mesh.run(cut_ms)
+    mesh.cables[0].weather.cut = True
+    mesh.run(600)
+    assert acknowledged == payloads(range(16))
+    mesh.cables[0].weather.cut = False
+    if cut_ms % 40 > 10:
+        board.boot()
+    mesh.run_until_quiet()
+    assert received(root) == acknowledged
+
+
+@pytest.mark.parametrize("qos", [0, 1])
+def test_the_forecast_of_an_outage_counts_what_was_not_stored(mesh, site, qos):
+    _, board, sensor, _ = site
+    sensor.publish(readings(range(8)), qos)
+    traffic = board.broker.node.router.neighbours[0].traffic
+    assert (traffic.count, traffic.payload_bytes, traffic.topic_bytes) == (8, 8 * 64, 8 * 4)
 
 
 def test_what_has_to_be_stored_overtakes_nothing(mesh, site):

@@ -82,6 +82,7 @@ def test_a_full_house_refuses_strangers_and_admits_a_takeover(start):
         stranger = site.connect(f"stranger{number}")
         assert stranger.connack.is_failure
         assert site.wait_to_connect(stranger.address) < LONGEST_WAIT
+        site.let_pass(0.1)  # The one spare socket closes after the refusal has left.
     assert site.connect("member0").publish("news", "back") == 0
     assert all(member.wait_for(1) for member in members[1:])
     wait_until(lambda: members[0].closed, "the old connection to end")

@@ -80,7 +80,7 @@ class Forwarder(Subscriber):
         self.deleted_at = self._recovered_to = self.backlog.newest
         self.traffic = Traffic()
         self.ahead: list[int] = []  # These numbers were sent ahead, and await an answer.
-        self._arrived: list[int] = []  # These were answered after a copy had been stored.
+        self._arrived: list[int] = []  # These were answered, so a stored copy need not be sent.
         if self.leads_up and router.handover is None:
             router.handover = Handover(router)
         if self.leads_up and found:
@@ -143,31 +143,40 @@ class Forwarder(Subscriber):
     def release(self, seq: int) -> None:
         """Let go of a message. A long drain does not wait for a commit after every window."""
         if seq in self.ahead:
-            assert self.router.handover
-            if not self.router.handover.on_stored(seq):
-                self._arrived.append(seq)
-            self.ahead.remove(seq)
+            self.release_ahead(self.ahead.index(seq), 1)
         else:
             self._releases = (self._releases + 1) % _RELEASES_MAX
             self.backlog.release(seq, self._releases > 0 and self.backlog.unread())
         self.wake()
 
+    def release_ahead(self, place: int, count: int) -> None:
+        """Take the answers to so many of the numbers in self.ahead, from this place on."""
+        numbers, handover = self.ahead[place : place + count], self.router.handover
+        assert handover
+        self._arrived += numbers
+        handover.on_stored(self, numbers[0], numbers[-1])
+        del self.ahead[place : place + count]
+
     def may_send_ahead(self, message: Message) -> bool:
         """Tell whether a message could go out now, unstored, and overtake nothing."""
-        backlog, recovered_to = self.backlog, self._recovered_to
-        if backlog.unread() or not (self.sparing and self.interest and self.interest.is_idle()):
+        sparing = self.sparing
+        return sparing is not None and self.is_caught_up(1) and sparing.may_send_ahead(message)
+
+    def is_caught_up(self, count: int) -> bool:
+        """Tell whether so many messages may take numbers with no record, and prepare for that."""
+        backlog, store = self.backlog, self.router.store
+        if backlog.unread() or self.interest is None or not self.interest.is_idle():
             return False
-        store = self.router.store
-        if not store.last_seq() - _AHEAD_MAX < backlog.newest <= store.committed_seq():
+        if not store.last_seq() + count - _AHEAD_MAX <= backlog.newest <= store.committed_seq():
             return False
         # A mark for a number with no record says nothing about the messages of earlier starts.
-        if recovered_to:
+        if recovered_to := self._recovered_to:
             if 0 < backlog.unsaved <= recovered_to or not self.has_delivered(recovered_to):
                 return False
             self._recovered_to = 0
         self.newest_known = backlog.newest
         self._arrived.clear()  # The copies have all been read, or dropped.
-        return self.sparing.may_send_ahead(message)
+        return True
 
     def may_queue(self, size: int) -> bool:
         return self.sparing is not None and self.sparing.may_queue(size)
@@ -190,7 +199,7 @@ class Forwarder(Subscriber):
         self.wake()
 
     def wake(self) -> None:
-        if self.connection:
+        if self.connection is not None:
             self.connection.wake()
 
     def starve(self) -> bool:
@@ -208,24 +217,29 @@ class Forwarder(Subscriber):
         return False
 
     def plan(self, message: Message, qos: int) -> int:
-        backlog = self.backlog
         if self._saves_direct:
-            self.traffic.note(message)
+            size = message.size + len(message.topic) + len(message.properties) + len(message.stamp)
+            self.traffic.note(1, size, message.topic)
             if not self.online:
-                self.traffic.note_size(self.router.clock.uptime, backlog.size)
+                self.traffic.note_size(self.router.clock.uptime, self.backlog.size)
         if qos or (message.retain and not message.size):
             return KEEP
-        is_large = message.first_chunk or message.size > 2 * self.router.limits.buffer_bytes
-        if self.link and message.topic.startswith(b"$SYS/node/") and not is_large:
+        if message.first_chunk or message.size > 2 * self.router.limits.buffer_bytes:
+            is_flowing = False
+        elif message.topic.startswith(b"$SYS/node/") and self.link is not None:
             return NOW  # Behind the spool, a node that is catching up would seem silent.
+        else:
+            is_flowing = self._is_flowing(message)
         if not (self._saves_direct or message.retain):
             return super().plan(message, 0)
-        # A refusal could put what is in flight behind a retained value, and so undo it.
-        waits = backlog.unread() or is_large or (message.retain and backlog.flight)
-        is_flowing = not (waits or (self.link and self.link.is_stalled()))
         if is_flowing and (self.has_room(0) or self.may_queue(message.size + len(message.topic))):
             return NOW
         return KEEP if self.online or self._saves_direct else DROP
+
+    def _is_flowing(self, message: Message) -> bool:
+        # A refusal could put what is in flight behind a retained value, and so undo it.
+        waits = self.backlog.unread() or (message.retain and self.backlog.flight)
+        return not (waits or (self.link is not None and self.link.is_stalled()))
 
     def tombstone(self, message: Message) -> int:
         self.deleted_at = self.router.store.last_seq() + 1
@@ -289,42 +303,49 @@ class Forwarder(Subscriber):
         self.connection.forward(message, False)
 
     def work(self) -> bool:
-        router, backlog = self.router, self.backlog
-        for step in range(router.limits.turn_records):
-            if router.clock.is_late(step):
+        for step in range(self.router.limits.turn_records):
+            if self.router.clock.is_late(step):
                 break
-            connection = self.connection
-            if self.interest and self.has_room(0) and self.interest.step():
-                continue
-            is_pruning = self.interest and self.interest.prune()
-            # The answers to what was sent ahead decide which stored copies are due.
-            has_room = connection and connection.has_room(1) and not self.ahead
-            has_room = has_room and not backlog.window_is_full(router.store.window)
-            if not (connection and has_room and backlog.unread()):
-                if is_pruning:
+            is_pruning = False
+            if self.interest is not None:
+                if not self.interest.is_idle() and self.has_room(0) and self.interest.step():
                     continue
-                return False
-            if self._state and self._state.look_ahead():
-                continue
-            record = backlog.next(1)
-            if record:
-                message = read_message(record, router.clock)
-                if self._is_due(message, backlog.options):
-                    connection.forward(message, True)
-                else:
-                    backlog.release(message.seq)
+                is_pruning = self.interest.prune()
+            if not (self.backlog.unread() and self._may_send_stored()):
+                if not is_pruning:
+                    return False
+            elif (message := self._read_next()) is not None:
+                assert self.connection
+                self.connection.forward(message, True)
         return True
+
+    def _may_send_stored(self) -> bool:
+        # The answers to what was sent ahead decide which stored copies are due.
+        has_room = self.has_room(1) and not self.ahead
+        return has_room and not self.backlog.window_is_full(self.router.store.window)
+
+    def _read_next(self) -> Message | None:
+        """Read one record of the spool, and return its message if that is to be sent."""
+        if self._state is not None and self._state.look_ahead():
+            return None
+        if record := self.backlog.next(1):
+            message = read_message(record, self.router.clock)
+            if not self._has_arrived(message) and self._is_due(message, self.backlog.options):
+                return message
+            self.backlog.release(message.seq)
+        return None
+
+    def _has_arrived(self, message: Message) -> bool:
+        if self.backlog.options & SENT_AHEAD:
+            message.sent_as = read(message, self.router.clock)[3]
+            if message.sent_as in self._arrived:
+                return True
+        boot, number = self.mark
+        is_marked = message.boot == boot and (message.sent_as or message.seq) <= number
+        return is_marked or message.seq <= self._delivered_to
 
     def _is_due(self, message: Message, options: int) -> bool:
         lasts = options & LASTING and (options & 3 or self.leads_up)
-        if options & SENT_AHEAD:
-            message.sent_as = read(message, self.router.clock)[3]
-            if message.sent_as in self._arrived:
-                return False
-        boot, number = self.mark
-        is_marked = message.boot == boot and (message.sent_as or message.seq) <= number
-        if is_marked or message.seq <= self._delivered_to:
-            return False
         if message.seq <= self.connected_at and not lasts:
             self.lose("dropped/link_down", message.topic, options & 3 > 0)
             return False
@@ -333,7 +354,7 @@ class Forwarder(Subscriber):
         may_be_old = message.retain and is_handed_back(message)
         if may_be_old and not self.router.retainer.get(message.own().topic):
             return False  # The value was deleted while it waited.
-        if self._state and self._state.is_superseded(message):
+        if self._state is not None and self._state.is_superseded(message):
             self.router.monitor.count("dropped/superseded")
             return False
         return self._is_deliverable(message)

@@ -1,7 +1,6 @@
 """What a spool is offered and how fast it grows, so that health can say when it will be full."""
 
 from midge.compat import const
-from midge.message import Message
 
 TOPIC_BITS = const(29)
 # A span of the spool's growth ends when it has so many bytes and seconds.
@@ -16,11 +15,13 @@ class Traffic:
         # The uptime and the spool's size at the start of the last span, and of the one before.
         self.newer = self.older = (0, 0)
 
-    def note(self, message: Message) -> None:
-        self.count += 1
-        self.payload_bytes += message.size + len(message.properties) + len(message.stamp)
-        self.topic_bytes += len(message.topic)
-        self.topics |= 1 << hash(message.topic) % TOPIC_BITS
+    def note(self, count: int, size: int, topic: bytes) -> None:
+        """Take the bytes of some messages, with their topics, and one topic as a sample."""
+        self.count += count
+        topic_bytes = min(size, count * len(topic))
+        self.payload_bytes += size - topic_bytes
+        self.topic_bytes += topic_bytes
+        self.topics |= 1 << hash(topic) % TOPIC_BITS
 
     def note_size(self, uptime: int, size: int) -> None:
         """Be told the spool's size during an outage."""

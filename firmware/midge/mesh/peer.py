@@ -18,7 +18,7 @@ from midge.core.destination import Destination
 from midge.core.node import Node
 from midge.core.router import FULL
 from midge.forward.interest import DURABLE, may_cross
-from midge.forward.stamp import UNCHANGED, Coder
+from midge.forward.stamp import NEXT, UNCHANGED, Coder
 from midge.kernels import check_text
 from midge.link.link import Link
 from midge.mesh.reconciler import Reconciler
@@ -55,8 +55,15 @@ _HEAD_BYTES = const(61)  # A PUBLISH has at most this much besides its topic, ro
 _QUEUE_BUFFERS = const(4)  # A burst may wait in so much RAM, which delays what follows it.
 _PUBLISH_BYTES_MIN = const(14)
 _LIMIT_MAX = const(0x3FFFFFFF)
-_PLAIN = Message(b"", b"")
-_SAME_STAMP = pack(">BBH", 3 + len(UNCHANGED), STAMP, len(UNCHANGED)) + UNCHANGED
+_DIRECT, _NUMBERED = Message(b"", b""), Message(b"", b"", 1)  # Each stands for the first of a run.
+
+
+def _listed(stamp: bytes) -> bytes:
+    """Return a list of properties that holds only a stamp."""
+    return pack(">BBH", 3 + len(stamp), STAMP, len(stamp)) + stamp
+
+
+_UNCHANGED_LIST, _NEXT_LIST = _listed(UNCHANGED), _listed(NEXT)
 
 
 def _check_filter(compiled: bytes) -> None:
@@ -121,6 +128,8 @@ class Peer(Connection):
         forwarder.mark = boot, seq if seq <= self.node.store.last_seq() else 0
         forwarder.connect(self, delivered_to)
         forwarder.sparing = self
+        if forwarder.leads_up:
+            self.fast_path, self.stop = self, 0
         forwarder.link, forwarder.reconciler = self.link, self.reconciler
 
     def _find(self, boot: int, seq: int) -> int:
@@ -191,28 +200,70 @@ class Peer(Connection):
 
     def forward(self, message: Message, spooled: bool, is_repair: bool = False) -> None:
         try:
-            if self.forwarder.interest and not spooled:
+            if self.forwarder.interest is not None and not spooled:
                 self.forwarder.interest.hurry()  # A reply may depend on a new filter.
             if self.is_open and self._carries(message):
                 self._publish(message, spooled, is_repair or message.audience is not None)
             elif self.is_open:
-                self._stuck |= spooled  # This comes first, as the import may run out of heap.
-                from midge.mesh.oversize import set_aside
-
-                fits = self.fits(message.topic)
-                if set_aside(self.forwarder, message, spooled, is_repair, fits) and spooled:
-                    self._stuck = False
+                self._set_aside(message, spooled, is_repair)
         except MemoryError:  # The stamps and aliases of the two ends may differ now.
             self.starve()
 
-    def forward_run(self, run: "FastPath") -> None:
-        """Send the fast path's run of Direct messages, which were all published just now."""
+    def _set_aside(self, message: Message, spooled: bool, is_repair: bool) -> None:
+        self._stuck |= spooled  # This comes first, as the import may run out of heap.
+        from midge.mesh.oversize import set_aside
+
+        fits = self.fits(message.topic)
+        if set_aside(self.forwarder, message, spooled, is_repair, fits) and spooled:
+            self._stuck = False
+
+    def may_send_run_ahead(self) -> bool:
+        return self.has_room(1) and not self._has_rewound
+
+    def forward_run(self, run: "FastPath", seq: int = 0) -> None:
+        """Send messages that were published just now: Direct ones, or numbered from seq."""
         try:
-            stamp = self._encoder.encode(_PLAIN, self.node.clock, 0, False)
-            lists = pack(">BBH", 3 + len(stamp), STAMP, len(stamp)) + stamp + _SAME_STAMP
-            self.send_from(run.stage, run.restate(lists))
+            lists = self._number_run(seq, run.count) if seq else self._stamp_run()
+            self.outbox.put(run.stage, run.restate(lists))
+            self.outbox.flush()  # The link gathers the turn's frames itself.
         except MemoryError:  # The stamps of the two ends may differ now.
             self.starve()
+        if self.outbox.waiting or self.outbox.broken:
+            self.writable()
+
+    def _stamp_run(self) -> bytes:
+        return _listed(self._encoder.encode(_DIRECT, self.node.clock, 0, False)) + _UNCHANGED_LIST
+
+    def _number_run(self, seq: int, count: int) -> bytes:
+        clock = self.node.clock
+        _NUMBERED.boot, _NUMBERED.seq = clock.boot, seq
+        _NUMBERED.uptime, _NUMBERED.date = clock.uptime, clock.date()
+        stamp = self._encoder.encode(_NUMBERED, clock, 1, True)
+        self._encoder.skip(count - 1)
+        self._unanswered += list(range(seq, seq + count))
+        return _listed(stamp) + _NEXT_LIST
+
+    def take(self, peer: "Peer", at: int, end: int) -> int:
+        """Be the connection's fast path, for a run of answers to what was sent ahead."""
+        self.stop = at
+        if self.resume is None and self.is_open and not self._refused:
+            count = self._count_answers(at, end)
+            if count:
+                self.forwarder.release_ahead(0, count)
+                del self._unanswered[:count]
+                if self.forwarder.backlog.unread():
+                    self.writable()
+        return self.stop
+
+    def _count_answers(self, at: int, end: int) -> int:
+        inbox, ahead, count = self.node.inbox, self.forwarder.ahead, 0
+        while at + 4 <= end and inbox[at] == _PUBACK and inbox[at + 1] == 2 and count < len(ahead):
+            if count >= len(self._unanswered) or self._unanswered[count] != ahead[count]:
+                break
+            at += 4
+            count += 1
+        self.stop = at
+        return count
 
     def _publish(self, message: Message, spooled: bool, is_repair: bool) -> None:
         topic = message.topic

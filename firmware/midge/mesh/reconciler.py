@@ -173,17 +173,18 @@ class Reconciler:
         return not (is_gathering or self._awaits_answer or self._owed)
 
     def work(self) -> bool:
-        forwarder, backlog = self.forwarder, self.forwarder.backlog
+        forwarder = self.forwarder
         if self._again is not None and forwarder.interest and forwarder.interest.is_idle():
             if self.peer.knows_again:
                 self.peer.tell("again", self._again)
             else:
                 self._asks_all = True
             self._again = None
-        if forwarder.has_sent_gap and not backlog.unread():
+        if forwarder.has_sent_gap and not forwarder.backlog.unread():
             forwarder.has_sent_gap = False
             self.offer()
-        if not forwarder.has_delivered(self._after):
+        is_due = self._offered is not None or self._asks_all or self._rounds or not self.is_idle()
+        if not (is_due and forwarder.has_delivered(self._after)):
             return False
         for step in range(self._router.limits.turn_records):
             if self._router.clock.is_late(step):

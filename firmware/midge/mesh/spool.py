@@ -1,12 +1,15 @@
 """The forwarder of a parent or a child, which can also compare retained values with it."""
 
-from midge.compat import Any, Sequence
+from midge.compat import TYPE_CHECKING, Any, Sequence
 from midge.errors import StoreError
 from midge.forward.forwarder import LASTING, Forwarder
 from midge.forward.stamp import came_from
 from midge.mesh import history
 from midge.mesh.reconciler import Reconciler
 from midge.message import Message
+
+if TYPE_CHECKING:
+    from midge.mqtt.fast_path import FastPath
 
 
 class PeerSpool(Forwarder):
@@ -59,12 +62,19 @@ class PeerSpool(Forwarder):
         """plan() would send such a message at once, whichever filter it matched."""
         peer: Any = self.connection
         # New filters go first, as a reply may depend on one.
-        is_ready = self.interest and self.interest.is_idle() and not peer.link.is_stalled()
-        return (
-            peer.direct_bytes_max
-            if is_ready and self.takes_now(0) and not self.backlog.unread()
-            else 0
-        )
+        if self.interest is None or not self.interest.is_idle() or self.backlog.unread():
+            return 0
+        return peer.direct_bytes_max if self.takes_now(0) and not peer.link.is_stalled() else 0
+
+    def may_send_run_ahead(self, count: int, size: int) -> bool:
+        """As may_send_ahead(), for a run that direct_bytes_max() allows."""
+        peer: Any = self.connection
+        has_room = self.backlog.size + size <= self.backlog.quota and not self.router.store.is_short
+        return has_room and self.is_caught_up(count) and peer.may_send_run_ahead()
+
+    def note_run(self, run: "FastPath", options: int) -> None:
+        if self.leads_up and options & LASTING:
+            self.traffic.note(run.count, run.content_bytes, run.first_topic())
 
     def offer_instead(self, repair: Message) -> bool:
         if not (self.backlog.settings and (self.leads_up or came_from(repair, self.hop))):
