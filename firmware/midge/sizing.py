@@ -39,14 +39,11 @@ def free_bytes() -> int:
 
 def _measure(before: dict[str, int] | None) -> dict[str, int]:
     gc.collect()
-    free = heap.free()
-    sizes = {
-        "size": heap.size(),
-        "free": free,
-        "lowest": min(free, before["lowest"] if before else free),
-    }
-    for name, size in (heap.system() or {}).items():
-        sizes["system_" + name] = size
+    size = before["size"] if before else heap.size()  # Each count of the heap takes a Pico 6 ms.
+    free = heap.free(size)
+    sizes = {"size": size, "free": free, "lowest": min(free, before["lowest"] if before else free)}
+    for name, count in (heap.system() or {}).items():
+        sizes["system_" + name] = count
     return sizes
 
 

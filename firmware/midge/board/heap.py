@@ -77,9 +77,9 @@ def size() -> int:
     return total
 
 
-def free() -> int:
+def free(known_size: int = 0) -> int:
     """Return the bytes that Python may still use. Garbage counts as used, so collect first."""
-    left: int = size() - _gc.mem_alloc()
+    left: int = (known_size or size()) - _gc.mem_alloc()
     return max(left, 0)
 
 
