@@ -78,14 +78,17 @@ class SerialCarrier:
             return 0
 
     def _read_waiting(self) -> Any:
-        source, count = self._source, 0
         if not self.may_block:
-            return source.readinto(self._inbox)
-        if hasattr(source, "any"):
-            return source.readinto(self._inbox[: max(1, source.any())])
-        # A console's read waits until it is full, and a poll promises just one byte.
-        while count < _TURN_BYTES and any(self._readable.ipoll(0)) and source.readinto(self._byte):
-            self._inbox[count] = self._byte[0]
+            return self._source.readinto(self._inbox)
+        if hasattr(self._source, "any"):
+            return self._source.readinto(self._inbox[: max(1, self._source.any())])
+        return self._read_console(self._readable.ipoll, self._source.readinto, self._byte)
+
+    def _read_console(self, poll: Any, read: Any, byte: bytearray) -> int:
+        """A console's read waits until it is full, and a poll promises just one byte."""
+        inbox, count = self._inbox, 0
+        while count < _TURN_BYTES and any(poll(0)) and read(byte):
+            inbox[count] = byte[0]
             count += 1
         return count
 

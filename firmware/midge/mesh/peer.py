@@ -128,7 +128,7 @@ class Peer(Connection):
         forwarder.mark = boot, seq if seq <= self.node.store.last_seq() else 0
         forwarder.connect(self, delivered_to)
         forwarder.sparing = self
-        if forwarder.leads_up:
+        if forwarder.leads_up:  # Most of what a parent sends is answers.
             self.fast_path, self.stop = self, 0
         forwarder.link, forwarder.reconciler = self.link, self.reconciler
 
@@ -244,45 +244,54 @@ class Peer(Connection):
         return _listed(stamp) + _NEXT_LIST
 
     def take(self, peer: "Peer", at: int, end: int) -> int:
-        """Be the connection's fast path, for a run of answers to what was sent ahead."""
+        """Be the connection's fast path, for a run of answers that accept their messages."""
+        inbox, most = self.node.inbox, at + 4 * len(self._unanswered)
         self.stop = at
         if self.resume is None and self.is_open and not self._refused:
-            count = self._count_answers(at, end)
-            if count:
-                self.forwarder.release_ahead(0, count)
-                del self._unanswered[:count]
-                if self.forwarder.backlog.unread():
-                    self.writable()
+            end = min(end - 3, most)
+            while at < end and inbox[at] == _PUBACK and inbox[at + 1] == 2:
+                at += 4
+            if at > self.stop:
+                self._release((at - self.stop) >> 2)
+                self.stop = at
         return self.stop
 
-    def _count_answers(self, at: int, end: int) -> int:
-        inbox, ahead, count = self.node.inbox, self.forwarder.ahead, 0
-        while at + 4 <= end and inbox[at] == _PUBACK and inbox[at + 1] == 2 and count < len(ahead):
-            if count >= len(self._unanswered) or self._unanswered[count] != ahead[count]:
-                break
-            at += 4
-            count += 1
-        self.stop = at
-        return count
+    def _release(self, count: int) -> None:
+        numbers, forwarder = self._unanswered[:count], self.forwarder
+        del self._unanswered[:count]
+        if numbers == forwarder.ahead[:count]:
+            forwarder.release_ahead(0, count)
+            if forwarder.backlog.unread():
+                self.writable()
+        else:
+            for seq in numbers:
+                forwarder.release(seq)
 
     def _publish(self, message: Message, spooled: bool, is_repair: bool) -> None:
-        topic = message.topic
-        if topic.startswith(b"$SYS/node/") and not spooled:  # A report does not wait for room.
-            outbox, limits = self.outbox, self.node.limits
-            waiting = outbox.waiting + message.size
-            if waiting > limits.buffer_bytes + 2 * limits.send_bytes + outbox.permitted:
-                return self.node.monitor.count("dropped/slow_subscriber")
-        qos = _REPAIR if is_repair else message.qos
-        stamp = self._encoder.encode(message, self.node.clock, qos, spooled)
-        properties = pack(">BH", STAMP, len(stamp)) + stamp
-        flags = int(message.retain)
-        if spooled:
-            flags |= 2 | _DUP * self._has_rewound
-            self._has_rewound = False
-            self._packet_id = self._packet_id + 1 & 0xFFF | 0x4000  # Few of these need escaping.
-            self._unanswered.append(message.seq)
+        if not spooled and message.topic.startswith(b"$SYS/node/") and self._is_crowded(message):
+            return self.node.monitor.count("dropped/slow_subscriber")
         self.reconciler.has_sent_retained |= message.retain
-        self.send_publish(message, topic, flags, self._packet_id * spooled, properties)
+        stamp = self._stamp(message, _REPAIR if is_repair else message.qos, spooled)
+        flags = self._await_answer(message) if spooled else int(message.retain)
+        self.send_publish(message, message.topic, flags, self._packet_id * spooled, stamp)
+
+    def _is_crowded(self, report: Message) -> bool:
+        """A health report does not wait for room, and so needs a limit of its own."""
+        outbox, limits = self.outbox, self.node.limits
+        most = limits.buffer_bytes + 2 * limits.send_bytes + outbox.permitted
+        return outbox.waiting + report.size > most
+
+    def _stamp(self, message: Message, qos: int, spooled: bool) -> bytes:
+        stamp = self._encoder.encode(message, self.node.clock, qos, spooled)
+        return pack(">BH", STAMP, len(stamp)) + stamp
+
+    def _await_answer(self, message: Message) -> int:
+        """Number a spooled message, and return its flags."""
+        flags = message.retain | 2 | _DUP * self._has_rewound
+        self._has_rewound = False
+        self._packet_id = self._packet_id + 1 & 0xFFF | 0x4000  # Few of these need escaping.
+        self._unanswered.append(message.seq)
+        return flags
 
     # The MQTT connection drives these methods.
 
