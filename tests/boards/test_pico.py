@@ -50,7 +50,7 @@ def flash(pico, folder, *arguments, top=""):
 def flashed(tmp_path_factory):
     """The flash of a user's Pico after a first `midge flash`, which lost power and was rerun."""
     folder = tmp_path_factory.mktemp("flash")
-    with Pico(flash_image(USERS_FILES, program=frozen_program())) as pico:
+    with Pico(flash_image(USERS_FILES, program=frozen_program(messaging=True))) as pico:
         untouched = pico.image()
         assert "Would copy /midge.json" in flash(pico, folder, "--dry-run")
         assert "--main replace" in flash(pico, folder)
@@ -196,7 +196,9 @@ WIFI = 'wifi = { ssid = "shed", access_point = { ssid = "own", password = "batte
 
 def test_new_wifi_settings_end_with_a_full_reset(keep, tmp_path, monkeypatch):
     monkeypatch.setattr("midge_host.flashing.flash.identify", lambda _: load_board("pico-w"))
-    pico = keep(Pico(flash_image({"network.py": FAKE_RADIO}, program=frozen_program())))
+    pico = keep(
+        Pico(flash_image({"network.py": FAKE_RADIO}, program=frozen_program(messaging=True)))
+    )
     (tmp_path / "midge.toml").write_text(PICO_W + WIFI)
     report = bootsel.flash(pico, tmp_path).output
     assert "'shed' it will be green-house-2.local" in report

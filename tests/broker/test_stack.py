@@ -33,7 +33,10 @@ boot()
 
 
 def test_a_callback_for_a_message_from_the_cable_has_stack_to_compact_the_store(keep, connect):
-    pico, port = keep(Pico(flash_image({"main.py": MAIN}, program=frozen_program()))), free_port()
+    pico, port = (
+        keep(Pico(flash_image({"main.py": MAIN}, program=frozen_program(messaging=True)))),
+        free_port(),
+    )
     keep(Midge("proxy", "--device", pico.url, "--port", port)).wait_for("ready", 240)
     client = connect(port)
     client.subscribe("result")

@@ -29,7 +29,7 @@ def test_a_pico_keeps_a_good_change_and_rolls_back_a_crash_a_hang_and_a_cut(keep
     file.write_text(file.read_text() + '[store]\nsize = "128k"\n')
     settings = for_board(load_settings(file).for_broker(), load_board("pico"))
     files = {"midge.json": json.dumps(settings).encode(), "main.py": FIRMWARE / "main.py"}
-    pico = keep(Pico(flash_image(files, program=frozen_program())))
+    pico = keep(Pico(flash_image(files, program=frozen_program(messaging=True))))
     bridge = start("bridge", "--device", pico.url)
     bridge.wait_for("shed is connected", 240)
 

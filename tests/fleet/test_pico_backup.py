@@ -21,7 +21,7 @@ def test_a_pico_takes_a_backup_that_makes_it_compact_and_gives_it_back(
     given = {"name": "shed", "store": {"size": 65536}}
     settings = json.dumps(for_board(given, load_board("pico"))).encode()
     files = {"midge.json": settings, "main.py": FIRMWARE / "main.py"}
-    pico = keep(Pico(flash_image(files, program=frozen_program())))
+    pico = keep(Pico(flash_image(files, program=frozen_program(messaging=True))))
 
     old, file = start("sim"), tmp_path / "a.midge"
     with connect(old.port, "valve", persistent=True) as valve:

@@ -61,9 +61,9 @@ def flash_image(
     return bytes(image)
 
 
-def frozen_program() -> bytes:
+def frozen_program(messaging: bool = False) -> bytes:
     """Return a Pico's MicroPython with Midge frozen into it, as `midge flash` leaves it."""
-    spare = firmware.spare_modules(parts.unused("rp2", False, {"messaging": True}))
+    spare = firmware.spare_modules(parts.unused("rp2", False, {"messaging": messaging}))
     return rp2.freeze(install.firmware().read_bytes(), firmware.frozen_modules("armv6m"), spare)
 
 
