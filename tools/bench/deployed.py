@@ -34,13 +34,20 @@ class Edge:
     bridge: Node | None = None
 
 
+def initialise(folder: Path, *flags: str) -> tuple[Path, tuple[str, str] | None]:
+    """Run `midge init`. Return the settings file, and a device's login if there are users."""
+    folder.mkdir()
+    run_midge("init", folder / "midge.toml", *flags, check=True)
+    lines = [line for file in folder.glob("*.passwords") for line in file.read_text().splitlines()]
+    password = dict(map(str.split, lines)).get("device")
+    return folder / "midge.toml", ("device", password) if password else None
+
+
 @contextmanager
 def midge_edge(folder: Path, carrier: str) -> Iterator[Edge]:
     """Start a Pico W and its bridge, which are joined by "cable" or by "UDP"."""
-    folder.mkdir()
-    settings, over_udp = folder / "midge.toml", carrier == "UDP"
-    run_midge("init", settings, "--board", "pico-w", *["--uplink", "127.0.0.1"] * over_udp)
-    password = dict(map(str.split, (folder / "midge.passwords").read_text().splitlines()))["device"]
+    over_udp = carrier == "UDP"
+    settings, login = initialise(folder, "--board", "pico-w", *["--uplink", "127.0.0.1"] * over_udp)
     board_flags: list[object] = ["--serial", folder / "cable"]
     bridge_flags: list[object] = ["--device", folder / "cable"]
     bridge_settings: Path | str = ""
@@ -61,7 +68,7 @@ def midge_edge(folder: Path, carrier: str) -> Iterator[Edge]:
             settings=bridge_settings,
         ) as bridge,
     ):
-        yield Edge(board, upstream, ("device", password), bridge)
+        yield Edge(board, upstream, login, bridge)
 
 
 def _add(path: Path, after: str, text: str) -> None:
