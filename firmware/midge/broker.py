@@ -21,20 +21,21 @@ class Broker(Assembly):
     ) -> None:
         """Open the store and the listeners. The other arguments are for simulations."""
         super().__init__(settings or {}, medium, clock)
-        self.node.application.close_broker = self.close
+        self._application, self._agenda = self.node.application, self.node.agenda
+        self._application.close_broker = self.close
 
     @property
     def is_open(self) -> bool:
-        return self.node.application.is_open
+        return self._application.is_open
 
     @property
     def on_error(self) -> Callable[[Exception], object]:
         """Is called with whatever a callback raises."""
-        return self.node.application.on_error
+        return self._application.on_error
 
     @on_error.setter
     def on_error(self, handler: Callable[[Exception], object]) -> None:
-        self.node.application.on_error = handler
+        self._application.on_error = handler
 
     def publish(
         self,
@@ -49,7 +50,7 @@ class Broker(Assembly):
         Unless qos is 0, this returns once the message is stored. It returns False if a
         full backlog has missed it, and raises StoreFull if one is set to refuse its publishers.
         """
-        application = self.node.application
+        application = self._application
         message = application.compose(topic, payload, qos, retain)
         if expiry is not None:
             message.expiry = min(max(0, int(expiry)), 0x3FFFFFFF)
@@ -64,11 +65,11 @@ class Broker(Assembly):
         """Have callback(message) called for what matches; first, for what is retained."""
         texts = [filters] if isinstance(filters, str) else filters
         special = self.node.hooks.prefixes.subscribe(texts, callback)
-        return special or self.node.application.subscribe(texts, callback, retained)
+        return special or self._application.subscribe(texts, callback, retained)
 
     def every(self, seconds: float, callback: Callable[[], object]) -> Timer:
         """Have callback() called after each period."""
-        return self.node.application.every(seconds, callback)
+        return self._application.every(seconds, callback)
 
     def set_time(self, unix_seconds: int) -> None:
         """Tell the broker the time, so that it can date messages: also those stored since boot."""
@@ -86,18 +87,18 @@ class Broker(Assembly):
             self._shut()
             raise
         try:
-            self.node.agenda.wait_ms = self.node.end_turn()
+            self._agenda.wait_ms = self.node.end_turn()
         except BaseException:
             self._shut()  # RAM is in doubt, so the broker ends as it would in a power cut.
             raise
-        self.node.application.is_in_turn = False
-        if not self.node.application.is_open:  # A callback has closed the broker.
+        self._application.is_in_turn = False
+        if not self._application.is_open:  # A callback has closed the broker.
             self.close()
-        return self.node.agenda.wait_ms
+        return self._agenda.wait_ms
 
     def run(self) -> None:
         """Serve until close() or Ctrl-C."""
-        application, agenda = self.node.application, self.node.agenda
+        application, agenda = self._application, self._agenda
         try:
             self._start()
             while application.is_open:
@@ -110,7 +111,7 @@ class Broker(Assembly):
         from midge.io.aio import Alarm  # asyncio is large, and most boards never need it.
 
         alarm = Alarm(self.loop)
-        self.node.agenda.ring = alarm.ring
+        self._agenda.ring = alarm.ring
         try:
             self._start()
             while self.is_open:
@@ -121,7 +122,7 @@ class Broker(Assembly):
 
     def wake(self) -> None:
         """Have a turn taken soon, because something was done outside one."""
-        self.node.agenda.request_turn()
+        self._agenda.request_turn()
 
     def close(self) -> None:
         """Commit, say goodbye to every client, and release the ports and the store."""
@@ -140,17 +141,15 @@ class Broker(Assembly):
                 self._shut()
 
     def _begin_turn(self, timeout_ms: int) -> None:
-        application, due_ms = self.node.application, self.node.agenda.wait_ms
-        if application.is_in_turn or not application.is_open:
+        if self._application.is_in_turn or not self._application.is_open:
             raise MidgeError("cannot poll from a callback, or once closed")
-        self._wait(timeout_ms if timeout_ms < due_ms else due_ms)
-        application.is_in_turn = True
-
-    def _wait(self, timeout_ms: int) -> None:
+        if timeout_ms > self._agenda.wait_ms:
+            timeout_ms = self._agenda.wait_ms
         try:
             self.loop.wait(timeout_ms)
         except MemoryError:
             self.node.monitor.is_heap_short = True
+        self._application.is_in_turn = True
 
     def _start(self) -> None:
         if self.watchdog:
@@ -159,11 +158,11 @@ class Broker(Assembly):
     def _stop(self) -> None:
         if self.watchdog:
             self.watchdog.release()
-        if self.node.application.is_in_turn:  # Ctrl-C has cut a turn short, so RAM is in doubt.
+        if self._application.is_in_turn:  # Ctrl-C has cut a turn short, so RAM is in doubt.
             self._shut()
         self.close()
 
     def _shut(self) -> None:
-        self.node.application.is_open = False
+        self._application.is_open = False
         self.wake()
         self.node.hooks.close()

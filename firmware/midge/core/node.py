@@ -86,7 +86,8 @@ class Node:
         is_store_well = True
         if store.needs_commit() or is_lazy_due:
             is_store_well = self._attempt(Node._flush_lazily if is_lazy_due else Node._commit)
-        agenda.run_workers()
+        if agenda.workers is not None:
+            agenda.run_workers()
         if not self._attempt(Node._tick_services):
             self._tick_each_service()
         if is_store_well and store.needs_tidying():

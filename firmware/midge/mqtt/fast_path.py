@@ -229,14 +229,10 @@ class FastPath:
         return _topic_of(self.inbox, self.start)
 
     def _send(self, hit: int) -> None:
-        destination: Any = self._router.destinations[hit >> 8]
-        if isinstance(destination, Session):
-            self._send_to_client(destination, hit)
-        else:
-            destination.note_run(self, hit)
-            destination.connection.forward_run(self)
-
-    def _send_to_client(self, session: Any, hit: int) -> None:
+        session: Any = self._router.destinations[hit >> 8]
+        if not isinstance(session, Session):
+            session.note_run(self, hit)
+            return session.connection.forward_run(self)  # type: ignore[no-any-return]
         shape = (session.connection.version == 5) * PROPERTIES
         if hit & 3:
             shape |= self.shape & NUMBERED
