@@ -44,7 +44,7 @@ class Client(Dialogue):
         spool = self.spool
         self.subscriptions = subscriptions = Subscriptions(spool, self)
         self.inbound = Inbound(spool, self, subscriptions)
-        self.outbound = Outbound(spool, self, self.inbound)
+        self.outbound = Outbound(spool, self, self.inbound, subscriptions)
         if not self.has_session:  # Then it has probably lost our retained values too.
             spool.facts.put(LOST, 1)
         if spool.presence:
@@ -79,8 +79,7 @@ class Client(Dialogue):
             return self.is_open and outbound.is_free() and not self.subscriptions.is_alone
         if self._is_behind or outbound.is_waiting or not (self.is_open and outbound.has_room()):
             return False
-        is_held = self.subscriptions.send_due(not outbound.sent)
-        return not (is_held or self.spool.has_direct_due() or self.spool.pause_ms())
+        return not (self._awaits_filter() or self.spool.has_direct_due() or self.spool.pause_ms())
 
     def may_queue(self, size: int) -> bool:
         return self.is_open and self.outbox.may_borrow(size)
@@ -111,7 +110,7 @@ class Client(Dialogue):
         elif message.seq in self.spool.witnessed:
             self.spool.release(message.seq)
             del self.spool.witnessed[message.seq]
-        elif not self.outbound.offer(message, SPOOLED, not self.subscriptions.asked):
+        elif not self.outbound.offer(message, SPOOLED):
             self.outbound.is_waiting = True
             self.spool.backlog.cursor.jump(message.seq - 1)
 
@@ -120,8 +119,7 @@ class Client(Dialogue):
             if self.spool.interest is not None:
                 self.spool.interest.hurry()  # A reply to this may depend on a new filter.
             message = self._as_live(message)
-            is_held = self.subscriptions.send_due(not self.outbound.sent)
-            if is_held or not self.outbound.offer(message, DIRECT, not self.subscriptions.asked):
+            if self._awaits_filter() or not self.outbound.offer(message, DIRECT):
                 self.spool.unconfirmed.append(message)
             self.spool.direct_room = self.outbound.direct_room()
             self.wake()
@@ -214,7 +212,7 @@ class Client(Dialogue):
             spool, outbound = self.spool, self.outbound
             more = self._send_ahead() | spool.work()
             more |= spool.has_direct_due() and not self._is_behind
-            is_held = outbound.is_free() and self.subscriptions.send_due(not outbound.sent)
+            is_held = outbound.is_free() and self._awaits_filter()
             if spool.interest is not None and spool.interest.is_idle() and outbound.is_free():
                 self.subscriptions.withdraw_unwanted()
             more |= self._seek_witness()
@@ -253,11 +251,18 @@ class Client(Dialogue):
                 self.is_blameless = True  # This method may be called again.
                 if self.pongs:  # One device's fault must not make the others' commands seem old.
                     spool.resumes_until = self.node.clock.uptime + _RESUME_SECONDS
-                self.outbound.on_hang_up(not subscriptions.asked)
+                self.outbound.on_hang_up()
                 subscriptions.on_hang_up()
             self.outbound.take_back()
         spool.disconnect()
         self.on_closed()
+
+    def _awaits_filter(self) -> bool:
+        """Ask for the filters that are due. Return whether messages have to wait for one."""
+        subscriptions = self.subscriptions
+        if subscriptions.due:
+            return subscriptions.send_due(not self.outbound.sent)
+        return subscriptions.is_alone
 
     def _seek_witness(self) -> bool:
         """Return True if the search has taken a step, and so may have more to do."""
@@ -284,21 +289,21 @@ class Client(Dialogue):
 
     def _send_next_ahead(self) -> bool:
         """Send a state, or else a Direct message, or else find a lost value. False means wait."""
-        spool, outbound, subscriptions = self.spool, self.outbound, self.subscriptions
-        if not outbound.has_room() or subscriptions.send_due(not outbound.sent):
+        spool, outbound = self.spool, self.outbound
+        if not outbound.has_room() or self._awaits_filter():
             return False
         if self._owed:
             topic = next(iter(self._owed))
             state = spool.state_of(topic)
-            if state and not outbound.offer(state, STATE, not subscriptions.asked):
-                if outbound.sent or subscriptions.asked:
+            if state and not outbound.offer(state, STATE):
+                if outbound.sent or self.subscriptions.asked:
                     return False
                 outbound.postponed[topic] = None
             del self._owed[topic]
         elif spool.has_direct_due():
             message = spool.unconfirmed[0]
             message.age = self.node.clock.uptime - message.uptime
-            if not (message.expired() or outbound.offer(message, DIRECT, not subscriptions.asked)):
+            if not (message.expired() or outbound.offer(message, DIRECT)):
                 return False
             spool.unconfirmed.pop(0)
         else:

@@ -13,6 +13,7 @@ from midge.message import Message
 from midge.upstream.dialogue import Dialogue, reason_text
 from midge.upstream.inbound import Inbound
 from midge.upstream.spool import Spool
+from midge.upstream.subscriptions import Subscriptions
 from midge.upstream.suspects import Suspect
 from midge.upstream.witness import seek_witness
 
@@ -55,9 +56,12 @@ class Outbound:
     _has_searched_all = False
     _complaint = 0
 
-    def __init__(self, spool: Spool, dialogue: Dialogue, inbound: Inbound) -> None:
+    def __init__(
+        self, spool: Spool, dialogue: Dialogue, inbound: Inbound, subscriptions: Subscriptions
+    ) -> None:
         self._spool, self._dialogue, self._inbound = spool, dialogue, inbound
         self._node, self._suspects = spool.node, spool.topic_suspects
+        self._asked = subscriptions.asked  # An unanswered filter may be what is at fault.
         self.sent: list[Sent] = []  # oldest first
         self.postponed: dict[bytes, None] = {}  # The states of these topics go again in a second.
 
@@ -80,7 +84,7 @@ class Outbound:
             return 0
         return self._dialogue.ram_bytes - self._direct_bytes
 
-    def offer(self, message: Message, source: int, is_quiet: bool) -> bool:
+    def offer(self, message: Message, source: int) -> bool:
         """Send a message or give it up. Return False if it has to wait, as a suspect may."""
         suspect = self._suspects.known and self._suspects.find(message.topic, message.size)
         if suspect and self._suspects.is_aside(message.topic, message.size):
@@ -88,7 +92,7 @@ class Outbound:
             self.give_up(message, source, "keeps_failing")
             return True
         is_alone = bool(suspect or self._spool.lone_sends)
-        if is_alone and (self.sent or not is_quiet):
+        if is_alone and (self.sent or self._asked):
             return False
         if suspect and self._must_wait(suspect, message, source):
             return False
@@ -205,12 +209,12 @@ class Outbound:
                 spool.wary_until = spool.slowed_until = uptime + _WARY_SECONDS
                 dialogue.end("it left a message unanswered", False)
 
-    def on_hang_up(self, is_quiet: bool) -> None:
-        """Suspect what was unanswered. It is quiet if no filter was unanswered too."""
+    def on_hang_up(self) -> None:
+        """Suspect what was unanswered."""
         spool, reason = self._spool, self._dialogue.reason
         if self.unanswered and reason not in _FOR_NOW:
             spool.lone_sends = max(spool.lone_sends, min(self.unanswered, _LONE_SENDS_MAX))
-            for sent in self.sent if is_quiet and self.unanswered == 1 else ():
+            for sent in self.sent if self.unanswered == 1 and not self._asked else ():
                 if not sent.is_answered:
                     self._strike(sent, reason in _NAMED)
 

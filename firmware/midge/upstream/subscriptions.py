@@ -105,9 +105,6 @@ class Subscriptions:
 
     def send_due(self, is_quiet: bool) -> bool:
         """Ask for what is due. Return whether messages have to wait behind a filter."""
-        return self._ask_for_due(is_quiet) if self.due else self.is_alone
-
-    def _ask_for_due(self, is_quiet: bool) -> bool:
         for remote in list(self.due):
             suspect = self._suspects.find(remote)
             if suspect and suspect.strikes and self._clock.uptime < self._held_until:
