@@ -24,39 +24,45 @@ _FOLLOWS = const(24)  # 24 to 27: the number follows the first byte, in 1, 2, 4 
 _DEPTH = const(16)
 
 
-def _head(kind: int, number: int) -> bytes:
+def _add_head(out: bytearray, kind: int, number: int) -> None:
     if number < _FOLLOWS:
-        return bytes((kind | number,))
-    for scale in range(4):
-        if not number >> (8 << scale):
-            return bytes((kind | _FOLLOWS + scale,)) + number.to_bytes(1 << scale, "big")
-    raise ValueError("CBOR integers have at most 64 bits")
+        return out.append(kind | number)
+    scale = 0
+    while number >> (8 << scale):
+        scale += 1
+    if scale > 3:
+        raise ValueError("CBOR integers have at most 64 bits")
+    out.append(kind | _FOLLOWS + scale)
+    out += number.to_bytes(1 << scale, "big")
 
 
 def dumps(value: object) -> bytes:
-    out = bytearray()
-    todo = [(value, 0)]
-    while todo:
-        value, depth = todo.pop()
-        if value is None or value is True or value is False:
-            out.append(_NULL if value is None else _TRUE if value else _FALSE)
-        elif isinstance(value, int):
-            out += _head(_UNSIGNED, value) if value >= 0 else _head(_NEGATIVE, -1 - value)
-        elif isinstance(value, float):
-            out += struct.pack(">Bd", _DOUBLE, value)
-        elif isinstance(value, str):
-            text = value.encode()
-            out += _head(_TEXT, len(text)) + text
-        elif isinstance(value, (bytes, bytearray, memoryview)):
-            out += _head(_BYTES, len(value))
-            out += value
-        elif isinstance(value, (list, tuple, dict)) and depth < _DEPTH:
-            out += _head(_DICT if isinstance(value, dict) else _LIST, len(value))
-            if isinstance(value, dict):
-                value = [item for pair in value.items() for item in pair]
-            todo += [(item, depth + 1) for item in reversed(value)]
+    out, unfinished = bytearray(), [iter((value,))]
+    while unfinished:
+        for value in unfinished[-1]:
+            if value is None or value is True or value is False:
+                out.append(_NULL if value is None else _TRUE if value else _FALSE)
+            elif isinstance(value, int):
+                _add_head(out, _NEGATIVE * (value < 0), ~value if value < 0 else value)
+            elif isinstance(value, str):
+                text = value.encode()
+                _add_head(out, _TEXT, len(text))
+                out += text
+            elif isinstance(value, (bytes, bytearray, memoryview)):
+                _add_head(out, _BYTES, len(value))
+                out += value
+            elif isinstance(value, float):
+                out += struct.pack(">Bd", _DOUBLE, value)
+            elif isinstance(value, (list, tuple, dict)) and len(unfinished) <= _DEPTH:
+                _add_head(out, _DICT if isinstance(value, dict) else _LIST, len(value))
+                if isinstance(value, dict):
+                    value = [item for pair in value.items() for item in pair]
+                unfinished.append(iter(value))
+                break
+            else:
+                raise ValueError("CBOR cannot hold this %s" % type(value).__name__)
         else:
-            raise ValueError("CBOR cannot hold this %s" % type(value).__name__)
+            unfinished.pop()
     return bytes(out)
 
 
