@@ -14,14 +14,26 @@ from midge.core.node import Node
 from midge.errors import MidgeError
 from midge.mesh import history
 from midge.message import Message
-from midge.store.backlog import Backlog
-from midge.store.records import KEPT, MESSAGE, RENUMBERED, read_message, seq_of
+from midge.store.backlog import NONE, Backlog
+from midge.store.records import (
+    KEPT,
+    MESSAGE,
+    RENUMBERED,
+    has_payload,
+    read_message,
+    seq_of,
+    topic_of,
+)
+from midge.store.repeats import FULL_BYTES_MAX
+from midge.store.rows import place_in
+from midge.store.store import Store
+from midge.store.summary import Summary, is_news
 
 if TYPE_CHECKING:
     from midge.core.commands import Row
 
 _RECORDS_MAX = const(128)  # A request reads at most so many, as the clients wait meanwhile.
-_ROW_BYTES = const(48)
+_SEGMENTS_MAX = const(16)  # Or it passes over so many that are dead.
 _SKIP_MAX = const(64)
 
 
@@ -42,6 +54,8 @@ def _about(request: Request, node: Node) -> "Row":
     return {
         "lineage": history.lineage(store, uplinks[0])[0] if uplinks else 0,
         "last": store.last_seq(),
+        "boot_date": node.clock.boot_date,
+        "boot": node.clock.boot,
         "is_whole": store.retained.is_whole and not store.catalog.unloaded,
         "room": store.backlog_bytes_max() + store.headroom_bytes() // 2 - store.used_bytes(),
         "limits": {
@@ -69,39 +83,58 @@ def _backlog(request: Request, node: Node) -> "Row | None":
 
 
 def _messages(request: Request, node: Node) -> "Row":
-    """Return the next live messages and deletions. Beyond "held_to", only the retained ones."""
+    """Return the records of live messages and deletions. Beyond "held_to", only retained ones."""
     node.flush()  # A power cut must not give a number that was reported to another message.
     store, held_to = node.store, request.get("held_to", int)
-    cursor, rows = store.cursor(request.get("after", int)), []
-    room = node.limits.buffer_bytes // 2
-    for _ in range(_RECORDS_MAX):
+    after, room = request.get("after", int), node.limits.buffer_bytes // 2
+    cursor, records = store.cursor(_skip_dead(store, after)), []
+    for _ in range(_RECORDS_MAX if cursor.seq == after else 0):
         record = cursor.read(store.last_seq())
-        if record and record[2] & MESSAGE and (row := _row(node, record, cursor.seq <= held_to)):
-            rows.append(row)
-            room -= _ROW_BYTES + sum(len(field) for field in row if isinstance(field, bytes))
+        if record and record[2] & MESSAGE and (live := _if_live(node, record, held_to)):
+            records.append(live)
+            room -= len(live)
         if room <= 0 or not record:
             break
-    return {"rows": rows, "after": cursor.seq, "more": cursor.seq < store.last_seq()}
+    return {"records": records, "after": cursor.seq, "more": cursor.seq < store.last_seq()}
 
 
-def _row(node: Node, record: memoryview, with_targets: bool) -> list[Any] | None:
-    store, targets = node.store, []
-    message, is_kept = read_message(record, node.clock), record[2] & KEPT > 0
-    for backlog in store.catalog.backlogs.values() if with_targets else ():
-        if backlog.kind and (options := backlog.options_in(record, message.seq)) >= 0:
-            targets.append((backlog.id, options))
-    # A long payload is fetched in pieces.
-    payload = bytes(message.payload) if message.size <= node.limits.buffer_bytes // 4 else b""
-    if is_kept and message.size:
-        value = store.retained.find(message.topic)[1]
-        is_kept = value is not None and seq_of(value) == message.seq
-    if not (targets or is_kept or (message.retain and not message.size)):
-        return None
-    return [
-        message.seq, message.sent_as or message.seq, message.boot, message.uptime, message.date,
-        message.topic, message.qos, message.retain, is_kept, message.properties, message.expiry,
-        message.stamp, targets, message.size, payload,
-    ]  # fmt: skip
+def _skip_dead(store: Store, after: int) -> int:
+    """Pass over segments by their summaries. Flash is compacted late, so most may be dead."""
+    log, summary = store.log, Summary(store.log)
+    first = max(0, place_in(log.bases, after + 1) - 1)
+    for place in range(first, min(first + _SEGMENTS_MAX, len(log.order) - 1)):
+        if not summary.read(place):
+            return after
+        base = log.bases[place]
+        for backlog_id, qos, _, _, last in summary.tallies:
+            backlog = store.catalog.backlogs.get(backlog_id)
+            if backlog and backlog.share(qos, base, base + last) != NONE:
+                return after
+        for offset in summary.values:
+            if is_news(log, store.retained, log.order[place], offset):
+                return after
+        after = log.bases[place + 1]
+    return after
+
+
+def _if_live(node: Node, record: memoryview, held_to: int) -> bytearray | None:
+    """Return a copy of a record, which is KEPT only if its topic has had no later value."""
+    store, seq = node.store, seq_of(record)
+    is_queued = seq <= held_to and store.catalog.is_queued(record, seq)
+    if not (record[2] & KEPT and has_payload(record)):
+        return _shortened(node, record) if is_queued or not has_payload(record) else None
+    copy = _shortened(node, record)  # The search overwrites the record.
+    value = store.retained.find(topic_of(record))[1]
+    if not (value and seq_of(value) == seq):
+        copy[2] ^= KEPT
+    return copy if is_queued or copy[2] & KEPT else None
+
+
+def _shortened(node: Node, record: memoryview) -> bytearray:
+    """Leave out the checksum, and a long payload, which is fetched in pieces."""
+    if len(record) > max(FULL_BYTES_MAX, node.limits.buffer_bytes // 4):
+        record = record[: len(record) - len(read_message(record).payload)]
+    return bytearray(record[:-4])
 
 
 def _payload(request: Request, node: Node) -> bytes:

@@ -4,11 +4,13 @@ import secrets
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from struct import iter_unpack
 from typing import Any
 
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 from midge.core.kinds import RESTORE
+from midge.store.records import KEPT, TARGETS_AT, length_of, read_message, topic_at
 from midge_host.cli.backup.archive import Archive, Backlog, Contents, Row
 from midge_host.cli.remote.board import RemoteBoard
 from midge_host.common.errors import CommandError
@@ -66,7 +68,8 @@ def read_contents(board: RemoteBoard, report: Report, with_payloads: bool = True
             report("Reading the store", min(after, until), until)
             held_to = until if to_the_end else 1 << 47
             page = board.ask("store/messages", after=after, held_to=held_to)
-            for row in map(Row._make, page["rows"]):
+            for record in page["records"]:
+                row = _row(record, about, held_to)
                 payload = _payload(board, row) if with_payloads else b""
                 if len(payload) == row.size or not with_payloads:  # Otherwise it has gone since.
                     rows.append(row._replace(payload=payload))
@@ -93,6 +96,21 @@ def read_contents(board: RemoteBoard, report: Report, with_payloads: bool = True
         backlogs=[Backlog.model_validate(state) for state in states.values()],
         rows=[row for row in rows if row.targets or row.is_kept or (row.retain and not row.size)],
     )
+
+
+def _row(shortened: bytes, about: dict[str, Any], held_to: int) -> Row:
+    """The board has left out the record's checksum, and its payload if that is long."""
+    left_out = max(4, length_of(memoryview(shortened)) - len(shortened))
+    record = memoryview(shortened + bytes(left_out))
+    m = read_message(record)
+    if not m.date and m.boot == about["boot"] and about["boot_date"]:
+        m.date = about["boot_date"] + m.uptime
+    targets = iter_unpack("<HB", record[TARGETS_AT : topic_at(record)]) if m.seq <= held_to else ()
+    return Row(
+        m.seq, m.sent_as or m.seq, m.boot, m.uptime, m.date, m.topic, m.qos, m.retain,
+        record[2] & KEPT > 0, m.properties, m.expiry, m.stamp, list(targets), m.size,
+        b"" if left_out > 4 else bytes(m.payload),
+    )  # fmt: skip
 
 
 def _holds(state: dict[str, Any] | None, seq: int, options: int) -> bool:
