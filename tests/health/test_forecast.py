@@ -17,7 +17,7 @@ AWAY = {"via": []}
 
 
 def report_of(broker):
-    first, *more = broker.reporter.pages()
+    first, *more = filter(None, broker.reporter.pages())
     for page in more:
         for table in page.keys() - {"uptime", "more"}:
             rows = first.setdefault(table, type(page[table])())

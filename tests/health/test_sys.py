@@ -89,7 +89,7 @@ def node(tmp_path):
 
     def advance(seconds):
         now[0] += seconds * 1000
-        for _ in range(3):
+        for _ in range(10):  # A report takes several turns.
             broker.poll()
 
     broker.advance = advance

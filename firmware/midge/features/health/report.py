@@ -55,43 +55,45 @@ _PAGE_MS = const(120)  # A link at 115200 baud carries a page in this time.
 
 
 def publish(
-    node: Node, report: "Iterator[Page]", survey: "Survey | None", figures: "Figures | None"
+    node: Node, report: "Iterator[Page | None]", survey: "Survey | None", figures: "Figures | None"
 ) -> Iterator[int]:
     """Publish one round at its subscribers' pace, yielding the milliseconds to pause.
 
     A round is several times a board's send buffer, and QoS 0 drops what finds that buffer full.
     """
     router, clock = node.router, node.clock
-    started, has_sent = clock.now, False
-    for topic, value, encode in _contents(node.name.encode(), report, survey, figures):
-        if router.match(topic) > 0:
-            if has_sent:  # A pause after the last message would keep the report in the heap.
-                yield _PAGE_MS if topic.startswith(b"$SYS/node/") else 0
-            while _is_any_busy(router, topic) and ticks_diff(clock.now, started) < _PATIENCE_MS:
-                yield _PAUSE_MS
-            router.route(Message(topic, encode(value)))
-            has_sent = True
+    started, has_sent, level = clock.now, False, b""
+    for page in report:
+        if page is None:
+            yield 0
+            continue
+        for topic, value, encode in _contents(node.name.encode(), level, page, survey, figures):
+            if router.match(topic) > 0:
+                if has_sent:  # A pause after the last message would keep the report in the heap.
+                    yield _PAGE_MS if topic.startswith(b"$SYS/node/") else 0
+                while _is_any_busy(router, topic) and ticks_diff(clock.now, started) < _PATIENCE_MS:
+                    yield _PAUSE_MS
+                router.route(Message(topic, encode(value)))
+                has_sent = True
+        level = b"/more"
 
 
 def _contents(
-    name: bytes, report: "Iterator[Page]", survey: "Survey | None", figures: "Figures | None"
+    name: bytes, level: bytes, page: "Page", survey: "Survey | None", figures: "Figures | None"
 ) -> Iterator[tuple[bytes, object, Callable[[Any], bytes]]]:
     """Yield each topic, its value, and the function that makes a payload of that value."""
-    level = b""
-    for page in report:
-        reports = survey(page) if survey else None
-        data = dumps(page)
-        if not (reports or figures):
-            page.clear()  # Sending copies the data, and needs the heap that this frees.
-        yield b"$SYS/node/" + name + level, data, bytes
-        if reports:
-            yield b"$SYS/status", reports, dumps
-        else:
-            yield b"$SYS/status" + level, data, bytes if level else _in_list
-        level = b"/more"
-        for path, value in figures.flatten(page) if figures else ():
-            if value is not None:
-                yield b"$SYS/" + path.encode(), value, _as_text
+    reports = survey(page) if survey else None
+    data = dumps(page)
+    if not (reports or figures):
+        page.clear()  # Sending copies the data, and needs the heap that this frees.
+    yield b"$SYS/node/" + name + level, data, bytes
+    if reports:
+        yield b"$SYS/status", reports, dumps
+    else:
+        yield b"$SYS/status" + level, data, bytes if level else _in_list
+    for path, value in figures.flatten(page) if figures else ():
+        if value is not None:
+            yield b"$SYS/" + path.encode(), value, _as_text
 
 
 def _in_list(item: bytes) -> bytes:
@@ -115,24 +117,37 @@ def _is_any_busy(router: Router, topic: bytes) -> bool:
 
 def pages(
     server: Server, heap: dict[str, int] | None, delay_ms: int, is_paged: bool
-) -> "Iterator[Page]":
-    """Yield the report. Each page has its uptime, and each but the last has "more"."""
-    node = server.node
+) -> "Iterator[Page | None]":
+    """Yield the report. Each page has its uptime, and each but the last has "more".
+
+    A paged report takes a Pico W over 0.1 s, so now and then it yields None, to end the turn.
+    """
+    node, step = server.node, 0
+    if is_paged:
+        yield None  # The heap has just been measured.
     losses = node.router.losses.unseen()
     page = _describe_node(server, heap, delay_ms, sum(loss["count"] for loss in losses))
-    size, uptime = len(dumps(page)), node.clock.uptime
+    if is_paged:
+        yield None
+    size, uptime = len(dumps(page)), page["uptime"]
     most = _SMALL_PAGE_BYTES if heap and heap["free"] < _TIGHT_HEAP_BYTES else _PAGE_BYTES
     for table, key, row in _rows(node, losses):
-        growth = len(dumps((key, row)))
-        if is_paged and size + growth + len(table) > most:
-            page["more"] = True
-            yield page
-            page, size = {"uptime": uptime}, 0
-        size += growth + (0 if table in page else len(table) + 2)
+        if is_paged:
+            step = 0 if node.clock.is_late(step) else step + 1
+            if not step:
+                yield None
+            growth = len(dumps((key, row)))
+            if size + growth + len(table) > most:
+                page["more"] = True
+                yield page
+                page, size = {"uptime": uptime}, 0
+            size += growth + (0 if table in page else len(table) + 2)
         if key:
             page.setdefault(table, {})[key] = row
         else:
             page.setdefault(table, []).append(row)
+    if is_paged:
+        yield None
     yield page
 
 

@@ -70,7 +70,7 @@ class Reporter:
         mark_seen(self._server.node, request)
         self._period_ms = _SOONEST_MS  # A bridge learns of the change from the next report.
 
-    def pages(self) -> "Iterator[Page]":
+    def pages(self) -> "Iterator[Page | None]":
         from midge.features.health.report import pages
 
         # A bridge's report is one page, as it crosses no link and a bridge has the RAM.
