@@ -1,5 +1,6 @@
 """Drains the bridge's waiting spool into a table. A message is released only once it is synced."""
 
+from midge.compat import ticks_diff
 from midge.core.agenda import Worker
 from midge.core.destination import Destination
 from midge.forward import stamp
@@ -27,6 +28,8 @@ class Collector(Worker):
         self.table = table
         self._boards = boards
         self._batch: list[tuple[Message, bool]] = []
+        self._is_due = False  # Spooled messages are safe meanwhile, so many can share one sync.
+        self._due_at = self._node.clock.now
         self._started_at = self._node.store.last_seq()
         self._drained_at: dict[bytes, int] = {}  # Each board's messages end by this number.
         self._node.hooks.services.append(self)
@@ -41,6 +44,7 @@ class Collector(Worker):
     def forward(self, message: Message, is_spooled: bool) -> None:
         # A live message comes from inside routing, which must not be interrupted by a full disk.
         self._batch.append((in_full(self._node, message), is_spooled))
+        self._is_due |= not is_spooled or len(self._batch) >= self._node.store.window
         self.wake()
 
     def wants(self, compiled: bytes) -> bool:
@@ -57,7 +61,9 @@ class Collector(Worker):
 
     def work(self) -> bool:
         more = self._spool.work()
-        batch, self._batch = self._batch, []
+        if not self._is_due:
+            return more
+        batch, self._batch, self._is_due = self._batch, [], False
         for message, _ in batch:
             self.table.append(message, dict(stamp.describe(message, self._node)))
         if batch:
@@ -69,6 +75,9 @@ class Collector(Worker):
         return more or bool(batch)
 
     def tick(self, now: int) -> int:
+        if self._batch and ticks_diff(now, self._due_at) >= _CHECK_MS:
+            self._due_at, self._is_due = now, True
+            self.wake()
         for name, child in self._bridge.downlinks.children.items():
             if isinstance(child.connection, Peer) and child.connection.is_drained:
                 last = self._drained_at.setdefault(name, self._node.store.last_seq())
