@@ -26,12 +26,12 @@ class _Reports(Collector):
     def collect(self) -> Iterator[Metric]:
         families: dict[str, CounterMetricFamily | GaugeMetricFamily] = {}
         for report in self._reports:
-            seen = []
+            seen = set()
             for labels, samples in _read(report):
-                row = samples[0][0], labels
+                row = samples[0][0], *labels.values()
                 if row in seen:  # Long names are cut short, so two may be alike.
                     continue
-                seen.append(row)
+                seen.add(row)
                 for name, text, value in samples:
                     if name not in families:
                         kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
