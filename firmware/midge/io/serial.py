@@ -5,6 +5,7 @@ import sys
 from midge.compat import TYPE_CHECKING, Any, const
 from midge.core.node import Node
 from midge.io.loop import READ, WRITE, Loop, poll_of
+from midge.link.link import frame_bytes_for
 from midge.link.serial import SerialLink
 
 if TYPE_CHECKING:
@@ -51,10 +52,8 @@ class SerialCarrier:
         self._byte = bytearray(1)
         self._inbox = memoryview(bytearray(_TURN_BYTES))
         self._wait_ms = 0
-        # Some eight frames are in the heap at once, so a node with small buffers has small ones.
         baud, ring = settings.get("baud", 115200), settings.get("ring", 0)
-        # With the smallest buffer, a whole frame then fits the gaps that a full heap has.
-        self.link = SerialLink(self._write, baud, None, ring, node.limits.buffer_bytes // 3)
+        self.link = SerialLink(self._write, baud, None, ring, frame_bytes_for(node.limits))
         self.link.delivers_at_once = False
         self._watch()
         node.hooks.chores.append(self._watch)

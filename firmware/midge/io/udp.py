@@ -6,8 +6,7 @@ from midge.compat import TYPE_CHECKING, Any, Buffer, Callable, const
 from midge.core.node import Node
 from midge.errors import quoted
 from midge.io.loop import READ, Loop, poll_of
-from midge.link.link import Link
-from midge.link.sealed import FRAME_BYTES
+from midge.link.link import FRAME_BYTES, Link, frame_bytes_for
 
 if TYPE_CHECKING:
     from typing import TypedDict
@@ -25,7 +24,6 @@ if TYPE_CHECKING:
 
 _PORT = const(1884)
 _SEAL_BYTES = const(76)  # A datagram is at most this much longer than its frame's data.
-_SHORT_FRAME_BYTES = const(320)
 _FRAMES = const(4)  # A Pico W queues no more datagrams than this.
 _LOOK_UP_SECONDS = const(30)  # Looking up a silent parent's name blocks, so it is done seldom.
 _COMPLAINT_SECONDS = const(60)
@@ -100,8 +98,7 @@ def _call(node: Node, loop: Loop, settings: "Settings", attach: "Attach") -> Non
 
     sock, next_look_up = _Socket(node, loop, attach, None), 0
     address: Address = None
-    if node.limits.send_bytes < 512:  # A small heap soon has no gaps for the copies of long frames.
-        sock.frame_bytes = _SHORT_FRAME_BYTES
+    sock.frame_bytes = frame_bytes_for(node.limits)
 
     def send(datagram: Buffer) -> None:
         sock.sendto(datagram, address)

@@ -1,9 +1,9 @@
 """The child's end of a UDP link. It asks for new keys whenever the parent is silent."""
 
 from midge.compat import Buffer, Callable, const, ticks_diff
+from midge.link.link import FRAME_BYTES
 from midge.link.sealed import (
     CHALLENGE,
-    FRAME_BYTES,
     KNOCK,
     NONCE_BYTES,
     TAG_BYTES,

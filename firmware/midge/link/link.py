@@ -17,6 +17,8 @@ from midge.compat import TYPE_CHECKING, Buffer, Callable, const, ticks_diff
 if TYPE_CHECKING:
     from typing import Protocol, TypeAlias
 
+    from midge.limits import Limits
+
     Attach: TypeAlias = Callable[["Link"], None]  # A carrier hands each of its links to one.
 
     class Sink(Protocol):
@@ -44,6 +46,9 @@ _INTACT = const(0x2144DF1C)  # This is the CRC of any bytes that end with their 
 _SEQUENCE = const(0xFFFF)
 _NONCE = const(0x7FFFFFF)  # This keeps a checksum's seed a small integer on a board.
 
+FRAME_BYTES = const(1024)  # A datagram then stays inside any MTU.
+_SHORT_FRAME_BYTES = const(320)
+
 _PROBE_MS = const(500)  # A hello follows this long a silence.
 _RESEND_MS = const(1500)  # Backing off delays a resend by at most this.
 _DEAD_MS = const(6000)
@@ -56,6 +61,12 @@ _ORDER = const(2)
 _SENT_AT = const(3)  # It is None after a resend, as the round trip is then ambiguous.
 _WAITING = const(0)  # The frame has not been sent yet, or was lost.
 _ARRIVED = const(-1)
+
+
+def frame_bytes_for(limits: "Limits") -> int:
+    """A node with small buffers has a small heap, which soon has no gaps for long frames."""
+    is_small = limits.send_bytes < 512 or limits.buffer_bytes < 2048
+    return _SHORT_FRAME_BYTES if is_small else FRAME_BYTES
 
 
 class Channel:

@@ -11,7 +11,7 @@ from struct import pack_into, unpack_from
 from midge.compat import Buffer, Callable, const
 from midge.kernels import copy
 from midge.link.crypto import Hmac, cbc, hkdf, same
-from midge.link.link import Link
+from midge.link.link import FRAME_BYTES, Link
 
 KNOCK = 0xC1  # It has the child's nonce, the parent's nonce or zeros, the child's name and a tag.
 CHALLENGE = 0xC2  # It has the child's nonce, the parent's nonce and a tag.
@@ -24,7 +24,6 @@ _IV_AT = const(9)
 _CIPHERTEXT_AT = const(25)
 _REORDER = const(29)  # A datagram is still accepted after this many have overtaken it.
 _COUNTER_MAX = const(0x3FFFFFFF)
-FRAME_BYTES = 1024  # A datagram then stays inside any MTU.
 _KEY_CHARACTERS = const(16)
 
 

@@ -82,7 +82,7 @@ class SerialLink(Link):
         # A frame takes at most 50 ms, so that a window is sent well before it is given up.
         frame_bytes = min(baud // 200, ring // 4 - _OVERHEAD if ring else baud, frame_bytes)
         super().__init__(
-            self._send_escaped, max(16, min(frame_bytes, _FRAME_BYTES)), 2 if ring else 3
+            self._send_escaped, max(16, min(frame_bytes, _FRAME_BYTES)), 2 if ring else 4
         )
         self._write = write
         self._on_text = on_text
