@@ -38,7 +38,9 @@ def initialise(folder: Path, *flags: str) -> tuple[Path, tuple[str, str] | None]
     """Run `midge init`. Return the settings file, and a device's login if there are users."""
     folder.mkdir()
     run_midge("init", folder / "midge.toml", *flags, check=True)
-    lines = [line for file in folder.glob("*.passwords") for line in file.read_text().splitlines()]
+    lines = [
+        line for file in folder.glob("midge.passwords") for line in file.read_text().splitlines()
+    ]
     password = dict(map(str.split, lines)).get("device")
     return folder / "midge.toml", ("device", password) if password else None
 
