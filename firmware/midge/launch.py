@@ -113,8 +113,13 @@ def open_broker(settings: dict[str, Any]) -> "Broker":
     broker = Broker(settings)
     broker.node.agenda.run_actions()  # The application may publish before the first turn.
     gc.collect()
-    _pace_collections(broker.node)
-    broker.node.hooks.chores.append(lambda: _pace_collections(broker.node))
+
+    def pace(*_: object) -> None:
+        _pace_collections(broker.node)
+
+    pace()
+    broker.node.hooks.chores.append(pace)
+    broker.server.on_presence.append(pace)  # After a power cut, all clients return in a second.
     return broker
 
 
