@@ -81,12 +81,12 @@ class SerialCarrier:
             return self._source.readinto(self._inbox)
         if hasattr(self._source, "any"):
             return self._source.readinto(self._inbox[: max(1, self._source.any())])
-        return self._read_console(self._readable.ipoll, self._source.readinto, self._byte)
+        return self._read_console(self._readable.ipoll, self._source.readinto)
 
-    def _read_console(self, poll: Any, read: Any, byte: bytearray) -> int:
+    def _read_console(self, poll: Any, read: Any) -> int:
         """A console's read waits until it is full, and a poll promises just one byte."""
-        inbox, count = self._inbox, 0
-        while count < _TURN_BYTES and any(poll(0)) and read(byte):
+        inbox, byte, has_any, count = self._inbox, self._byte, any, 0  # A built-in is slow to find.
+        while count < _TURN_BYTES and has_any(poll(0)) and read(byte):
             inbox[count] = byte[0]
             count += 1
         return count
