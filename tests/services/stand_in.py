@@ -80,6 +80,8 @@ class StandIn:
         self._server = self._loop.run_until_complete(
             asyncio.start_server(self._serve, "127.0.0.1", port)
         )
+        self.beats = deque(maxlen=3)  # What is being read now arrived after the oldest of these.
+        self._beat()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
 
     def change(self, **rules):
@@ -91,6 +93,10 @@ class StandIn:
 
     def come_up(self):
         self.change(is_up=True)
+
+    def _beat(self):
+        self.beats.append(time.monotonic())
+        self._loop.call_later(0.01, self._beat)
 
     async def _cut(self):
         for task in self._conversations:
@@ -245,7 +251,8 @@ class Conversation:
                 refusal = packets.acknowledge(PUBACK, message.packet_id, _QUOTA_EXCEEDED)
                 self._to_client.write(refusal)
             return False
-        times.append(now)
+        # After a stall here, messages that were sent at a fair pace are all read at once.
+        times.append(self._stand_in.beats[0])
         if message.qos and self._version == 5:
             self._unanswered.add(message.packet_id)
             _require(len(self._unanswered) <= rules.in_flight, "in_flight")
