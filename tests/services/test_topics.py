@@ -91,11 +91,13 @@ def test_the_default_drain_does_not_overrun_a_stock_mosquitto(start, mosquitto_w
 
 
 @pytest.mark.parametrize("kind", ["mesh", "board"])
-def test_a_drain_keeps_to_its_rate(site, stand_in, user, kind):
+def test_a_drain_keeps_to_its_rate(site, stand_in, user, connect, kind):
     stand_in.change(publishes_a_second=40)
     stand_in.go_down()
     site, dashboard = site(kind, drain_rate=20), user("reading")
+    at_root = listening(connect(site.root.port), "reading")
     send(site.device(), "reading", numbered(100))
+    expect(at_root, "reading", numbered(100))  # One that came after the broker would be live.
     stand_in.come_up()
     expect(dashboard, "reading", numbered(100))
     assert not stand_in.breaches
