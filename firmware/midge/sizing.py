@@ -23,6 +23,8 @@ _FILTER_BYTES = const(64)  # with a typical filter's text
 _SPARE_FILTERS = const(8)  # for the administrator
 _OWN_SUBSCRIBERS = const(6)  # such as the application, a spool and the access rules
 _REPORT_BYTES = const(5120)  # that a health report takes while it is made
+_FILES_BYTES = const(352 << 10)  # Only a heap of this size can hold Midge's code.
+_SPARE_NAMES = const(256)
 _FEW_CLIENTS = const(4)  # without which a site is no use
 _USUAL_CLIENTS = const(24)  # These come first in a small heap,
 _USUAL_RETAINED = const(1024)  # and then these topics.
@@ -102,8 +104,19 @@ def shares(room: int) -> tuple[int, int, int]:
 def fit_tables(server: "Server", sockets: int, table_bytes: int) -> None:
     """What the store's tables hold counts as free, so that the limits do not depend on it."""
     limits, server.node.memory.measure = server.node.limits, _measure
+    _make_room_for_names()
     room = free_bytes() + table_bytes - _turn_bytes(limits) - limits.application_bytes
     share_out(server, sockets, max(0, room - _gap_bytes(room)))
+
+
+def _make_room_for_names() -> None:
+    """Have MicroPython's table of names double now, while its cost can still be counted.
+
+    As files, Midge all but fills it. The application, or a module that is loaded later, would then
+    need 18 kB in one piece.
+    """
+    for number in range(_SPARE_NAMES if heap.as_on_a_board(heap.size()) >= _FILES_BYTES else 0):
+        hasattr(gc, str(number))
 
 
 def share_out(server: "Server", sockets: int, room: int) -> None:
