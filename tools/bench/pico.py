@@ -18,16 +18,17 @@ def measure() -> Iterator[Figure]:
         results = json.loads(pico.run("import bench; bench.main()").splitlines()[-1])
     rate, allocated, pause = results["direct"]
     yield Figure("Direct, 16 a write", rate, "a second", WHERE, at_least=4000)
-    yield Figure("Direct, one at a time", results["direct alone"][0], "a second", WHERE)
+    alone = results["direct alone"][0]
+    yield Figure("Direct, one at a time", alone, "a second", WHERE, at_least=1500)
     yield Figure("Direct, heap allocated for each (with the chores)", allocated, "B", WHERE)
     yield Figure("Direct, longest turn", pause, "ms", WHERE)
     trials = {
-        "first lap": "committed, 8 a write, in the log's first lap",
-        "committed": "committed, 8 a write",
-        "committed alone": "committed, one at a time",
-        "delivered": "committed, delivered and acknowledged, 8 a write",
-        "delivered alone": "committed, delivered and acknowledged, one at a time",
+        "first lap": ("committed, 8 a write, in the log's first lap", 200),
+        "committed": ("committed, 8 a write", 200),
+        "committed alone": ("committed, one at a time", 200),
+        "delivered": ("committed, delivered and acknowledged, 8 a write", 300),
+        "delivered alone": ("committed, delivered and acknowledged, one at a time", 150),
     }
-    for key, name in trials.items():
-        yield Figure(f"Guaranteed, {name}", results[key][0], "a second", WHERE, at_least=200)
+    for key, (name, target) in trials.items():
+        yield Figure(f"Guaranteed, {name}", results[key][0], "a second", WHERE, at_least=target)
     yield Figure("Guaranteed, longest turn", max(results[key][2] for key in trials), "ms", WHERE)

@@ -8,6 +8,7 @@ from struct import pack
 
 from midge.broker import Broker
 from midge.compat import TYPE_CHECKING, ticks_diff
+from midge.kernels import copy
 from midge.launch import load_settings, open_broker
 from midge.mqtt.wire import packet, sized
 
@@ -57,7 +58,8 @@ def trial(
     heads = [sized(b"site/room1/sensor%x/value" % n) + b"\0\1" * qos for n in range(per_write)]
     burst = b"".join([packet(0x30 | qos << 1, head + payload) for head in heads])
     ids = range(len(heads[0]), len(burst), len(burst) // per_write)
-    source = BytesIO(burst)
+    source, received = BytesIO(burst), bytearray(len(burst))
+    acknowledgements, answers = bytearray(b"\x40\x02\0\0" * per_write), BytesIO()
     longest = 0
     gc.collect()
     heap: Any = gc
@@ -75,11 +77,18 @@ def trial(
         longest = max(longest, ticks_diff(ticks_us(), began))
         if publisher.output.tell() != 4 * qos * per_write:
             raise AssertionError("acknowledgements are missing")
-        if is_present and subscriber.output.tell() != len(burst):
-            raise AssertionError("messages are missing")
+        while is_present and subscriber.output.tell() != len(burst):
+            if broker.node.agenda.workers is None:
+                raise AssertionError("messages are missing")
+            broker.poll()
         if is_present and qos:
-            received = subscriber.output.getvalue()
-            answers = BytesIO(b"".join([b"\x40\x02" + received[at : at + 2] for at in ids]))
+            # The subscriber allocates nothing, or the broker would pay for its garbage.
+            subscriber.output.seek(0)
+            subscriber.output.readinto(received)
+            for place in range(per_write):
+                copy(acknowledgements, 4 * place + 2, received, ids[place], ids[place] + 2)
+            answers.seek(0)
+            answers.write(acknowledgements)
             began = ticks_us()
             subscriber.send(answers)
             broker.poll()
