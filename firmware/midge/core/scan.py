@@ -2,12 +2,17 @@
 
 from binascii import crc32
 
-from midge.compat import Iterator, const
+from midge.compat import TYPE_CHECKING, Iterator, const
 from midge.core.router import Router
 from midge.message import Message
-from midge.store.records import read_message, topic_of
+from midge.store.records import read_message
 from midge.topics.filters import is_exact, matches_at
 from midge.topics.outlines import OUTLINE_BYTES, draw
+
+if TYPE_CHECKING:
+    from typing import TypeAlias
+
+    Found: TypeAlias = tuple[Message | None, int]
 
 # So many wildcard filters are tried one by one. The router's trie finds the others, which need only
 # be recognised, by a checksum: after a power cut every client has a scan under way at once.
@@ -28,7 +33,7 @@ class Scan:
         self._many: dict[int, int] = {}  # options, by checksum
         self._is_late = False  # The wear budget has kept some values from being written first.
         self.seq = 0  # Any message after this one reaches the subscriber live.
-        self.results: Iterator[tuple[Message | None, int]] | None = None
+        self.results: Iterator[Found] | None = None
 
     def add(self, compiled: bytes, options: int) -> None:
         retainer = self._router.retainer
@@ -59,7 +64,7 @@ class Scan:
         """Return how many filters wait, counting those that have been unsubscribed since."""
         return len(self._exact) + self._few_count + len(self._many)
 
-    def run(self) -> Iterator[tuple[Message | None, int]]:
+    def run(self) -> "Iterator[Found]":
         """Yield (message, options) for each record read; the message is None if it is no match."""
         router = self._router
         while self._exact:
@@ -67,11 +72,10 @@ class Scan:
             yield self._value(topic), self._exact[topic]
             del self._exact[topic]  # This comes last, as sending may fail for want of heap.
         if self._few:
-            for record in router.store.retained.search(self._outlines):
+            for topic, record in router.store.retained.search(self._outlines):
                 if record is None:
                     yield None, 0
                     continue
-                topic = topic_of(record)
                 options = self._match(topic)
                 if options and self._is_late:
                     yield self._value(topic), options & 0xFF
@@ -86,11 +90,15 @@ class Scan:
 
     def _match(self, topic: bytes) -> int:
         """Return 0, or _FOUND with the options of the wildcard filters that match."""
-        few, found, at = self._few, 0, 0
-        for compiled in self._router.trie.tree.matching(topic) if self._many else ():
+        found, at = self._match_many(topic) if self._many else 0, 0
+        while at < len(self._few):
+            if matches_at(self._few, at + 1, topic):
+                found |= _FOUND | self._few[at]
+            at = self._few.find(b"\xff", at + 1) + 1
+        return found
+
+    def _match_many(self, topic: bytes) -> int:
+        found = 0
+        for compiled in self._router.trie.tree.matching(topic):
             found |= self._many.get(crc32(compiled) >> 2, 0)
-        while at < len(few):
-            if matches_at(few, at + 1, topic):
-                found |= _FOUND | few[at]
-            at = few.find(b"\xff", at + 1) + 1
         return found

@@ -113,10 +113,10 @@ class RetainedIndex:
 
     def scan(self) -> Iterator[memoryview]:
         """Yield every retained record, as it is at the time."""
-        return filter(None, self.search(bytes(OUTLINE_BYTES)))
+        return (record for _, record in self.search(bytes(OUTLINE_BYTES)) if record)
 
-    def search(self, wanted: Buffer) -> Iterator[memoryview | None]:
-        """Yield the records that fit some outlines, and now and then None, to bound a turn."""
+    def search(self, wanted: Buffer) -> Iterator[tuple[bytes, memoryview | None]]:
+        """Yield the topics and records that fit some outlines, and pauses, which have no record."""
         buckets, searched = self._buckets, 0
         for bucket in range(len(buckets) if self.count else 0):
             if not buckets[bucket]:
@@ -126,15 +126,16 @@ class RetainedIndex:
                 entry = buckets[bucket][slot]
                 if entry:
                     record = self._read(entry)
-                    if record and self._hash(topic_of(record)) == (bucket, entry & _TAG_MASK):
-                        yield record
+                    topic = topic_of(record) if record else b""
+                    if record and self._hash(topic) == (bucket, entry & _TAG_MASK):
+                        yield topic, record
                     else:  # The record has been damaged since start-up.
                         buckets[bucket][slot] = 0
                         self.count -= 1
                 slot = next_fit(self._outlines[bucket], slot + 1, wanted)
             searched += 1
             if not searched % _BUCKETS_A_STEP:
-                yield None
+                yield b"", None
 
     def _hash(self, topic: bytes) -> tuple[int, int]:
         digest = crc32(topic) >> 2
@@ -144,5 +145,6 @@ class RetainedIndex:
         return (index * self._log.segment_bytes + offset) << _TAG_BITS | tag
 
     def _read(self, entry: int) -> memoryview | None:
-        record = self._log.read(*divmod(entry >> _TAG_BITS, self._log.segment_bytes))
+        log, location = self._log, entry >> _TAG_BITS
+        record = log.read(location // log.segment_bytes, location % log.segment_bytes)
         return record if record and record[2] & (MESSAGE | KEPT) == MESSAGE | KEPT else None

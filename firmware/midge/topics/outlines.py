@@ -40,7 +40,7 @@ def draw(outlines: object, place: int, text: object) -> int:
                     if data[at] == _REST_OF_TOPIC:
                         rest = 0
                 elif code:
-                    code = code * 37 + data[at] & 0xFF
+                    code = code * 11 + data[at] & 0xFF  # This keeps 'room10' to 'room99' apart.
                     if code <= _ABSENT:
                         code += 0x80
                 at += 1
