@@ -24,6 +24,7 @@ class Message:
 
     # Known once stored:
     seq = 0
+    weight = 0  # the bytes of store that it takes, if it was added and not read back
     follows = 0  # It is not stored, and goes upstream after the spooled one with this number.
     sent_as = 0  # The neighbour may have got it under this number, or from another store.
     boot = 0

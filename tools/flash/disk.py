@@ -1,6 +1,6 @@
 """A disk with a write cache, as a Medium: until sync(), any sector may or may not have landed."""
 
-from midge.compat import TYPE_CHECKING
+from midge.compat import TYPE_CHECKING, Buffer
 from tools.flash.nor import BLOCK_BYTES, ERASED_BLOCK, Noise
 
 if TYPE_CHECKING:
@@ -38,14 +38,14 @@ class Disk:
         address = index * BLOCK_BYTES + offset
         view[:] = self.memory[address : address + len(view)]
 
-    def write(self, index: int, offset: int, view: memoryview) -> None:
-        if index >= self.extent or offset + len(view) > BLOCK_BYTES:
+    def write(self, index: int, offset: int, data: Buffer) -> None:
+        if index >= self.extent or offset + len(data) > BLOCK_BYTES:
             raise AssertionError(f"write outside segment {index}")
         address = index * BLOCK_BYTES + offset
-        for sector in range(address - address % _SECTOR_BYTES, address + len(view), _SECTOR_BYTES):
+        for sector in range(address - address % _SECTOR_BYTES, address + len(data), _SECTOR_BYTES):
             before = bytes(self.memory[sector : sector + _SECTOR_BYTES])
             self._earlier.setdefault(sector, []).append(before)
-        self.memory[address : address + len(view)] = view
+        self.memory[address : address + len(data)] = data
 
     def erase(self, index: int) -> None:
         self.write(index, 0, memoryview(ERASED_BLOCK))

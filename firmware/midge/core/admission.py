@@ -34,31 +34,42 @@ class Admission:
         self, destination: Destination, message: Message, qos: int, origin: object = None
     ) -> bool:
         """Tell whether a backlog's quota has room for a message."""
-        backlog, registry = destination.backlog, self._registry
-        if backlog.when_full == DROP_OLDEST:
+        if destination.backlog.when_full == DROP_OLDEST:
             return True
-        guaranteed = backlog.size - backlog.direct_size  # Direct messages give way.
-        size = (
-            guaranteed + MESSAGE_BYTES + message.size + len(message.topic) + len(message.properties)
-        )
+        size = destination.backlog.size - destination.backlog.direct_size  # Direct ones give way.
+        size += MESSAGE_BYTES + message.size + len(message.topic) + len(message.properties)
         # The absent sessions that have filled a VPN's quota must not stop its connected ones.
-        is_keeping_up = destination.online and size < SHORT_BYTES
-        if size > backlog.quota or not (is_keeping_up or registry.allows(message, backlog)):
-            if destination in registry.neighbours and message.retain and not message.size:
-                # A value that was skipped can be compared later, but a deletion leaves no trace.
-                is_spare = size < backlog.quota + registry.limits.retained * _DELETION_BYTES
-                if is_spare and self._retainer.get(message.topic):
-                    return True
-            # An empty backlog takes even too large a message that a neighbour has acknowledged.
-            return qos > 0 and not guaranteed and origin in registry.neighbours
-        if destination.is_filling:
-            if size * 2 < backlog.quota:
-                destination.is_filling, destination.waited_for = False, None
-        elif size * 5 > backlog.quota * 4:
+        if size <= destination.backlog.quota and (
+            (size < SHORT_BYTES and destination.online)
+            or self._registry.allows(message, destination.backlog)
+        ):
+            if destination.is_filling or size * 5 > destination.backlog.quota * 4:
+                self._watch_filling(destination, size)
+            return True
+        if self._is_needed_deletion(destination, message, size):
+            return True
+        # An empty backlog takes even too large a message that a neighbour has acknowledged.
+        return (
+            qos > 0
+            and destination.backlog.size == destination.backlog.direct_size
+            and origin in self._registry.neighbours
+        )
+
+    def _watch_filling(self, destination: Destination, size: int) -> None:
+        if not destination.is_filling:
             destination.is_filling = True
-            text = "backlog %r is 80%% full" % backlog.name.decode()
-            registry.monitor.event("backlog/filling", text, True)
-        return True
+            text = "backlog %r is 80%% full" % destination.backlog.name.decode()
+            self._registry.monitor.event("backlog/filling", text, True)
+        elif size * 2 < destination.backlog.quota:
+            destination.is_filling, destination.waited_for = False, None
+
+    def _is_needed_deletion(self, destination: Destination, message: Message, size: int) -> bool:
+        """A value that was skipped can be compared later, but a deletion leaves no trace."""
+        registry = self._registry
+        if message.size or not message.retain or destination not in registry.neighbours:
+            return False
+        is_spare = size < destination.backlog.quota + registry.limits.retained * _DELETION_BYTES
+        return is_spare and self._retainer.get(message.topic) is not None
 
     def may_have_room(self, message: Message, topic: bytes) -> bool:
         """Tell whether to store a large payload. A refused one is resent, and wears the flash."""
@@ -87,16 +98,19 @@ class Admission:
 
     def fit(self, message: Message, stored: dict[Backlog, int]) -> None:
         """Take out the backlogs for which the store has no room, the long ones first."""
-        store, destinations = self._registry.store, self._registry.destinations
+        store = self._registry.store
         if not (message.qos or self._wear.allows(REPLACING)):
             self._ration(message, stored)
         if stored and not store.has_room_for(message, store.headroom):
-            for backlog in list(stored):
-                size, destination = backlog.size + message.size, destinations[backlog.id]
-                is_online = destination.online
-                spared = 0 if is_online and size <= SHORT_BYTES else store.headroom // 2
-                if size > self._lag_bytes(destination) or not store.has_room_for(message, spared):
-                    self.miss(backlog, stored.pop(backlog) & 3, "store_full")
+            self._fit_in_headroom(message, stored)
+
+    def _fit_in_headroom(self, message: Message, stored: dict[Backlog, int]) -> None:
+        store, destinations = self._registry.store, self._registry.destinations
+        for backlog in list(stored):
+            size, destination = backlog.size + message.size, destinations[backlog.id]
+            spared = 0 if destination.online and size <= SHORT_BYTES else store.headroom // 2
+            if size > self._lag_bytes(destination) or not store.has_room_for(message, spared):
+                self.miss(backlog, stored.pop(backlog) & 3, "store_full")
 
     def _lag_bytes(self, destination: Destination) -> int:
         """Return how long a backlog may be and still use the headroom."""

@@ -83,6 +83,10 @@ class Destination(Worker):
         """Take a message that plan() wanted NOW. Must not route, and must not keep the payload."""
         raise NotImplementedError
 
+    def on_stored(self, message: Message) -> None:
+        """Be told that the router has tried to store a message. The rules of deliver() hold."""
+        self.wake()
+
     def direct_bytes_max(self) -> int:
         """Return how long a plain Direct packet it takes by the fast path just now, or 0."""
         return 0

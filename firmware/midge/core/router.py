@@ -7,7 +7,7 @@ admission.py says what happens where there is no room for it.
 from midge.clock import Clock
 from midge.compat import TYPE_CHECKING, const
 from midge.core.admission import Admission
-from midge.core.destination import KEEP, NOW, Destination, name_of
+from midge.core.destination import NOW, Destination, name_of
 from midge.core.losses import RETAINED, Losses
 from midge.core.registry import Registry
 from midge.core.retainer import Retainer
@@ -18,6 +18,7 @@ from midge.message import Message
 from midge.monitor import Monitor
 from midge.store.backlog import Backlog
 from midge.store.store import Store
+from midge.trap import Trap
 
 if TYPE_CHECKING:
     from typing import TypeAlias
@@ -40,6 +41,11 @@ SKIPPED = const(0x197)  # A full backlog has missed it. MQTT 5 clients get the l
 HANDED_OVER = const(0x100)  # The handover will acknowledge it.
 
 
+def _merge(options: int, others: int) -> int:
+    """Return the options for one delivery that stands for two."""
+    return (options | others) & ~3 | max(options & 3, others & 3)
+
+
 class Router(Registry):
     def __init__(
         self, name: str, store: Store, clock: Clock, limits: Limits, monitor: Monitor
@@ -51,8 +57,16 @@ class Router(Registry):
         self.retainer = Retainer(self, self.wear)
         self.losses = Losses(self, name)
         self.admission = Admission(self, self.retainer, self.losses, self.wear)
-        self._is_retaining = False  # The message being routed becomes its topic's value.
         store.on_shed = self._on_shed
+        self._trap = Trap(StoreError)
+        # These are about the message being routed. As locals they would put frames on the heap.
+        self.keepers: Keepers = {}
+        self._takers: Takers = []
+        self._origin: object = None
+        self._receipt: Receipt | None = None
+        self._reason = ACCEPTED
+        self._is_whole = False
+        self._is_retaining = False  # It becomes its topic's value.
         self.refusal = ""  # This says why the last FULL was returned.
 
     def route(
@@ -68,27 +82,28 @@ class Router(Registry):
         Acknowledge only after the next commit. A receipt is recorded unless it is refused.
         A message that names its asker may also be HANDED_OVER.
         """
-        if not message.topic.startswith(b"$SYS/"):
+        if message.topic[0] != _DOLLAR or not message.topic.startswith(b"$SYS/"):
             self.monitor.received += 1
             self.monitor.received_bytes += len(message.topic) + message.size
         reason = self._intercept(message, origin, receipt) if message.topic[0] == _DOLLAR else None
         if reason is not None:
             return reason
-        count = self.match(message.topic, origin)
-        if count < 0:
-            self.monitor.blame("refused/forbidden", name_of(origin), message.topic)
+        if not self._plan(message, origin):
             return FORBIDDEN
-        now, stored = self._plan(message, origin, count)
-        reason = ACCEPTED if now else NOBODY
-        if stored or receipt or message.retain or self.admission.missed:
-            reason = self._keep(message, origin, reason, stored, whole, receipt)
+        self._reason = ACCEPTED if self._takers else NOBODY
+        if self.keepers or receipt or message.retain or self.admission.missed:
+            self._is_whole, self._receipt = whole, receipt
+            self._keep(message)
         if whole and self.refusal:
             return FULL
-        if now:
-            self._deliver(message, now)
-        if stored or message.retain:
-            self._announce(message, origin, stored)
-        return FULL if self.refusal else reason
+        if self._takers:
+            self._deliver(message)
+        # These may need heap, so they come last: after a receipt nobody sends the message again.
+        if self.keepers:
+            self._tell_keepers(message)
+        if self._is_retaining:
+            self._tell_listeners(message)
+        return FULL if self.refusal else self._reason
 
     def trim(self, backlog: Backlog) -> None:
         """Bring a backlog within its quota, as far as it has messages that may be dropped."""
@@ -105,86 +120,93 @@ class Router(Registry):
             receipt[0].set_marks(receipt[1])
         return reason
 
-    def _plan(self, message: Message, origin: object, count: int) -> "tuple[Takers, Keepers]":
-        """Sort the trie's hits into those who take the message now, later, or not at all."""
+    def _plan(self, message: Message, origin: object) -> bool:
+        """Find who takes a message now, later, or not at all. Return False if it is forbidden."""
+        count, place = self.match(message.topic, origin), 0
+        if count < 0:
+            self.monitor.blame("refused/forbidden", name_of(origin), message.topic)
+            return False
         if self.admission.missed:
             self.admission.missed.clear()
+        if self._takers:
+            self._takers.clear()
+        if self.keepers:  # clear() would free its table, and the next allocation search from there.
+            self.keepers = {}
         self.refusal, self.copied = "", 0
-        now: Takers = []
-        stored: Keepers = {}
-        audience = message.audience
-        for place in range(count):
-            hit = self.trie.hits[place]
-            if audience is not None and hit >> 8 not in audience:
-                continue
-            destination = self.destinations.get(hit >> 8)
-            if destination is not None:
-                destination = destination.pick(message, hit & 0xFF, origin)
-            if destination is None:
-                continue
-            qos = message.qos if message.qos < hit & 3 else hit & 3
-            plan = destination.plan(message, qos)
-            if plan and message.first_chunk < 0:
-                is_admitted = self.admission.admits(destination, message, qos, origin)
-                cause = "store_full" if is_admitted else "backlog_full"
-                is_worn = not (message.qos or self.wear.allows(NO_RAM))
-                self.admission.miss(destination.backlog, qos, "wear" if is_worn else cause)
-            elif plan == NOW:
-                now.append((destination, hit & 0xFC | qos))
-            elif plan == KEEP and self.admission.admits(destination, message, qos, origin):
-                # A shared subscription may have chosen the same backlog already.
-                if stored and (before := stored.get(destination.backlog)):
-                    hit, qos = hit | before, max(qos, before & 3)
-                stored[destination.backlog] = hit & 0xFC | qos
-            elif plan == KEEP:
-                self.admission.miss(destination.backlog, qos, "backlog_full")
-        return now, stored
+        self._origin, self._is_retaining = origin, False
+        while place < count:
+            self._plan_hit(message, self.trie.hits[place])
+            place += 1
+        return True
 
-    def _keep(
-        self,
-        message: Message,
-        origin: object,
-        reason: int,
-        stored: "Keepers",
-        whole: bool,
-        receipt: "Receipt | None",
-    ) -> int:
-        """Store the message where there is room, record who misses it, and return the reason."""
-        try:
-            retain = message.retain and self._plan_retaining(message, origin, stored)
-            if stored:
-                self.admission.fit(message, stored)
-            if stored or retain:
-                reason = ACCEPTED
+    def _plan_hit(self, message: Message, hit: int) -> None:
+        if message.audience is not None and hit >> 8 not in message.audience:
+            return
+        destination = self.destinations.get(hit >> 8)
+        if destination is not None:
+            destination = destination.pick(message, hit & 0xFF, self._origin)
+        if destination is None:
+            return
+        hit = hit & 0xFC | message.qos if message.qos < hit & 3 else hit & 0xFF
+        plan = destination.plan(message, hit & 3)
+        if plan == NOW and message.first_chunk >= 0:
+            self._takers.append((destination, hit))
+        elif plan:
+            self._plan_keeping(message, destination, hit)
+
+    def _plan_keeping(self, message: Message, destination: Destination, options: int) -> None:
+        is_admitted = self.admission.admits(destination, message, options & 3, self._origin)
+        if not is_admitted or message.first_chunk < 0:
+            self._miss(message, destination.backlog, options & 3, is_admitted)
+            return
+        if self.keepers:  # A shared subscription may have chosen the same backlog already.
+            options = _merge(options, self.keepers.get(destination.backlog, 0))
+        self.keepers[destination.backlog] = options
+
+    def _miss(self, message: Message, backlog: Backlog, qos: int, is_admitted: bool) -> None:
+        cause = "store_full" if is_admitted else "backlog_full"
+        if message.first_chunk < 0 and not (message.qos or self.wear.allows(NO_RAM)):
+            cause = "wear"
+        self.admission.miss(backlog, qos, cause)
+
+    def _keep(self, message: Message) -> None:
+        """Store the message where there is room, and record who misses it."""
+        with self._trap:
+            self._is_retaining = message.retain and self._plan_retaining(message)
+            if self.keepers:
+                self.admission.fit(message, self.keepers)
+            if self.keepers or self._is_retaining:
+                self._reason = ACCEPTED
             if self.admission.missed:
-                reason = self._account_for_missed(message, origin, reason, receipt)
+                self._account_for_missed(message)
                 message.asker = None
-            if stored and self.handover is not None and self.handover.take(message, stored):
-                stored.clear()
-                reason = HANDED_OVER
-            elif (stored or retain or receipt) and not (whole and self.refusal):
-                self._store(message, stored, retain, None if self.refusal else receipt)
-        except StoreError as error:
-            retain, reason = False, ACCEPTED
-            self._fail(message, origin, stored, error)
-        self._is_retaining = retain
-        return reason
+            if (
+                self.keepers
+                and self.handover is not None
+                and self.handover.take(message, self.keepers)
+            ):
+                self.keepers.clear()
+                self._reason = HANDED_OVER
+            elif not (self._is_whole and self.refusal):
+                self._store(message, None if self.refusal else self._receipt)
+        if self._trap.error is not None:
+            self._fail(message, self._trap.error)
 
-    def _announce(self, message: Message, origin: object, stored: "Keepers") -> None:
-        """This may need heap, so it comes last: after a receipt nobody sends the message again."""
-        listeners = self.hooks.on_retain if self._is_retaining else ()
-        for backlog in stored:
-            self.destinations[backlog.id].wake()
+    def _tell_keepers(self, message: Message) -> None:
+        for backlog in self.keepers:
+            self.destinations[backlog.id].on_stored(message)
             self.trim(backlog)
-        for listener in listeners:
-            listener(message, origin)
 
-    def _plan_retaining(self, message: Message, origin: object, stored: "Keepers") -> bool:
+    def _tell_listeners(self, message: Message) -> None:
+        for listener in self.hooks.on_retain:
+            listener(message, self._origin)
+
+    def _plan_retaining(self, message: Message) -> bool:
         """Tell whether a message becomes its topic's value. A deletion goes to every neighbour."""
         for neighbour in () if message.size else self.neighbours:  # Any of them may have a copy.
-            options = neighbour is not origin and neighbour.tombstone(message)
+            options = neighbour is not self._origin and neighbour.tombstone(message)
             if options and self.admission.admits(neighbour, message, message.qos):
-                stored[neighbour.backlog] = options
+                self.keepers[neighbour.backlog] = options
             elif options:
                 self.admission.miss(neighbour.backlog, message.qos, "backlog_full")
         if message.is_passing:
@@ -202,9 +224,9 @@ class Router(Registry):
             self.admission.miss(None, message.qos, "retained_limit")
         return False
 
-    def _deliver(self, message: Message, now: "Takers") -> None:
+    def _deliver(self, message: Message) -> None:
         is_lost = False
-        for destination, options in now:
+        for destination, options in self._takers:
             try:
                 destination.deliver(message, options)
             except SHORTAGES:
@@ -212,40 +234,37 @@ class Router(Registry):
         if is_lost:  # Its publisher must not be acknowledged.
             raise MemoryError
 
-    def _account_for_missed(
-        self, message: Message, origin: object, reason: int, receipt: "Receipt | None"
-    ) -> int:
-        self.refusal = self.admission.refusal(message, origin, reason == ACCEPTED)
-        if self.refusal or not self.admission.record(message, origin):
-            return reason
-        if receipt:  # A receipt with no record of the gap would hide the loss after a cut.
-            self.losses.save()
-            self.store.commit()
-        return SKIPPED
+    def _account_for_missed(self, message: Message) -> None:
+        self.refusal = self.admission.refusal(message, self._origin, self._reason == ACCEPTED)
+        if not self.refusal and self.admission.record(message, self._origin):
+            self._reason = SKIPPED
+            if self._receipt:  # One with no record of the gap would hide the loss after a cut.
+                self.losses.save()
+                self.store.commit()
 
-    def _store(
-        self, message: Message, stored: "Keepers", retain: bool, receipt: "Receipt | None"
-    ) -> None:
-        kept = retain and self.retainer.is_news(message)
-        if stored or (kept and (message.qos or message.first_chunk)):
-            self.store.add(message, stored, kept, receipt if receipt and receipt[0].kind else None)
+    def _store(self, message: Message, receipt: "Receipt | None") -> None:
+        kept = self._is_retaining and self.retainer.is_news(message)
+        if self.keepers or (kept and (message.qos or message.first_chunk)):
+            durable = receipt if receipt and receipt[0].kind else None
+            self.store.add(message, self.keepers, kept, durable)
             self.wear.note(message)
             kept = False
-        if retain and not self.retainer.set_value(message, kept):
+        if self._is_retaining and not self.retainer.set_value(message, kept):
             self.monitor.blame("dropped/wear", b"", message.topic)
             self.losses.note(RETAINED, b"", 1, False)
         if receipt and receipt[0].marks is not receipt[1]:
             receipt[0].set_marks(receipt[1])
 
-    def _fail(self, message: Message, origin: object, stored: "Keepers", error: StoreError) -> None:
+    def _fail(self, message: Message, error: Exception) -> None:
         """Refuse or drop a message because the flash is failing."""
+        self._is_retaining, self._reason = False, ACCEPTED
         if message.qos:
             self.refusal = str(error)
         else:
-            for backlog in stored:
+            for backlog in self.keepers:
                 self.losses.note(backlog.kind, backlog.name, 1, False)
         outcome = "refused" if message.qos else "dropped"
-        self.monitor.blame(outcome + "/store_full", name_of(origin), message.topic)
+        self.monitor.blame(outcome + "/store_full", name_of(self._origin), message.topic)
 
     def _on_shed(self, backlog: Backlog, was_guaranteed: bool) -> None:
         if not (backlog.expendable or backlog.count_max):  # Those keep only the newest on purpose.

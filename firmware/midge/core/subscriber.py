@@ -5,7 +5,7 @@ backlog, behind the retained messages of a new subscription too, so that an old
 value never follows a newer one.
 """
 
-from midge.compat import Any, Sequence, const
+from midge.compat import TYPE_CHECKING, Any, Iterator, Sequence, const
 from midge.core.destination import AS_PUBLISHED, DROP, KEEP, NOW, Destination
 from midge.core.router import Router
 from midge.core.scan import Scan
@@ -15,10 +15,19 @@ from midge.store.backlog import Backlog
 from midge.store.records import read_message
 from midge.topics.filters import is_exact, is_exception
 
+if TYPE_CHECKING:
+    from midge.core.scan import Found
+
 # Direct messages that may wait on flash behind a scan or a large message; later ones are dropped.
 _SPILLED_MAX = const(256)
 _ROOMY_BYTES = const(48 << 10)
 _SMALL_BYTES = const(256)  # Every connection has room for a message of this size.
+
+
+def _first(results: "Iterator[Found]") -> "Found | None":
+    for found in results:
+        return found
+    return None
 
 
 class Subscriber(Destination):
@@ -113,11 +122,15 @@ class Subscriber(Destination):
             self.wake()
 
     def work(self) -> bool:
-        backlog = self.backlog
-        for _ in range(self.router.limits.turn_records):
+        for step in range(self.router.limits.turn_records):
+            if self.router.clock.is_late(step):
+                break
             scan = self.scans[0] if self.scans else None
-            if backlog.unread() and (scan is None or backlog.cursor.seq < scan.seq):
-                if not (self.has_room(1) and self._send_queued(0 if scan is None else scan.seq)):
+            if self.backlog.unread() and (scan is None or self.backlog.cursor.seq < scan.seq):
+                if not self.may_send_queued():
+                    return False
+                message = self._read_queued(0 if scan is None else scan.seq)
+                if message is not None and not self.send_queued(message):
                     return False
             elif scan is None or not self.has_room(1):
                 return False
@@ -140,42 +153,54 @@ class Subscriber(Destination):
         router.scanning = self.id
         return True
 
-    def _send_queued(self, last: int) -> bool:
-        """Read one record of the backlog. Return False if an acknowledgement must come first."""
-        router, backlog = self.router, self.backlog
-        if backlog.window_is_full(router.store.window):
+    def may_send_queued(self) -> bool:
+        return self.has_room(1) and not self.backlog.window_is_full(self.router.store.window)
+
+    def _read_queued(self, last: int) -> Message | None:
+        """Read one record, and if it is a message of the backlog put it in flight."""
+        record = self.backlog.next(1, last)
+        return read_message(record, self.router.clock) if record else None
+
+    def send_queued(self, message: Message) -> bool:
+        """Send what was last put in flight. Return False if an acknowledgement must come first."""
+        backlog = self.backlog
+        awaits_ack = backlog.kind != b"" and (backlog.options & 3) > 0
+        if not self._is_deliverable(message):
+            awaits_ack = False
+        elif not self.send(message, backlog.options, awaits_ack):
+            backlog.cursor.jump(message.seq - 1)
             return False
-        record = backlog.next(1, last)
-        if record:
-            message = read_message(record, router.clock)
-            awaits_ack = backlog.kind != b"" and (backlog.options & 3) > 0
-            if not self._is_deliverable(message):
-                awaits_ack = False
-            elif not self.send(message, backlog.options, awaits_ack):
-                backlog.cursor.jump(message.seq - 1)
-                return False
-            if not awaits_ack:
-                backlog.release(message.seq)
+        if not awaits_ack:
+            backlog.release(message.seq)
         return True
 
     def _advance(self, scan: Scan) -> None:
         # A generator does not outlive an exception, so after one the scan starts again.
         results, scan.results = scan.results or scan.run(), None
-        for message, options in results:
-            is_wanted = message and message.seq <= scan.seq and self.is_subscribed_to(message.topic)
-            if message and message.expired():
-                self.router.retainer.drop(message.topic)
-            elif message and is_wanted and self._is_deliverable(message):
-                qos = min(message.qos, options & 3)
-                self.send_retained(message, options & ~3 | AS_PUBLISHED | qos)
-            scan.results = results
+        found = _first(results)
+        if found is None:
+            self.scans = self.scans[1:]
             return
-        self.scans = self.scans[1:]
+        message = found[0]
+        if message is not None and self._wants_value(message, scan):
+            options = found[1] & ~3 | AS_PUBLISHED | min(message.qos, found[1] & 3)
+            self.send_retained(message, options)
+        scan.results = results
+
+    def _wants_value(self, value: Message, scan: Scan) -> bool:
+        """Tell whether to send what a scan has found. A value that has expired is dropped."""
+        if value.expired():
+            self.router.retainer.drop(value.topic)
+            return False
+        is_wanted = value.seq <= scan.seq and self.is_subscribed_to(value.topic)
+        return is_wanted and self._is_deliverable(value)
 
     def is_subscribed_to(self, topic: bytes) -> bool:
         """Tell whether a topic matches its filters, and passes their exceptions and the rules."""
-        hits, count = self.router.trie.hits, self.router.match(topic)
-        return any(hits[n] >> 8 == self.id for n in range(count))
+        for place in range(self.router.match(topic)):
+            if self.router.trie.hits[place] >> 8 == self.id:
+                return True
+        return False
 
     def _is_deliverable(self, message: Message) -> bool:
         router = self.router

@@ -268,7 +268,8 @@ class Client(Connection):
             self.blame("refused/store_full", message.topic)
             reason = FULL
         else:
-            if qos == 1 and not (message.retain or message.first_chunk) and prefix is None:
+            may_hand_over = qos == 1 and prefix is None and self.node.router.handover is not None
+            if may_hand_over and not (message.retain or message.first_chunk):
                 message.asker, message.packet_id = self, packet_id
             reason = self.node.router.route(message, session, duplicate or qos == 2, receipt)
         if reason == FORBIDDEN and self.version < 5 and topic.startswith(_BRIDGE_STATE):

@@ -9,7 +9,7 @@ traffic; closed() then runs from the agenda, where it is safe to route.
 
 from struct import pack
 
-from midge.compat import TYPE_CHECKING, Any, Buffer, Callable, Sequence, const
+from midge.compat import TYPE_CHECKING, Any, Buffer, Callable, const
 from midge.core.agenda import CROWDED, Worker
 from midge.core.node import Node
 from midge.core.router import HANDED_OVER, SKIPPED
@@ -57,6 +57,23 @@ _TOO_LARGE = const(0x95)
 _QUOTA_EXCEEDED = const(0x97)
 _SMALL_BYTES = const(320)  # So much of a partial packet is always kept, and any topic fits.
 _ALIAS_BYTES = const(48)  # An alias takes this much heap beyond its topic.
+_USUAL_HEAD_BYTES = const(8)  # A PUBLISH adds about so many bytes to a message.
+
+
+def _all_properties(message: Message, properties: bytes) -> bytes:
+    """Return all the properties of a PUBLISH in MQTT 5, with their length in front."""
+    properties += message.properties
+    if message.expiry >= 0:  # 3.3.2.3.3
+        properties += pack(">BI", EXPIRY, max(0, message.expiry - message.age))
+    return varint(len(properties)) + properties if properties else b"\0"
+
+
+def _joined(head: bytes, payload: Buffer) -> bytes:
+    """Return a whole packet, or if there is no heap for that, its head."""
+    try:
+        return head + payload
+    except MemoryError:
+        return head
 
 
 class Connection(Worker):
@@ -73,7 +90,8 @@ class Connection(Worker):
     _remaining = 0  # So many bytes of a long packet are still unread.
     _incoming: tuple[Message, int, bool] | None = None
     _aliases: dict[int, bytes] | None = None
-    _sent_aliases: dict[bytes, int] | None = None
+    _sent_aliases: dict[bytes, int] = {}  # This is the class's until it gets an entry.
+    _newly_aliased = b""  # The packet that is being sent gives this topic the next alias.
 
     def __init__(self, node: Node, stream: "Stream") -> None:
         self.awake, self.next_worker = False, None  # Set now, they cost close() no heap.
@@ -253,8 +271,10 @@ class Connection(Worker):
         message.properties = properties.get(PASSED, b"")
         message.expiry = properties.get(EXPIRY, -1)
         message.stamp = properties.get(STAMP, b"")
-        response_topic = properties.get(RESPONSE_TOPIC, b"-")
-        if SUBSCRIPTION_ID in properties or not check_topic(response_topic, 0xFFFF, 0xFFFF):
+        if SUBSCRIPTION_ID in properties or (
+            RESPONSE_TOPIC in properties
+            and not check_topic(properties[RESPONSE_TOPIC], 0xFFFF, 0xFFFF)
+        ):
             raise ProtocolError(PROTOCOL_ERROR)
         if TOPIC_ALIAS in properties:  # 3.3.2.3.4
             alias = properties[TOPIC_ALIAS]
@@ -302,48 +322,51 @@ class Connection(Worker):
             if message.first_chunk > 0:
                 self.node.store.end_chunks(message)
 
+    def can_gather(self, message: Message) -> bool:
+        """Tell whether a message would join the output without causing a write."""
+        size = _USUAL_HEAD_BYTES + len(message.topic) + len(message.properties) + message.size
+        return self.outbox.used + size <= self.outbox.size and not message.first_chunk
+
     def send_publish(
-        self,
-        message: Message,
-        topic: bytes,
-        flags: int,
-        packet_id: int,
-        properties: bytes = b"",
-        tags: Sequence[int] = (),
+        self, message: Message, topic: bytes, flags: int, packet_id: int, properties: bytes = b""
     ) -> bool:
-        """Send a message, with more properties and subscription ids. False means too large."""
-        for tag in tags:
-            properties += pack("B", SUBSCRIPTION_ID) + varint(tag)
-        alias = 0
-        if self.aliases_max:  # 3.3.2.3.4; the first topics keep their aliases.
-            self._sent_aliases = aliases = self._sent_aliases or {}
-            has_room = len(aliases) < self.aliases_max
-            if topic in aliases or (has_room and self._may_keep_alias(topic)):
-                alias = aliases.get(topic, len(aliases) + 1)
-                properties += pack(">BH", TOPIC_ALIAS, alias)
-        head = sized(b"" if alias and topic in aliases else topic)
-        if packet_id:
-            head += pack(">H", packet_id)
-        if self.version == 5:
-            properties += message.properties
-            if message.expiry >= 0:  # 3.3.2.3.3
-                properties += pack(">BI", EXPIRY, max(0, message.expiry - message.age))
-            head += varint(len(properties)) + properties
-        head = header(_PUBLISH << 4 | flags, len(head) + message.size) + head
-        if len(head) + message.size > self.packet_bytes_max:  # 3.1.2.11.4
+        """Send a message, with more properties. False means that it is too large."""
+        if self.aliases_max:
+            topic, properties = self._abbreviate(topic, properties)
+        properties = _all_properties(message, properties) if self.version == 5 else b""
+        # The topic grows into the packet's head, as a new local would put the frame on the heap.
+        topic = sized(topic) + (pack(">H", packet_id) + properties if packet_id else properties)
+        return self._put_publish(_PUBLISH << 4 | flags, topic, message)
+
+    def _abbreviate(self, topic: bytes, properties: bytes) -> tuple[bytes, bytes]:
+        """Use an alias for a topic if it can have one. The first keep theirs (3.3.2.3.4)."""
+        self._sent_aliases = aliases = self._sent_aliases or {}
+        self._newly_aliased = b""
+        if topic in aliases:
+            return b"", properties + pack(">BH", TOPIC_ALIAS, aliases[topic])
+        if len(aliases) < self.aliases_max and self._may_keep_alias(topic):
+            self._newly_aliased = topic
+            properties += pack(">BH", TOPIC_ALIAS, len(aliases) + 1)
+        return topic, properties
+
+    def _put_publish(self, first: int, head: bytes, message: Message) -> bool:
+        start = header(first, len(head) + message.size)
+        if len(start) + len(head) + message.size > self.packet_bytes_max:  # 3.1.2.11.4
             self.node.monitor.count("dropped/too_large_for_subscriber")
             return False
-        if alias:
-            aliases[topic] = alias
+        if self._newly_aliased:
+            self._sent_aliases[self._newly_aliased] = len(self._sent_aliases) + 1
         self.node.monitor.sent += 1
-        rest: Buffer = b""
-        try:  # A packet in one piece takes one write.
-            head += message.payload
-        except MemoryError:
-            rest = message.payload
-        self.outbox.put(head, len(head))
-        if rest:
-            self.outbox.put(rest, len(rest))
+        if self.outbox.used + len(start) + len(head) + len(message.payload) <= self.outbox.size:
+            self.outbox.put(start, len(start))
+            self.outbox.put(head, len(head))
+            self.outbox.put(message.payload, len(message.payload))
+        else:
+            head = start + head
+            start = _joined(head, message.payload)  # A packet in one piece takes one write.
+            self.outbox.put(start, len(start))
+            if start is head and message.payload:
+                self.outbox.put(message.payload, len(message.payload))
         self.node.agenda.wake(self)
         if message.first_chunk:
             self.outbox.put_large(message)
@@ -362,7 +385,8 @@ class Connection(Worker):
         if self.answers_owed and first == _PUBACK:  # 4.6: acknowledgements keep their order.
             self.node.router.finish_handover()
         if reason and self.version == 5:
-            answer = pack(">BBHB", first, 3, packet_id, reason & 0xFF)
+            reason &= 0xFF
+            answer = pack(">BBHB", first, 3, packet_id, reason)
         elif reason >= 0x80 and reason != SKIPPED and first != _PUBCOMP:
             return self.close(reason)  # Earlier versions have no other way to refuse.
         else:

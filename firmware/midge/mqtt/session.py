@@ -10,18 +10,19 @@ remembers a persistent session's retained messages, to resend on a reconnect.
 from struct import pack, unpack_from
 
 from midge.clock import random_id
-from midge.compat import TYPE_CHECKING, Mapping, Sequence, const
+from midge.compat import TYPE_CHECKING, Mapping, const
 from midge.core.destination import AS_PUBLISHED, KEEP, TAGGED, Destination
 from midge.core.kinds import SESSION
 from midge.core.router import Router
 from midge.core.scan import Scan
 from midge.core.subscriber import Subscriber
+from midge.errors import SHORTAGES
 from midge.message import Message
 from midge.mqtt.connection import Connection
 from midge.mqtt.identity import ANONYMOUS
 from midge.mqtt.inbox import claim
 from midge.mqtt.receipts import RELEASING
-from midge.mqtt.wire import Forbidden, publish_flags
+from midge.mqtt.wire import SUBSCRIPTION_ID, Forbidden, publish_flags, varint
 from midge.store.backlog import Backlog
 from midge.topics.filters import MQTT, SMF, compile_filter
 
@@ -41,11 +42,21 @@ GAP = b"$gap"  # A client that subscribes here is told what its session has miss
 END = b"$end"  # A client that subscribes here is told when a $get or $replay has ended.
 SHARED = const(0x20)  # This option marks a message that came by a shared subscription.
 _UPPER_HALF = const(0x8000)
+_DUPLICATE = const(1 << 24)  # This goes with a packet id in the options of a delivery.
 
 
 def shared_filter(key: bytes) -> bytes:
     """Return the compiled filter in a key of Session.shares."""
     return key.split(b"/", 2)[2]
+
+
+def _flags(message: Message, options: int) -> int:
+    retain = options & AS_PUBLISHED > 0 and message.retain
+    return publish_flags(options & 3, retain, options >= _DUPLICATE)
+
+
+def _tag_property(tag: int) -> bytes:
+    return pack("B", SUBSCRIPTION_ID) + varint(tag)
 
 
 class Session(Subscriber):
@@ -181,7 +192,37 @@ class Session(Subscriber):
 
     def plan(self, message: Message, qos: int) -> int:
         # Each shared subscription may bring a copy of its own, and each copy needs room.
-        return KEEP if qos and self.send_quota <= len(self.shares) else super().plan(message, qos)
+        if qos and (self.backlog.kind or self.send_quota <= len(self.shares)):
+            return KEEP
+        return super().plan(message, qos)
+
+    def on_stored(self, message: Message) -> None:
+        """Send a client that keeps up its message from RAM. The outbox awaits the commit."""
+        try:
+            if not (self._takes_unread(message) and self.send_queued(message)):
+                self.wake()
+        except SHORTAGES:
+            self.starve()
+
+    def _takes_unread(self, message: Message) -> bool:
+        """Put a new message in flight, unless it has to wait its turn."""
+        backlog, connection = self.backlog, self.connection
+        if connection is None or self.scans or self.streaming or not backlog.is_next(message):
+            return False
+        if not (self._makes_room_for(message, connection) and self.may_send_queued()):
+            return False
+        if backlog.kind:
+            connection.outbox.await_commit()
+        backlog.put_in_flight(message.seq, message.weight, self.router.keepers[backlog])
+        return True
+
+    def _makes_room_for(self, message: Message, connection: Connection) -> bool:
+        """A full outbox needs a commit. On raw flash that takes less time than reading back."""
+        if connection.can_gather(message):
+            return True
+        if self.router.store.log.medium.wears and message.size < connection.outbox.size:
+            connection.outbox.flush()
+        return connection.can_gather(message)
 
     def has_room(self, qos: int) -> bool:
         connection = self.connection
@@ -195,26 +236,37 @@ class Session(Subscriber):
         return not connection.outbox.is_backed_up()
 
     def send(self, message: Message, options: int, awaits_ack: bool = False) -> bool:
-        packet_id = options >> 8 if options & 3 else 0  # _resend_retained() put the id there.
-        duplicate = packet_id > 0
-        if awaits_ack:
-            packet_id = message.seq % (_UPPER_HALF - 1) + 1
-            if packet_id in self.unacknowledged or packet_id | RELEASING in self.backlog.marks:
-                return False
-            duplicate = message.seq <= self._sent_to
-            self._sent_to = max(self._sent_to, message.seq)
-        tags: tuple[int, ...] = ()
-        if options & TAGGED:
-            for holder in self.shares.values() if options & SHARED else (self,):
-                tags += tuple(self.router.trie.tags(message.topic, holder.id))
-        sent = self._transmit(message, options, tags, packet_id, duplicate) >= 0
-        if awaits_ack and sent:
+        if not awaits_ack:  # _resend_retained() may have put an id in the options.
+            options = options | _DUPLICATE if options > 0xFF and options & 3 else options & 0xFF
+        elif not (options := self._number(message.seq, options)):
+            return False
+        tags = self._tags_for(message.topic, options) if options & TAGGED else b""
+        packet_id = self._transmit(message, options, tags)
+        if awaits_ack and packet_id >= 0:
             self.unacknowledged[packet_id] = message.seq
         elif awaits_ack:
             self.backlog.release(message.seq)
         return True
 
     deliver = send  # type: ignore[assignment]  # A Pico's stack cannot spare the call between.
+
+    def _number(self, seq: int, options: int) -> int:
+        """Add a stored message's packet id to its options, or return 0 if that id is in use."""
+        packet_id = seq % (_UPPER_HALF - 1) + 1
+        if packet_id in self.unacknowledged or packet_id | RELEASING in self.backlog.marks:
+            return 0
+        if seq <= self._sent_to:
+            options |= _DUPLICATE
+        else:
+            self._sent_to = seq
+        return packet_id << 8 | options
+
+    def _tags_for(self, topic: bytes, options: int) -> bytes:
+        properties = b""
+        for holder in self.shares.values() if options & SHARED else (self,):
+            for tag in self.router.trie.tags(topic, holder.id):
+                properties += _tag_property(tag)
+        return properties
 
     def send_retained(self, message: Message, options: int) -> None:
         quota = self.send_quota
@@ -225,32 +277,30 @@ class Session(Subscriber):
 
     def send_external(self, message: Message, qos: int, tag: int) -> int:
         """Send another backlog's message. Return its packet id, or -1 if it is too large."""
-        return self._transmit(message, qos | AS_PUBLISHED, (tag,) if tag else (), 0, False)
+        return self._transmit(message, qos | AS_PUBLISHED, _tag_property(tag) if tag else b"")
 
     def send_end(self, count: int, tag: int) -> None:
         """Tell a client that has asked for it how many stored messages it was just sent."""
         if self.wants_ends:
             self.send_external(Message(self.user.inward(END), b"%d" % count), 0, tag)
 
-    def _transmit(
-        self,
-        message: Message,
-        options: int,
-        tags: Sequence[int],
-        packet_id: int,
-        duplicate: bool,
-    ) -> int:
+    def _transmit(self, message: Message, options: int, tags: bytes) -> int:
+        """Return the packet id, or -1. One that is given already is above the options' low byte."""
         assert self.connection
-        qos = options & 3
-        flags = publish_flags(qos, message.retain and options & AS_PUBLISHED > 0, duplicate)
-        if qos and not packet_id:
-            packet_id = self.last_id = self.last_id + 1 & 0xFFFF | _UPPER_HALF
-        topic = self.user.outward(message.topic)
-        if not self.connection.send_publish(message, topic, flags, packet_id, b"", tags):
+        if options & 3 and options <= 0xFF:
+            self.last_id = self.last_id + 1 & 0xFFFF | _UPPER_HALF
+            options |= self.last_id << 8
+        if not self.connection.send_publish(
+            message,
+            self.user.outward(message.topic),
+            _flags(message, options),
+            options >> 8 & 0xFFFF,
+            tags,
+        ):
             return -1
         self.streaming = message.first_chunk > 0
-        self.send_quota -= qos > 0
-        return packet_id
+        self.send_quota -= options & 3 > 0
+        return options >> 8 & 0xFFFF
 
     def count_sent(self, count: int) -> None:
         """Account for QoS 1 messages that the fast path sent, numbered from last_id + 1."""

@@ -9,6 +9,7 @@ messages give way first, so they have a second position of their own.
 from struct import pack
 
 from midge.compat import Sequence, const
+from midge.message import Message
 from midge.store.cursor import Cursor
 from midge.store.log import Log
 from midge.store.records import options_for, pack_number, weight_of
@@ -54,7 +55,7 @@ class Backlog:
         self.position = log.seq  # The highest number released.
         self.newest = log.seq
         self.unsaved = 0  # The lowest number released since the state was last written, or 0.
-        self.options = 0  # The delivery options of the message that next() returned last.
+        self.options = 0  # The delivery options of the message that next() has just returned.
         self.flight: dict[int, int] = {}  # Each number's bytes of store, negative for Direct.
         self.cursor = Cursor(log, log.seq)
         self._log = log
@@ -105,6 +106,8 @@ class Backlog:
         self.size += weight
         if not options & 3:
             self.direct_size += weight
+        elif self.kind:
+            self._log.urgent = True
 
     def unread(self) -> bool:
         return self.cursor.seq < self.newest
@@ -118,29 +121,35 @@ class Backlog:
 
         Returns None when there is none up to number last, or none among budget records.
         """
-        cursor = self.cursor
         if not 0 < last < self.newest:
             last = self.newest
         if shown and self.kind and self._log.urgent:  # Nobody may see what a cut could undo.
             if self.gaps and self in self._changed:
                 return None
             last = min(last, self._log.synced_seq)
-        for _ in range(budget):
-            before = cursor.seq
-            record = cursor.read(last)
+        while budget > 0:
+            budget -= 1
+            before = self.cursor.seq
+            record = self.cursor.read(last)
             if self._log.unreadable and self._pass_over(before, bool(record)) and record:
                 if shown:
                     break
-                continue
-            if not record:
+            elif not record:
                 if not (self.unread() or self.flight):  # Damage can leave the totals too high.
                     self.count = self.size = self.direct_size = 0
                 break
-            options = self.options_in(record, cursor.seq)
-            if options >= 0:
-                self._put_in_flight(record, options)
+            elif self._take(record):
                 return record
         return None
+
+    def is_next(self, message: Message) -> bool:
+        """Tell whether a message that was just added is the one that next() would return."""
+        return self.cursor.seq + 1 == self.newest == message.seq and message.weight > 0
+
+    def put_in_flight(self, seq: int, weight: int, options: int) -> None:
+        """Do as next() would for the next message, without reading it."""
+        self.flight[seq] = weight if options & 3 else -weight
+        self.cursor.seq, self.options = seq, options
 
     def _pass_over(self, before: int, has_record: bool) -> bool:
         """Release the numbers that the cursor has skipped, if any, and go on from the last.
@@ -158,13 +167,16 @@ class Backlog:
         self.cursor.jump(last)
         return True
 
-    def _put_in_flight(self, record: memoryview, options: int) -> None:
-        try:
-            self.flight[self.cursor.seq] = weight_of(record) * (1 if options & 3 else -1)
-        except MemoryError:
-            self.cursor.jump(self.cursor.seq - 1)
-            raise
-        self.options = options
+    def _take(self, record: memoryview) -> bool:
+        """Put the cursor's record in flight, if the backlog holds it."""
+        self.options = self.options_in(record, self.cursor.seq)
+        if self.options >= 0:
+            try:
+                self.put_in_flight(self.cursor.seq, weight_of(record), self.options)
+            except MemoryError:
+                self.cursor.step_back()
+                raise
+        return self.options >= 0
 
     def release(self, seq: int, may_wait: bool = False) -> None:
         """Let go of a message in flight. If that may wait, it asks for no commit of its own."""
@@ -237,11 +249,15 @@ class Backlog:
 
     def pack_state(self, marks: Sequence[int], in_full: bool = False) -> bytes:
         """Return the body of a STATE record: eight bytes, unless there is more to say."""
-        state = pack("<H", self.id) + pack_number(self.position)
-        skipped = [seq for seq in self.flight if seq < self.position]
-        for index in sorted(self.gaps) if self.gaps else ():
-            skipped += [1 << GAP_SHIFT | index, self.gaps[index]]
-        if in_full or skipped or marks or self.shed_to > self.position:
-            state += pack("<HH", len(skipped), len(marks))
-            state += b"".join(map(pack_number, [self.shed_to] + skipped + list(marks)))
+        state = pack("<HHI", self.id, self.position & 0xFFFF, self.position >> 16)
+        has_skipped = self.gaps or (self.flight and min(self.flight) < self.position)
+        if in_full or has_skipped or marks or self.shed_to > self.position:
+            state += self._pack_lists(marks)
         return state
+
+    def _pack_lists(self, marks: Sequence[int]) -> bytes:
+        skipped = [seq for seq in self.flight if seq < self.position]
+        for index in sorted(self.gaps):
+            skipped += [1 << GAP_SHIFT | index, self.gaps[index]]
+        numbers = [self.shed_to] + skipped + list(marks)
+        return pack("<HH", len(skipped), len(marks)) + b"".join(map(pack_number, numbers))

@@ -105,15 +105,23 @@ class Catalog:
 
     def write(self, kind: int, parts: tuple[bytes, ...], checkpointing: bool = False) -> None:
         size = record_size(parts)
-        self.log.reserve(size, checkpointing)
+        if not self.log.has_room(size):
+            self.log.reserve(size, checkpointing)
         self.log.append(kind, parts)
         self.log.garbage += size
 
     def write_states(self) -> None:
-        for backlog in list(self.changed):
-            self.write(STATE, (backlog.pack_state(backlog.marks),))
-            del self.changed[backlog]
-            backlog.unsaved = 0
+        for backlog in self.changed.copy():
+            self._write_state(backlog)
+
+    def _write_state(self, backlog: Backlog) -> None:
+        self.write(STATE, (backlog.pack_state(backlog.marks),))
+        del self.changed[backlog]
+        backlog.unsaved = 0
+
+    def has_copies_due(self) -> bool:
+        """Tell whether the head has moved on from a change that only one segment has."""
+        return bool(self.single) and min(self.single.values()) != self.log.bases[-1]
 
     def write_second_copies(self) -> None:
         for backlog, base in list(self.single.items()):

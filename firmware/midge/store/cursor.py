@@ -20,6 +20,10 @@ class Cursor:
         self._offset = head_offset
         self._epoch = self._log.epoch if head_offset else -1
 
+    def step_back(self) -> None:
+        """Have the record that was read last read again."""
+        self.jump(self.seq - 1)
+
     def read(self, last: int) -> memoryview | None:
         """Return the next record, or None if there is no more up to number last."""
         log = self._log
@@ -34,11 +38,12 @@ class Cursor:
             record = log.read(log.order[self._place], self._offset)
             if record:
                 seq = seq_of(record)
-                wanted = seq > self.seq and log.owns(self._place, seq)
-                if wanted and seq > last:
+                if seq <= self.seq or not log.owns(self._place, seq):
+                    seq = 0
+                if seq > last:
                     break
                 self._offset += record[0] | record[1] << 8
-                if wanted:
+                if seq:
                     self.seq = seq
                     return record
             elif self._place + 1 < len(log.order):

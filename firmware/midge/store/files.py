@@ -5,7 +5,7 @@ Files are created at full size, so a later write cannot run out of disk.
 
 import os
 
-from midge.compat import TYPE_CHECKING, const
+from midge.compat import TYPE_CHECKING, Buffer, const
 from midge.store.folder import (
     create_segment,
     free_bytes,
@@ -72,8 +72,8 @@ class FileMedium:
         elif self._seek(index, offset).readinto(view) != len(view):
             raise OSError(5, "segment %d was cut short" % index)
 
-    def write(self, index: int, offset: int, view: memoryview) -> None:
-        write_whole(self._seek_to_write(index, offset), view)
+    def write(self, index: int, offset: int, data: Buffer) -> None:
+        write_whole(self._seek_to_write(index, offset), memoryview(data))
 
     def erase(self, index: int) -> None:
         write_erased(self._seek_to_write(index, 0), self.segment_bytes)

@@ -6,7 +6,7 @@ to be ours are ever written. rp2.Flash reports no errors, so every program and
 erase is read back.
 """
 
-from midge.compat import TYPE_CHECKING, Callable, const
+from midge.compat import TYPE_CHECKING, Buffer, Callable, const
 from midge.kernels import copy
 
 if TYPE_CHECKING:
@@ -63,31 +63,40 @@ class InPlaceMedium:
             return
         self._flash.readblocks(block, view, offset)
         if block == self._page_block:
-            page = self._page_offset
-            start = max(offset, page)
-            end = min(offset + len(view), page + _PAGE_BYTES)
-            if start < end:
-                waiting = memoryview(self._page)[start - page : end - page]
-                view[start - offset : end - offset] = waiting
+            self._overlay(offset, view)
 
-    def write(self, index: int, offset: int, view: memoryview) -> None:
-        size = len(view)
-        block = self._own_block(index, offset, size)
-        done = 0
-        while done < size:
-            at = (offset + done) % _PAGE_BYTES
-            page = offset + done - at
-            if block != self._page_block or page != self._page_offset:
+    def _overlay(self, offset: int, view: memoryview) -> None:
+        """Bring what was read at an offset up to date with the page that waits."""
+        page = self._page_offset
+        start = max(offset, page)
+        end = min(offset + len(view), page + _PAGE_BYTES)
+        if start < end:
+            copy(view, start - offset, self._page, start - page, end - page)
+
+    def write(self, index: int, offset: int, data: Buffer) -> None:
+        block, done = self._own_block(index, offset, data), 0
+        while done < len(data):
+            self._open_page(block, offset + done)
+            done = self._fill_page(offset, data, done)
+
+    def _open_page(self, block: int, offset: int) -> None:
+        page = offset - offset % _PAGE_BYTES
+        if block != self._page_block or page != self._page_offset:
+            if self._page_block != _UNMAPPED:
                 self.sync()
-                self._flash.readblocks(block, self._page, page)
-                self._page_block = block
-                self._page_offset = page
-            step = min(size - done, _PAGE_BYTES - at)
-            copy(self._page, at, view, done, done + step)  # With no heap, it cannot stop half way.
-            done += step
+            self._flash.readblocks(block, self._page, page)
+            self._page_block = block
+            self._page_offset = page
+
+    def _fill_page(self, offset: int, data: Buffer, done: int) -> int:
+        """Copy the page's share of the data for an offset. Return how much of it is then done."""
+        offset -= self._page_offset
+        end = min(len(data), _PAGE_BYTES - offset)
+        copy(self._page, offset + done, data, done, end)  # With no heap, it cannot stop half way.
+        return end
 
     def erase(self, index: int) -> None:
-        block = self._own_block(index, 0, 0)
+        block = self._own_block(index, 0, b"")
         self.sync()
         self._flash.ioctl(_ERASE, block)
         erased = b"\xff" * _PAGE_BYTES
@@ -112,9 +121,9 @@ class InPlaceMedium:
         self.extent = len(self._blocks)
         self.absent = [index for index, block in enumerate(self._blocks) if block == _UNMAPPED]
 
-    def _own_block(self, index: int, offset: int, size: int) -> int:
+    def _own_block(self, index: int, offset: int, data: Buffer) -> int:
         # rp2.Flash checks no bounds: a wrong offset would land in somebody else's file.
-        if index < 0 or offset < 0 or offset + size > _BLOCK_BYTES or not self._blocks[index]:
+        if index < 0 or offset < 0 or offset + len(data) > _BLOCK_BYTES or not self._blocks[index]:
             raise OSError(5, "write outside the store")
         return self._blocks[index]
 

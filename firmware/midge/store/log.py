@@ -19,7 +19,7 @@ from midge.compat import TYPE_CHECKING, Buffer, Callable, Iterator, Sequence, co
 from midge.errors import StoreFull
 from midge.kernels import copy
 from midge.monitor import Monitor
-from midge.store.records import CRC_RESIDUE, FRAME_BYTES, pack_number, write_record
+from midge.store.records import CRC_RESIDUE, FRAME_BYTES, length_of, pack_number, write_record
 from midge.store.repeats import REPEAT, Repeats
 from midge.store.rows import SPANS, discard, empty_row, splice
 
@@ -64,7 +64,7 @@ class Log:
         # Compaction leaves these segments alone. True means that reading them has been given up.
         self.unreadable: dict[int, bool] = {}
         self.on_unreadable: Callable[[int, OSError], object] = lambda index, error: None
-        self.repeats = Repeats(self._load)
+        self.repeats = Repeats(self)
         self.seq = 0  # The last number given out.
         self.synced_seq = 0
         self.epoch = 0  # This changes whenever records move.
@@ -87,6 +87,10 @@ class Log:
     def fits(self, size: int) -> bool:
         end = self.offset + size + self.tail_bytes
         return self._is_head_open and (end <= self.segment_bytes or self.offset == HEADER_BYTES)
+
+    def has_room(self, size: int) -> bool:
+        """Tell whether reserve() would have nothing to do."""
+        return self.unsynced + size <= self.record_bytes and self.fits(size)
 
     def head_room(self) -> int:
         return self.segment_bytes - self.tail_bytes - self.offset
@@ -135,32 +139,24 @@ class Log:
         self.synced_seq = self.seq
 
     def write(self, index: int, offset: int, data: Buffer) -> None:
-        if index == self._window_index:
-            self._window_index = -1
-        self.medium.write(index, offset, memoryview(data))
+        if index == self._window_index and offset < self._window_end:
+            self._window_end = offset
+        self.medium.write(index, offset, data)
 
     def read(self, index: int, offset: int, expands: bool = True) -> memoryview | None:
         """Return the record there, valid until the next read; None at the end or after a fault."""
-        try:
-            at = offset - self._window_start
-            record = (index == self._window_index and self._buffered(at)) or self._fetch(
-                index, offset
-            )
-            if record and expands and record[2] & 0xC0 == REPEAT:
-                return self.repeats.expand(record, index, offset) or self.report(index, offset)
-            return record
-        except OSError:
-            if index in self.unreadable:
-                return None
-            raise
+        record = self.buffered(index, offset) or self._fetch(index, offset)
+        if record and expands and record[2] & 0xC0 == REPEAT:
+            return self.repeats.expand(record, index, offset) or self.report(index, offset)
+        return record
 
-    def _buffered(self, at: int) -> memoryview | None:
-        """The usual case of read(): a whole record that is in the window already."""
-        window, room = self._window, self._window_end - self._window_start - at
-        if at >= 0 and room >= FRAME_BYTES:
-            size = window[at] | window[at + 1] << 8
-            if FRAME_BYTES <= size <= room:
-                record = window[at : at + size]
+    def buffered(self, index: int, offset: int) -> memoryview | None:
+        """The usual case of read(): return a whole record if it is in the window already."""
+        at = offset - self._window_start
+        if index == self._window_index and at >= 0 and offset + FRAME_BYTES <= self._window_end:
+            size = self._window[at] | self._window[at + 1] << 8
+            if size >= FRAME_BYTES and offset + size <= self._window_end:
+                record = self._window[at : at + size]
                 if crc32(record) == CRC_RESIDUE:
                     return record
         return None
@@ -168,17 +164,22 @@ class Log:
     def _fetch(self, index: int, offset: int) -> memoryview | None:
         if offset + FRAME_BYTES > self.segment_bytes:
             return None
-        head = self.peek(index, offset, 2)
-        size = head[0] | head[1] << 8
-        if size in (0, 0xFFFF):  # The rest is sealed by recovery, or erased.
-            return None
-        # A long record is checked in pieces first, so that a damaged length takes no heap.
-        if FRAME_BYTES <= size <= self.segment_bytes - offset and (
-            size <= len(self._window) or self.checksum(index, offset, offset + size) == CRC_RESIDUE
-        ):
-            record = self.peek(index, offset, size)
-            if crc32(record) == CRC_RESIDUE:
-                return record
+        try:
+            size = length_of(self.peek(index, offset, 2))
+            if size in (0, 0xFFFF):  # The rest is sealed by recovery, or erased.
+                return None
+            # A long record is checked in pieces first, so that a damaged length takes no heap.
+            if FRAME_BYTES <= size <= self.segment_bytes - offset and (
+                size <= len(self._window)
+                or self.checksum(index, offset, offset + size) == CRC_RESIDUE
+            ):
+                record = self.peek(index, offset, size)
+                if crc32(record) == CRC_RESIDUE:
+                    return record
+        except OSError:
+            if index in self.unreadable:
+                return None
+            raise
         return self.report(index, offset)
 
     def report(self, index: int, offset: int) -> memoryview | None:
@@ -212,27 +213,39 @@ class Log:
 
     def peek(self, index: int, offset: int, size: int) -> memoryview:
         """Return raw bytes of a segment, through the read-ahead window."""
-        window, start = self._window, self._window_start
-        at = offset - self.offset + self.unsynced
-        if 0 <= at < self.unsynced and index == self.order[-1]:
+        if self.unsynced and self._is_pending(index, offset):
             self._window_index = -1
-            copy(window, 0, self.pending, at, at + size)
-            return window[:size]
-        if index != self._window_index or offset < start or offset + size > self._window_end:
-            self._window_index = -1
-            if size > len(window):  # The record was written under larger limits.
-                window = self._window = memoryview(bytearray(size))
-            ahead = _READ_AHEAD_BYTES if offset >= HEADER_BYTES else 0
-            count = max(size, min(ahead, len(window), self.segment_bytes - offset))
-            self._load(index, offset, window[:count])
-            self._window_index, self._window_end = index, offset + count
-            self._window_start = start = offset
-        return window[offset - start : offset - start + size]
+            view = self._window[:size]
+            self.load(index, offset, view)
+            return view
+        if (
+            index != self._window_index
+            or offset < self._window_start
+            or offset + size > self._window_end
+        ):
+            view = self._move_window(offset, size)
+            self.load(index, offset, view)
+            self._window_index = index
+        offset -= self._window_start
+        return self._window[offset : offset + size]
 
-    def _load(self, index: int, offset: int, view: memoryview) -> None:
+    def _is_pending(self, index: int, offset: int) -> bool:
+        return self.offset - self.unsynced <= offset < self.offset and index == self.order[-1]
+
+    def _move_window(self, offset: int, size: int) -> memoryview:
+        """Empty the window, and return the part of it to fill from an offset."""
+        self._window_index = -1
+        if size > len(self._window):  # The record was written under larger limits.
+            self._window = memoryview(bytearray(size))
+        ahead = _READ_AHEAD_BYTES if offset >= HEADER_BYTES else 0
+        size = max(size, min(ahead, len(self._window), self.segment_bytes - offset))
+        self._window_start, self._window_end = offset, offset + size
+        return self._window[:size]
+
+    def load(self, index: int, offset: int, view: memoryview) -> None:
         """Fill a view from a segment. If that keeps failing, give the segment up, and raise."""
-        at = offset - self.offset + self.unsynced
-        if 0 <= at < self.unsynced and index == self.order[-1]:
+        if self.unsynced and self._is_pending(index, offset):
+            at = offset - self.offset + self.unsynced
             copy(view, 0, self.pending, at, at + len(view))
             return
         tries = 0 if self.unreadable and self.unreadable.get(index) else _READ_TRIES

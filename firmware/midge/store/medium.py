@@ -6,6 +6,8 @@ which anything written since the last sync() may or may not be there.
 
 from typing import Protocol
 
+from midge.compat import Buffer
+
 
 class Medium(Protocol):
     segment_bytes: int
@@ -23,7 +25,7 @@ class Medium(Protocol):
     def read(self, index: int, offset: int, view: memoryview) -> None:
         """Fill the view, with everything written so far, synced or not."""
 
-    def write(self, index: int, offset: int, view: memoryview) -> None:
+    def write(self, index: int, offset: int, data: Buffer) -> None:
         """Write over erased bytes, write the same bytes again, or clear any bits."""
 
     def erase(self, index: int) -> None:

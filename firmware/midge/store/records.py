@@ -7,24 +7,12 @@ and messages start their body with a sequence number.
 from binascii import crc32
 from struct import pack, pack_into, unpack_from
 
-from midge.compat import TYPE_CHECKING, Buffer, Iterable, Sequence, const
+from midge.compat import TYPE_CHECKING, Buffer, Sequence, const
 from midge.kernels import copy
 from midge.message import Message
 
 if TYPE_CHECKING:
-    from typing import Protocol
-
     from midge.clock import Clock
-
-    class Target(Protocol):
-        id: int
-
-    class Targets(Protocol):
-        """The backlogs that a message is for, each with the options for its delivery."""
-
-        def items(self) -> Iterable[tuple[Target, int]]: ...
-
-        def __len__(self) -> int: ...
 
 
 TEMPLATE = const(0)  # What a dead message's repeats still need of it. See repeats.py.
@@ -61,11 +49,21 @@ def record_size(parts: Sequence[Buffer]) -> int:
 
 def write_record(buffer: memoryview, start: int, kind: int, parts: Sequence[Buffer]) -> int:
     """Write a record whose body is these parts, and return where it ends."""
-    at = start + 3
-    for part in parts:
-        at = copy(buffer, at, part, 0, len(part))
-    pack_into("<HB", buffer, start, at + 4 - start, kind)
-    return seal(buffer, start, at)
+    end = _write_parts(buffer, start + 3, parts)
+    pack_into("<HB", buffer, start, end + 4 - start, kind)
+    return seal(buffer, start, end)
+
+
+def _write_parts(buffer: memoryview, at: int, parts: Sequence[Buffer]) -> int:
+    place = 0
+    while place < len(parts):  # A `for` would put the frame on the heap.
+        at = _write_part(buffer, at, parts[place])
+        place += 1
+    return at
+
+
+def _write_part(buffer: memoryview, at: int, part: Buffer) -> int:
+    return copy(buffer, at, part, 0, len(part))
 
 
 def seal(buffer: memoryview, start: int, end: int) -> int:
@@ -77,6 +75,10 @@ def seal(buffer: memoryview, start: int, end: int) -> int:
 def pack_number(number: int) -> bytes:
     """Return a 48-bit number, split so that a board needs no big integer for a small one."""
     return pack("<HI", number & 0xFFFF, number >> 16)
+
+
+def put_number(record: memoryview, at: int, number: int) -> None:
+    pack_into("<HI", record, at, number & 0xFFFF, number >> 16)
 
 
 def number_at(record: memoryview, at: int) -> int:
@@ -111,36 +113,12 @@ def message_size(message: Message, targets: int, extras: bytes) -> int:
     return TARGETS_AT + 3 * targets + len(message.topic) + len(extras) + len(message.payload) + 4
 
 
-def write_message(
-    buffer: memoryview,
-    start: int,
-    seq: int,
-    message: Message,
-    targets: "Targets",
-    extras: bytes,
-    kept: bool,
-    moment: tuple[int, int, int],
-) -> int:
-    """Write a message but for its checksum, and return where the whole record will end."""
-    kind, property_bytes = MESSAGE | message.qos | message.retain * _RETAIN | kept * KEPT, 0
-    at = start + TARGETS_AT
-    for backlog, options in targets.items():
-        pack_into("<HB", buffer, at, backlog.id, options)
-        at += 3
-    at = copy(buffer, at, message.topic, 0, len(message.topic))
+def kind_of(message: Message, extras: bytes) -> int:
+    kind = MESSAGE | message.qos | message.retain * _RETAIN
     if extras:
         kind |= LARGE * (message.first_chunk > 0) | _EXPIRES * (message.expiry >= 0)
         kind |= STAMPED * bool(message.stamp)
-        property_bytes = len(message.properties)
-        at = copy(buffer, at, extras, 0, len(extras))
-    at = copy(buffer, at, message.payload, 0, len(message.payload))
-    pack_into(
-        "<HBHIIIIHHH", buffer, start,
-        at + 4 - start, kind, seq & 0xFFFF, seq >> 16,
-        moment[0], moment[1], moment[2],
-        len(targets), len(message.topic), property_bytes,
-    )  # fmt: skip
-    return at + 4
+    return kind
 
 
 def topic_at(record: memoryview) -> int:
@@ -182,33 +160,37 @@ def weight_of(record: memoryview) -> int:
 
 def read_message(record: memoryview, clock: "Clock | None" = None) -> Message:
     """Return the message in a record, borrowing its payload. A clock gives it its age."""
-    kind = record[2]
-    boot, uptime, date, targets, topic_bytes, property_bytes = unpack_from("<IIIHHH", record, 9)
-    message = Message(topic_of(record), b"", kind & 3, kind & _RETAIN > 0)
-    at = TARGETS_AT + 3 * targets + topic_bytes
-    if property_bytes:
-        message.properties = bytes(record[at : at + property_bytes])
-        at += property_bytes
-        if message.properties[0] == RENUMBERED:
-            message.sent_as = number_at(record, 3) - unpack_from("<q", message.properties, 1)[0]
-            message.properties = message.properties[9:]
-    if kind & LARGE:
-        message.first_chunk = number_at(record, at)
-        message.size = unpack_from("<I", record, at + 6)[0]
-        at += 10
-    if kind & _EXPIRES:
-        message.expiry = unpack_from("<I", record, at)[0]
-        at += 4
-    if kind & STAMPED:
-        message.stamp = bytes(record[at + 1 : at + 1 + record[at]])
-        at += 1 + record[at]
+    message = Message(topic_of(record), b"", record[2] & 3, record[2] & _RETAIN > 0)
+    at = shared_end(record)
+    if record[2] & (LARGE | _EXPIRES | STAMPED) or record[25] or record[26]:
+        at = _read_extras(record, at, message)
     message.payload = record[at:-4]
     message.size += len(message.payload)
     message.seq = number_at(record, 3)
-    message.boot, message.uptime, message.date = boot, uptime, date
+    message.boot, message.uptime, message.date = unpack_from("<III", record, 9)
     if clock is not None:
-        if age := clock.age(boot, uptime, date):
+        if age := clock.age(message.boot, message.uptime, message.date):
             message.age = age
-        if not date and boot == clock.boot and clock.boot_date:
-            message.date = clock.boot_date + uptime
+        if not message.date and message.boot == clock.boot and clock.boot_date:
+            message.date = clock.boot_date + message.uptime
     return message
+
+
+def _read_extras(record: memoryview, at: int, message: Message) -> int:
+    """Read the properties, which end at an offset, and on up to the payload. Return its start."""
+    if record[25] or record[26]:
+        message.properties = bytes(record[at - (record[25] | record[26] << 8) : at])
+        if message.properties[0] == RENUMBERED:
+            message.sent_as = number_at(record, 3) - unpack_from("<q", message.properties, 1)[0]
+            message.properties = message.properties[9:]
+    if record[2] & LARGE:
+        message.first_chunk = number_at(record, at)
+        message.size = unpack_from("<I", record, at + 6)[0]
+        at += 10
+    if record[2] & _EXPIRES:
+        message.expiry = unpack_from("<I", record, at)[0]
+        at += 4
+    if record[2] & STAMPED:
+        message.stamp = bytes(record[at + 1 : at + 1 + record[at]])
+        at += 1 + record[at]
+    return at

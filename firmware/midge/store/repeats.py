@@ -9,29 +9,41 @@ full record of it again, so the rest of the store knows only one form of message
 from binascii import crc32
 from struct import pack_into, unpack_from
 
-from midge.compat import Callable, const
+from midge.compat import TYPE_CHECKING, const
 from midge.kernels import copy
 from midge.store.records import (
     CRC_RESIDUE,
     KEPT,
-    LARGE,
     MESSAGE,
     TARGETS_AT,
     TEMPLATE,
+    length_of,
     number_at,
+    put_number,
     seal,
     shared_end,
 )
+
+if TYPE_CHECKING:
+    from typing import Protocol
+
+    class Source(Protocol):
+        """What repeats need of the log."""
+
+        def buffered(self, index: int, offset: int) -> memoryview | None: ...
+        def load(self, index: int, offset: int, view: memoryview) -> None: ...
+
 
 REPEAT = const(0x40)  # The kind's top two bits. Its lowest five are part of the number.
 REPEAT_KEPT = const(0x20)
 REPEAT_BYTES = const(11)
 FULL_BYTES_MAX = const(384)  # A longer message is always written in full.
-_TAIL_AT = const(7)
-_SHARED_AT = const(21)  # From here to shared_end(), a message must be the same as its template.
-_SEQ_MASK = const(0x1FF)
+TAIL_AT = const(7)  # A repeat's header ends here.
+SHARED_AT = const(21)  # From here to shared_end(), a message must be the same as its template.
+SEQ_MASK = const(0x1FF)
 _REACH_BITS = const(12)  # A repeat starts in the same 4 KiB of its segment as its template.
 _TEMPLATES_MAX = const(32)
+_OFFSET_BITS = const(18)  # A location has a segment's index above these.
 
 
 def template_of(repeat: memoryview, offset: int) -> int:
@@ -41,7 +53,13 @@ def template_of(repeat: memoryview, offset: int) -> int:
 
 def seq_after(earlier: int, data: memoryview, at: int) -> int:
     """Return the number of the repeat at data[at], given any from its template's up to its own."""
-    return earlier + (((data[at + 2] << 4 | data[at + 3] & 15) - earlier) & _SEQ_MASK)
+    return earlier + (((data[at + 2] << 4 | data[at + 3] & 15) - earlier) & SEQ_MASK)
+
+
+def write_repeat(record: memoryview, seq: int, distance: int, seconds: int) -> None:
+    """Write a repeat's header, but for its length, over a message's kind."""
+    record[2] = REPEAT | (REPEAT_KEPT if record[2] & KEPT else 0) | (seq & SEQ_MASK) >> 4
+    pack_into("<HH", record, 3, distance << 4 | seq & 15, seconds)
 
 
 def redirect(repeat: memoryview, distance: int, kept: bool) -> None:
@@ -59,14 +77,15 @@ def write_template(buffer: memoryview, record: memoryview) -> int:
 
 
 class Repeats:
-    def __init__(self, load: Callable[[int, int, memoryview], None]) -> None:
-        self._load = load
+    def __init__(self, log: "Source") -> None:
+        self._log = log
         self._buffer = memoryview(bytearray(FULL_BYTES_MAX))  # A template, and then its repeat.
         self._location = -1  # Where the template in the buffer came from.
-        self._template = 0, 0, 0, 0, 0, 0  # Its kind, number, boot, uptime, date and shared_end().
+        # These are the template's.
+        self._kind = self._seq = self._uptime = self._date = self._shared_end = 0
         self._offsets: dict[int, int] = {}  # The head's templates, by a checksum of each.
         self._reach = 0  # Which 4 KiB of the head they are in.
-        self._key = 0  # The checksum of the message that shorten() saw last, if it may be one.
+        self._key = 0  # The checksum of the message that find() saw last.
 
     def forget(self) -> None:
         """Call this when a segment is erased."""
@@ -78,78 +97,65 @@ class Repeats:
     def expand(self, repeat: memoryview, index: int, offset: int) -> memoryview | None:
         """Return a repeat in full, but with the length that it is stored in. None means damage."""
         template = template_of(repeat, offset)
-        if not self._fetch(index, template, offset - template):
+        if index << _OFFSET_BITS | template != self._location:
+            # The log's window must stay where it is, as the repeat is in it.
+            record = self._log.buffered(index, template) or self._load(index, template, offset)
+            if not self._adopt(record, index, template):
+                return None
+        if self._shared_end + len(repeat) - TAIL_AT > FULL_BYTES_MAX:
             return None
-        kind, seq, boot, uptime, date, at = self._template
-        if at + len(repeat) - _TAIL_AT > FULL_BYTES_MAX:
-            return None
-        seq, seconds = seq_after(seq, repeat, 0), repeat[5] | repeat[6] << 8
-        pack_into(
-            "<HBHIIII", self._buffer, 0,
-            len(repeat), kind | KEPT if repeat[2] & REPEAT_KEPT else kind, seq & 0xFFFF, seq >> 16,
-            boot, uptime + seconds, date and date + seconds,
-        )  # fmt: skip
-        return self._buffer[: copy(self._buffer, at, repeat, _TAIL_AT, len(repeat))]
+        self._restate(repeat)
+        return self._complete(repeat)
 
-    def shorten(self, record: memoryview, seq: int, index: int, offset: int) -> int:
-        """Turn a message for the head into a repeat, if it can be one. Return its length.
+    def _restate(self, repeat: memoryview) -> None:
+        """Give the template in the buffer a repeat's kind, number and time."""
+        self._buffer[2] = self._kind | KEPT if repeat[2] & REPEAT_KEPT else self._kind
+        put_number(self._buffer, 3, seq_after(self._seq, repeat, 0))
+        seconds = repeat[5] | repeat[6] << 8
+        date = self._date and self._date + seconds
+        pack_into("<II", self._buffer, 13, self._uptime + seconds, date)
 
-        The record must have room for its checksum, which the caller adds.
-        """
-        self._key = 0
-        kind = record[2] & ~KEPT
-        if len(record) > FULL_BYTES_MAX or kind & LARGE:
-            return len(record)
+    def _complete(self, repeat: memoryview) -> memoryview:
+        self._buffer[0], self._buffer[1] = repeat[0], repeat[1]
+        end = copy(self._buffer, self._shared_end, repeat, TAIL_AT, len(repeat))
+        return self._buffer[:end]
+
+    def find(self, shared: memoryview, kind: int, offset: int) -> int:
+        """Return the offset of a template that probably suits a message for the head, or 0."""
         if offset >> _REACH_BITS != self._reach:
             self._offsets.clear()
             self._reach = offset >> _REACH_BITS
-        at = shared_end(record)
-        shared = record[_SHARED_AT:at]
-        key = crc32(shared, kind) >> 2 | 1
-        template = self._offsets.get(key)
-        if template and self._fetch(index, template, offset - template):
-            its_kind, its_seq, its_boot, its_uptime, its_date, _ = self._template
-            boot, uptime, date = unpack_from("<III", record, 9)
-            seconds = uptime - its_uptime
-            if (
-                (kind, boot, date) == (its_kind, its_boot, its_date and its_date + seconds)
-                and 0 <= seconds <= 0xFFFF
-                and seq - its_seq <= _SEQ_MASK
-                and shared == self._buffer[_SHARED_AT:at]
-            ):
-                length = copy(record, _TAIL_AT, record, at, len(record))
-                kind = REPEAT | (REPEAT_KEPT if record[2] & KEPT else 0) | (seq & _SEQ_MASK) >> 4
-                distance = offset - template
-                pack_into("<HBHH", record, 0, length, kind, distance << 4 | seq & 15, seconds)
-                return length
-        if at + 4 < len(record):  # With no payload it would grow when it became a bare template.
-            self._key = key
-        return len(record)
+        self._key = crc32(shared, kind) >> 2 | 1
+        return self._offsets.get(self._key, 0)
 
     def note_written(self, offset: int) -> None:
-        """Let later messages repeat the one that shorten() saw last, now that it is in the log."""
-        if self._key and (len(self._offsets) < _TEMPLATES_MAX or self._key in self._offsets):
+        """Let later messages repeat the one that find() saw last, now that it is in the log."""
+        if len(self._offsets) < _TEMPLATES_MAX or self._key in self._offsets:
             try:
                 self._offsets[self._key] = offset
             except MemoryError:
                 return  # The next message on this topic is written in full too.
 
-    def _fetch(self, index: int, offset: int, room: int) -> bool:
-        """Bring a template into the buffer, unless it is there already or damaged."""
-        location, buffer = index << 18 | offset, self._buffer
-        if location != self._location:
-            self._location = -1
-            if offset <= 0 or room < TARGETS_AT:
-                return False
-            try:
-                self._load(index, offset, buffer[:room])
-            except OSError:
-                return False
-            length = buffer[0] | buffer[1] << 8
-            if not TARGETS_AT < length <= FULL_BYTES_MAX or crc32(buffer[:length]) != CRC_RESIDUE:
-                return False
-            kind = (buffer[2] or buffer[length - 5]) & ~KEPT | MESSAGE
-            boot, uptime, date = unpack_from("<III", buffer, 9)
-            self._template = kind, number_at(buffer, 3), boot, uptime, date, shared_end(buffer)
-            self._location = location
+    def _load(self, index: int, offset: int, end: int) -> memoryview | None:
+        """Read a record that ends by some offset straight into the buffer."""
+        buffer, self._location = self._buffer, -1
+        if offset <= 0 or end - offset < TARGETS_AT:
+            return None
+        try:
+            self._log.load(index, offset, buffer[: end - offset])
+        except OSError:
+            return None
+        record = buffer[: length_of(buffer)]
+        return record if len(record) == length_of(buffer) and crc32(record) == CRC_RESIDUE else None
+
+    def _adopt(self, record: memoryview | None, index: int, offset: int) -> bool:
+        """Make a record the template, unless it is damaged."""
+        self._location = -1
+        if not (record and TARGETS_AT < len(record) <= FULL_BYTES_MAX):
+            return False
+        self._kind = (record[2] or record[-5]) & ~KEPT | MESSAGE
+        self._seq, self._shared_end = number_at(record, 3), shared_end(record)
+        self._uptime, self._date = unpack_from("<II", record, 13)
+        copy(self._buffer, 0, record, 0, len(record))
+        self._location = index << _OFFSET_BITS | offset
         return True

@@ -33,6 +33,7 @@ from midge.store.retained import RetainedIndex
 from midge.store.rows import place_in
 from midge.store.summary import Summary
 from midge.topics.trie import Trie
+from midge.trap import Trap
 
 if TYPE_CHECKING:
     from midge.store.medium import Medium
@@ -86,6 +87,7 @@ class Room:
         self.compactor = Compactor(self.catalog, self.retained)
         self.is_short = False  # Long backlogs are missing messages for want of room.
         self.is_busy = False  # tidy() has work, however little garbage there is.
+        self._tidy_at = log.segment_bytes  # With less garbage, tidy() would find no work.
         self._wanted = 0  # A message has come close to needing so many segments of headroom.
         self._is_wanted_guaranteed = False
         self._has_summarised = False  # That was this turn's share of work.
@@ -96,6 +98,7 @@ class Room:
         self.on_shed: Callable[[Backlog, bool], object] = lambda backlog, was_guaranteed: None
         self.progress: Callable[[], object] = int  # Long work calls this, to feed a watchdog.
         self._monitor = monitor
+        self._trap = Trap(_FAILURES)
         self._failures = 0  # The writes that have failed in a row.
         self._catalog_bytes_per_segment = log.segment_bytes * 7 // 8
         log.on_unreadable = self._note_unreadable
@@ -130,25 +133,24 @@ class Room:
 
     def commit(self, may_summarise: bool = True) -> None:
         """Make every change so far durable, or raise StoreError and keep them for next time."""
-        log, catalog = self.log, self.catalog
-        try:
+        with self._trap:
             if self._failures:
                 self._retry()
-            if catalog.changed:
-                catalog.write_states()
-            if catalog.single and self._spare() > 0:
-                catalog.write_second_copies()
-            log.sync()
+            if self.catalog.changed:
+                self.catalog.write_states()
+            if self.catalog.has_copies_due() and self._spare() > 0:
+                self.catalog.write_second_copies()
+            self.log.sync()
             self._regain_floor()
-        except _FAILURES as error:
-            raise self._failure(error)
-        log.urgent, self._failures, self._may_step = False, 0, True
+        if self._trap.error is not None:
+            raise self._failure(self._trap.error)
+        self.log.urgent, self._failures, self._may_step = False, 0, True
         if may_summarise and self._is_summary_due():
             self._summarise()
 
     def needs_tidying(self) -> bool:
         """Tell cheaply whether tidy() may have work."""
-        return self.is_busy or self.log.garbage >= self.log.segment_bytes
+        return self.is_busy or self.log.garbage >= self._tidy_at
 
     def used_bytes(self) -> int:
         """Estimate the bytes that are live. A message in several backlogs counts once."""
@@ -193,6 +195,7 @@ class Room:
             self.is_busy = self._is_summary_due()
             if self.is_busy and not has_worked:
                 self.commit()
+            self._put_off_tidying()
             return self.is_busy
         if not has_worked:
             self._step()
@@ -201,6 +204,12 @@ class Room:
                 break
             self._step()
         return True
+
+    def _put_off_tidying(self) -> None:
+        """While there is room to spare, look again only after a new head or some more garbage."""
+        log = self.log
+        has_time = self._spare() > self.headroom + _AHEAD
+        self._tidy_at = max(log.segment_bytes, has_time * (log.garbage + log.segment_bytes // 4))
 
     def _is_pass_due(self) -> bool:
         log = self.log
@@ -352,6 +361,7 @@ class Room:
             raise StoreFull(
                 "a record of %d bytes is over the limit of %d" % (size, log.record_bytes)
             )
+        self._tidy_at = log.segment_bytes
         if self._failures or (spared == FROM_RESERVE and not log.fits(size)):
             self.commit(False)
         if spared != FROM_RESERVE and not self._find_room(size, guaranteed, spared, growth):

@@ -7,7 +7,7 @@ touches the log and RAM together. room.py says how room is found.
 from struct import pack
 
 from midge.clock import Clock
-from midge.compat import TYPE_CHECKING, Buffer, Iterator, Sequence, const
+from midge.compat import TYPE_CHECKING, Buffer, Iterator, const
 from midge.errors import StoreError
 from midge.limits import Limits
 from midge.message import Message
@@ -17,18 +17,15 @@ from midge.store.backlog import Backlog
 from midge.store.catalog import DEFINE_BYTES, pack_definition, pack_filter
 from midge.store.chunks import CHUNK_OVERHEAD, DATA_AT, first_chunk_of
 from midge.store.cursor import Cursor
+from midge.store.draft import Draft
 from midge.store.records import pack_number, read_message, record_size
 from midge.store.repeats import REPEAT_BYTES
 from midge.store.room import FROM_RESERVE, Room
 from midge.topics.trie import Trie
 
 if TYPE_CHECKING:
-    from typing import TypeAlias
-
+    from midge.store.draft import Receipt as Receipt
     from midge.store.medium import Medium
-
-    # A backlog and its new marks, to be stored together with a message or not at all.
-    Receipt: TypeAlias = tuple[Backlog, Sequence[int]]
 
 _CHUNK_BYTES_MIN = const(64)
 
@@ -41,6 +38,7 @@ class Store(Room):
         # A state record lists the messages in flight and as many marks twice over.
         self.window = max(1, min(limits.window, self.log.record_bytes // 32))
         self.clock = clock
+        self._draft = Draft(self.log, clock)
 
     def needs_commit(self) -> bool:
         """Tell whether something that may be acknowledged or shown is not yet durable."""
@@ -127,68 +125,51 @@ class Store(Room):
 
         It is dated now, unless it is a copy of an original that was stored before.
         """
-        log, clock = self.log, self.clock
-        extras = records.pack_extras(message)
-        size = records.message_size(message, len(targets), extras)
-        state = (receipt[0].pack_state(receipt[1]),) if receipt else ()
-        lead = record_size(state) if receipt else 0
-        if lead + size > log.record_bytes and message.payload:
-            payload, message.payload = message.payload, b""
-            try:
-                self.add_chunks(message, payload)
-                self.add(message, targets, kept, receipt, original)
-            finally:
-                self.end_chunks(message)
-                message.payload, message.first_chunk = payload, 0
-            return
-        if original:
-            moment = original.boot, original.uptime, original.date
-        else:
-            moment = clock.boot, clock.uptime, clock.date()
+        self._draft.measure(message, targets, receipt)
+        if self._draft.size > self.log.record_bytes and message.payload:
+            return self._add_in_chunks(message, kept, original)
+        self._draft.describe(message, kept, original)
         # The head may have room for the message only as a repeat, so that is tried first.
-        has_room = (
-            log.unsynced + lead + size <= log.record_bytes
-            and log.fits(lead + REPEAT_BYTES + len(message.payload))
+        if not (self._may_fit(message) and self.log.fits(self._draft.write(message))):
+            self._make_room(
+                self._draft.size, message.qos > 0, 0 if targets or message.size else FROM_RESERVE
+            )
+            self._draft.write(message)
+        if kept:
+            self._finish_as_value(message)
+        else:
+            self._draft.finish(message)
+
+    def _may_fit(self, message: Message) -> bool:
+        log, draft = self.log, self._draft
+        return (
+            log.unsynced + draft.size <= log.record_bytes
+            and log.fits(draft.lead + REPEAT_BYTES + len(message.payload))
             and not self._failures
             and self._spare() >= 0
         )
-        while True:
-            if not has_room:
-                spared = 0 if targets or message.size else FROM_RESERVE
-                self._make_room(lead + size, message.qos > 0, spared)
-            at, offset, seq = log.unsynced + lead, log.offset + lead, log.seq + 1
-            records.write_message(log.pending, at, seq, message, targets, extras, kept, moment)
-            length = log.repeats.shorten(log.pending[at : at + size], seq, log.order[-1], offset)
-            if not has_room or log.fits(lead + length):
-                break
-            has_room = False
-        if kept:
-            slot, old = self.retained.find(message.topic)
-            old_weight = records.weight_of(old) if old else 0
-            dies = old and not self.catalog.is_queued(old, records.seq_of(old))
-            change = self.retained.plan(message.topic, slot, log.order[-1], offset)
-        if receipt:
-            records.write_record(log.pending, log.unsynced, records.RECEIPT, state)
-        at = records.seal(log.pending, at, at + length - 4)
-        message.seq = seq
-        log.advance(at)  # Nothing below needs heap, so RAM cannot fall behind the log.
-        log.seq = seq
-        if receipt:
-            receipt[0].marks = receipt[1]
-            log.garbage += lead
-            log.urgent = True
-        weight = length + (message.first_chunk and message.size)
-        for backlog in targets:
-            backlog.add(seq, weight, targets[backlog], offset)
-            if backlog.kind and targets[backlog] & 3:
-                log.urgent = True
-        if kept:
-            log.urgent |= message.qos > 0
-            self.retained.has_new_copies |= bool(message.stamp)
-            log.garbage += old_weight if dies else 0
-            self.retained.replace(change, old_weight, message.size and weight)
-        if length == size:
-            log.repeats.note_written(offset)
+
+    def _add_in_chunks(self, message: Message, kept: bool, original: Message | None) -> None:
+        targets, receipt = self._draft.targets, self._draft.receipt
+        payload, message.payload = message.payload, b""
+        try:
+            self.add_chunks(message, payload)
+            self.add(message, targets, kept, receipt, original)
+        finally:
+            self.end_chunks(message)
+            message.payload, message.first_chunk = payload, 0
+
+    def _finish_as_value(self, message: Message) -> None:
+        log, retained = self.log, self.retained
+        slot, old = retained.find(message.topic)
+        old_weight = records.weight_of(old) if old else 0
+        dies = old and not self.catalog.is_queued(old, records.seq_of(old))
+        change = retained.plan(message.topic, slot, log.order[-1], self._draft.offset)
+        self._draft.finish(message)  # Nothing below needs heap.
+        log.urgent |= message.qos > 0
+        retained.has_new_copies |= bool(message.stamp)
+        log.garbage += old_weight if dies else 0
+        retained.replace(change, old_weight, message.size and message.weight)
 
     def add_chunks(self, message: Message, data: Buffer) -> None:
         """Append more of a large payload. Call end_chunks() afterwards, whatever happens."""
@@ -273,7 +254,11 @@ class Store(Room):
         """Forget a retained value that another node has too. Return False if there is none."""
         topic = self.retained.next_copy()
         if topic:
-            self.add(Message(topic, b"", 0, True), {}, True)
+            waiting, self._draft = self._draft, Draft(self.log, self.clock)
+            try:  # The message that needs the room may be in the middle of add().
+                self.add(Message(topic, b"", 0, True), {}, True)
+            finally:
+                self._draft = waiting
         return bool(topic)
 
     def _prepare(self, backlog: Backlog, kind: int, parts: tuple[bytes, ...]) -> int:

@@ -1,0 +1,150 @@
+"""Writes a message into the log's buffer, where it counts only once it is finished.
+
+Every stored message comes this way. What is known of it is kept in attributes, and the steps are
+small, because a larger function has its frame on the heap: see docs/contributing.md.
+"""
+
+from struct import pack_into, unpack_from
+
+from midge.clock import Clock
+from midge.compat import TYPE_CHECKING, Sequence
+from midge.kernels import copy
+from midge.message import Message
+from midge.store import records
+from midge.store.backlog import Backlog
+from midge.store.log import Log
+from midge.store.records import KEPT, LARGE, TARGETS_AT, number_at
+from midge.store.repeats import FULL_BYTES_MAX, SEQ_MASK, SHARED_AT, TAIL_AT, write_repeat
+
+if TYPE_CHECKING:
+    from typing import TypeAlias
+
+    # A backlog and its new marks, to be stored together with a message or not at all.
+    Receipt: TypeAlias = tuple[Backlog, Sequence[int]]
+
+
+class Draft:
+    """One serves for message after message: measure(), describe(), write() and finish()."""
+
+    def __init__(self, log: Log, clock: Clock) -> None:
+        self._log = log
+        self._clock = clock
+        self.targets: dict[Backlog, int] = {}
+        self.receipt: Receipt | None = None
+        self.lead = 0  # The receipt's record takes so many bytes, ahead of the message's.
+        self.size = 0  # Both records take so many, unless the message becomes a repeat.
+        self.offset = 0  # Where in the head write() has put the message.
+        self._state: tuple[bytes, ...] = ()
+        self._extras = b""
+        self._record = log.pending[:0]
+        self._kind = self._boot = self._uptime = self._date = 0
+        self._at = self._shared_end = self._length = 0  # These are within the message's record.
+
+    def measure(
+        self, message: Message, targets: dict[Backlog, int], receipt: "Receipt | None"
+    ) -> None:
+        self.targets, self.receipt, self.lead = targets, receipt, 0
+        if receipt:
+            self._state = (receipt[0].pack_state(receipt[1]),)
+            self.lead = records.record_size(self._state)
+        self._extras = records.pack_extras(message)
+        self.size = self.lead + records.message_size(message, len(targets), self._extras)
+
+    def describe(self, message: Message, kept: bool, original: Message | None) -> None:
+        self._kind = records.kind_of(message, self._extras) | kept * KEPT
+        if original is None:
+            clock = self._clock
+            self._boot, self._uptime, self._date = clock.boot, clock.uptime, clock.date()
+        else:
+            self._boot, self._uptime, self._date = original.boot, original.uptime, original.date
+
+    def write(self, message: Message) -> int:
+        """Write the message, as a repeat if it can be one. Return the bytes of both records."""
+        log = self._log
+        self.offset = log.offset + self.lead
+        self._record = log.pending[log.unsynced + self.lead : log.unsynced + self.size]
+        self._record[2] = self._kind
+        self._write_targets()
+        self._write_shared(self._record, message)
+        if not (self._may_repeat() and self._shorten()):
+            records.put_number(self._record, 3, log.seq + 1)
+            pack_into("<III", self._record, 9, self._boot, self._uptime, self._date)
+        self._length = copy(self._record, self._at, message.payload, 0, len(message.payload)) + 4
+        pack_into("<H", self._record, 0, self._length)
+        return self.lead + self._length
+
+    def _write_targets(self) -> None:
+        self._at = TARGETS_AT
+        for backlog in self.targets:
+            self._write_target(backlog)
+
+    def _write_target(self, backlog: Backlog) -> None:
+        pack_into("<HB", self._record, self._at, backlog.id, self.targets[backlog])
+        self._at += 3
+
+    def _write_shared(self, record: memoryview, message: Message) -> None:
+        """Write the rest of what a repeat would share with its template, and the extras."""
+        size = len(message.properties)
+        pack_into("<HHH", record, SHARED_AT, len(self.targets), len(message.topic), size)
+        self._at = copy(record, self._at, message.topic, 0, len(message.topic))
+        self._shared_end = self._at + size
+        if self._extras:
+            self._at = copy(record, self._at, self._extras, 0, len(self._extras))
+
+    def _may_repeat(self) -> bool:
+        return len(self._record) <= FULL_BYTES_MAX and not self._kind & LARGE
+
+    def _shorten(self) -> bool:
+        """Make a repeat of what has been written, if the head has a template for it."""
+        shared = self._record[SHARED_AT : self._shared_end]
+        offset = self._log.repeats.find(shared, self._kind & ~KEPT, self.offset)
+        seconds = self._seconds_since(offset, shared) if offset else -1
+        if not 0 <= seconds <= 0xFFFF:
+            return False
+        write_repeat(self._record, self._log.seq + 1, self.offset - offset, seconds)
+        self._at = self._move_extras() if self._extras else TAIL_AT
+        return True
+
+    def _move_extras(self) -> int:
+        return copy(self._record, TAIL_AT, self._record, self._shared_end, self._at)
+
+    def _seconds_since(self, offset: int, shared: memoryview) -> int:
+        """Return the age of the head's record at an offset, or -1 if it cannot be the template."""
+        template = self._log.read(self._log.order[-1], offset, False)
+        if not template or template[SHARED_AT : self._shared_end] != shared:
+            return -1
+        if (template[2] ^ self._kind) & ~KEPT or self._log.seq - number_at(template, 3) >= SEQ_MASK:
+            return -1
+        return self._age_of(template)
+
+    def _age_of(self, template: memoryview) -> int:
+        boot, uptime, date = unpack_from("<III", template, 9)
+        seconds = self._uptime - uptime
+        return seconds if boot == self._boot and self._date == (date and date + seconds) else -1
+
+    def finish(self, message: Message) -> None:
+        """Add what has been written to the log, and the message to its backlogs."""
+        log = self._log
+        if self.receipt:
+            records.write_record(log.pending, log.unsynced, records.RECEIPT, self._state)
+        records.seal(self._record, 0, self._length - 4)
+        message.weight = self._length + (message.first_chunk and message.size)
+        message.seq = log.seq + 1
+        # Nothing below needs heap, so RAM cannot fall behind the log.
+        log.advance(log.unsynced + self.lead + self._length)
+        log.seq = message.seq
+        if self.receipt:
+            self.receipt[0].marks = self.receipt[1]
+            log.garbage += self.lead
+            log.urgent = True
+        self._enter(message)
+        # A message with no payload would grow when it became a bare template.
+        if self._shared_end + 4 < self._length == len(self._record) and self._may_repeat():
+            log.repeats.note_written(self.offset)
+
+    def _enter(self, message: Message) -> None:
+        for backlog in self.targets:
+            self._enter_in(backlog, message)
+
+    def _enter_in(self, backlog: Backlog, message: Message) -> None:
+        backlog.add(message.seq, message.weight, self.targets[backlog], self.offset)
