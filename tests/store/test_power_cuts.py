@@ -47,7 +47,7 @@ def part_the_receipt_from_its_message(patch):
 def acknowledge_a_handover_unstored(patch):
     def finish(handover):
         while handover._entries:
-            handover._answer()
+            handover._answer(handover._entries[0])
         handover.is_due = False
 
     patch.setattr("midge.forward.handover.Handover.finish", finish)

@@ -201,7 +201,7 @@ class Pass:
             kind, length, seq = record[2], length_of(record), seq_of(record)
             shared = shared_end(record) if len(record) != length else 0
             is_owned = log.owns(self._place, seq)
-            verdict = self._liveness.judge(record, index, offset) if is_owned else DEAD
+            verdict = self._liveness.judge_for(record)(record, index, offset) if is_owned else DEAD
             if verdict:
                 live, longest = live + length, max(longest, length)
                 self._has_catalog |= not seq
@@ -270,7 +270,8 @@ class Pass:
             topic = topic_of(record) if record[2] & (MESSAGE | KEPT) == MESSAGE | KEPT else b""
             if is_repeat:
                 bare = shared_end(record) + 5
-            verdict = log.owns(place, seq) and self._liveness.judge(record, source, offset)
+            judge = self._liveness.judge_for(record)
+            verdict = log.owns(place, seq) and judge(record, source, offset)
             if verdict:
                 template = is_repeat and template_of(log.peek(source, offset, 5), offset)
                 bare *= not templates.get(template)

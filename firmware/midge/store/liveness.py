@@ -3,7 +3,7 @@
 What recovery had no heap to load is kept, unless it is plainly out of date.
 """
 
-from midge.compat import const
+from midge.compat import Callable, const
 from midge.store.catalog import Catalog
 from midge.store.chunks import find_message, first_chunk_of
 from midge.store.records import (
@@ -39,13 +39,18 @@ class Liveness:
         self._pinned = pinned
         self._verdicts: dict[int, bool] = {}  # By first chunk: whether the payload is needed.
 
-    def judge(self, record: memoryview, index: int, offset: int) -> int:
-        """Return DEAD, QUEUED or NEEDED. This may read the log, which invalidates the record."""
+    def judge_for(self, record: memoryview) -> Callable[[memoryview, int, int], int]:
+        """Return the record's judge, for the caller to ask: a Pico has no stack to spare.
+
+        Given the record and its location, the judge returns DEAD, QUEUED or NEEDED. It may read
+        the log, which invalidates the record.
+        """
+        return self._judge_chunk if record[2] == CHUNK else self._judge
+
+    def _judge(self, record: memoryview, index: int, offset: int) -> int:
         kind, seq, retained = record[2], seq_of(record), self._retained
         if not seq:
             return NEEDED if self._is_unloaded(record, index, offset) else DEAD
-        if kind == CHUNK:
-            return NEEDED if self._needs_chunks(first_chunk_of(record), seq) else DEAD
         verdict = QUEUED if self._catalog.is_queued(record, seq) else DEAD
         if kind & KEPT:
             topic, length = topic_of(record), length_of(record)
@@ -67,9 +72,10 @@ class Liveness:
             return False  # There is a later state.
         return kind != RECEIPT or bool(self._log.read(index, offset + len(record)))
 
-    def _needs_chunks(self, first_chunk: int, seq: int) -> bool:
+    def _judge_chunk(self, chunk: memoryview, index: int, offset: int) -> int:
+        first_chunk, seq = first_chunk_of(chunk), seq_of(chunk)
         if first_chunk in self._pinned:
-            return True
+            return NEEDED
         if first_chunk not in self._verdicts:
             if len(self._verdicts) == _VERDICTS_MAX:
                 self._verdicts.clear()
@@ -84,4 +90,4 @@ class Liveness:
                     value and read_message(value).first_chunk == first_chunk
                 )
             self._verdicts[first_chunk] = needed
-        return self._verdicts[first_chunk]
+        return NEEDED if self._verdicts[first_chunk] else DEAD

@@ -383,7 +383,11 @@ class Room:
                 has_had_turn = self.compactor.is_running and not self._may_step
                 if is_for_long_backlog and has_had_turn and self._may_go_without(guaranteed):
                     return False
-                self._step()
+                self._prepare_step()
+                try:  # This is _step(), for which routing has no stack to spare.
+                    self.compactor.step()
+                except Exception as error:
+                    raise self._failure_of_step(error)
             elif not self._give_way(wanted, guaranteed):
                 return False
         return True
@@ -431,14 +435,20 @@ class Room:
             pass
 
     def _step(self) -> None:
-        self.commit(False)  # What compaction takes for dead must be dead after a cut too.
-        self.progress()
-        self.is_busy, self._may_step = True, False
+        self._prepare_step()
         try:
             self.compactor.step()
         except Exception as error:
-            self.log.garbage += self.log.segment_bytes  # This has tidy() take over, from the loop.
-            raise self._failure(error) if isinstance(error, _FAILURES) else error
+            raise self._failure_of_step(error)
+
+    def _prepare_step(self) -> None:
+        self.commit(False)  # What compaction takes for dead must be dead after a cut too.
+        self.progress()
+        self.is_busy, self._may_step = True, False
+
+    def _failure_of_step(self, error: Exception) -> Exception:
+        self.log.garbage += self.log.segment_bytes  # This has tidy() take over, from the loop.
+        return self._failure(error) if isinstance(error, _FAILURES) else error
 
     def _failure(self, error: Exception) -> StoreError:
         text = "cannot write to the store: %s" % error

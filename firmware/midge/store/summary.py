@@ -197,9 +197,11 @@ class Summary:
         """
         log, index = self._log, self._log.order[place]
         self.survey(place)
-        self.values = array(
-            self._word, (at for at in self.values if is_news(log, retained, index, at))
-        )
+        values = array(self._word)
+        for at in self.values:  # A generator would take one more call of the stack.
+            if is_news(log, retained, index, at):
+                values.append(at)
+        self.values = values
         size, last = self.make_room(), self.last - log.bases[place]
         start = self._end - size
         if (
