@@ -10,12 +10,12 @@ class Trap:
     """
 
     def __init__(self, kinds: Any) -> None:
-        self._kinds = kinds
+        self.kinds = kinds
         self.error: Exception | None = None
 
     def __enter__(self) -> None:
         pass
 
-    def __exit__(self, kind: object, error: Any, traceback: object) -> bool:
-        self.error = error if error is not None and isinstance(error, self._kinds) else None
+    def __exit__(self, kind: object, error: Any, _: object) -> bool:
+        self.error = error if error is not None and isinstance(error, self.kinds) else None
         return self.error is not None

@@ -44,7 +44,7 @@ class Admission:
             or self._registry.allows(message, destination.backlog)
         ):
             if destination.is_filling or size * 5 > destination.backlog.quota * 4:
-                self._watch_filling(destination, size)
+                self._note_size(destination, size)
             return True
         if self._is_needed_deletion(destination, message, size):
             return True
@@ -55,7 +55,7 @@ class Admission:
             and origin in self._registry.neighbours
         )
 
-    def _watch_filling(self, destination: Destination, size: int) -> None:
+    def _note_size(self, destination: Destination, size: int) -> None:
         if not destination.is_filling:
             destination.is_filling = True
             text = "backlog %r is 80%% full" % destination.backlog.name.decode()
@@ -102,9 +102,9 @@ class Admission:
         if not (message.qos or self._wear.allows(REPLACING)):
             self._ration(message, stored)
         if stored and not store.has_room_for(message, store.headroom):
-            self._fit_in_headroom(message, stored)
+            self._shrink(message, stored)
 
-    def _fit_in_headroom(self, message: Message, stored: dict[Backlog, int]) -> None:
+    def _shrink(self, message: Message, stored: dict[Backlog, int]) -> None:
         store, destinations = self._registry.store, self._registry.destinations
         for backlog in list(stored):
             size, destination = backlog.size + message.size, destinations[backlog.id]

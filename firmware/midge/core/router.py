@@ -41,9 +41,9 @@ SKIPPED = const(0x197)  # A full backlog has missed it. MQTT 5 clients get the l
 HANDED_OVER = const(0x100)  # The handover will acknowledge it.
 
 
-def _merge(options: int, others: int) -> int:
+def _merge(options: int, other: int) -> int:
     """Return the options for one delivery that stands for two."""
-    return (options | others) & ~3 | max(options & 3, others & 3)
+    return (options | other) & ~3 | max(options & 3, other & 3)
 
 
 class Router(Registry):
@@ -60,12 +60,12 @@ class Router(Registry):
         store.on_shed = self._on_shed
         self._trap = Trap(StoreError)
         # These are about the message being routed. As locals they would put frames on the heap.
-        self.keepers: Keepers = {}
+        self.targets: Keepers = {}
         self._takers: Takers = []
-        self._origin: object = None
-        self._receipt: Receipt | None = None
-        self._reason = ACCEPTED
-        self._is_whole = False
+        self.origin: object = None
+        self.receipt: Receipt | None = None
+        self.reason = ACCEPTED
+        self.is_whole = False
         self._is_retaining = False  # It becomes its topic's value.
         self.refusal = ""  # This says why the last FULL was returned.
 
@@ -90,20 +90,20 @@ class Router(Registry):
             return reason
         if not self._plan(message, origin):
             return FORBIDDEN
-        self._reason = ACCEPTED if self._takers else NOBODY
-        if self.keepers or receipt or message.retain or self.admission.missed:
-            self._is_whole, self._receipt = whole, receipt
+        self.reason = ACCEPTED if self._takers else NOBODY
+        if self.targets or receipt or message.retain or self.admission.missed:
+            self.is_whole, self.receipt = whole, receipt
             self._keep(message)
         if whole and self.refusal:
             return FULL
         if self._takers:
             self._deliver(message)
         # These may need heap, so they come last: after a receipt nobody sends the message again.
-        if self.keepers:
-            self._tell_keepers(message)
+        if self.targets:
+            self._announce(message)
         if self._is_retaining:
-            self._tell_listeners(message)
-        return FULL if self.refusal else self._reason
+            self._tell_news(message)
+        return FULL if self.refusal else self.reason
 
     def trim(self, backlog: Backlog) -> None:
         """Bring a backlog within its quota, as far as it has messages that may be dropped."""
@@ -130,21 +130,21 @@ class Router(Registry):
             self.admission.missed.clear()
         if self._takers:
             self._takers.clear()
-        if self.keepers:  # clear() would free its table, and the next allocation search from there.
-            self.keepers = {}
+        if self.targets:  # clear() would free its table, and the next allocation search from there.
+            self.targets = {}
         self.refusal, self.copied = "", 0
-        self._origin, self._is_retaining = origin, False
+        self.origin, self._is_retaining = origin, False
         while place < count:
-            self._plan_hit(message, self.trie.hits[place])
+            self._choose(message, self.trie.hits[place])
             place += 1
         return True
 
-    def _plan_hit(self, message: Message, hit: int) -> None:
+    def _choose(self, message: Message, hit: int) -> None:
         if message.audience is not None and hit >> 8 not in message.audience:
             return
         destination = self.destinations.get(hit >> 8)
         if destination is not None:
-            destination = destination.pick(message, hit & 0xFF, self._origin)
+            destination = destination.pick(message, hit & 0xFF, self.origin)
         if destination is None:
             return
         hit = hit & 0xFC | message.qos if message.qos < hit & 3 else hit & 0xFF
@@ -152,19 +152,19 @@ class Router(Registry):
         if plan == NOW and message.first_chunk >= 0:
             self._takers.append((destination, hit))
         elif plan:
-            self._plan_keeping(message, destination, hit)
+            self._admit(message, destination, hit)
 
-    def _plan_keeping(self, message: Message, destination: Destination, options: int) -> None:
-        is_admitted = self.admission.admits(destination, message, options & 3, self._origin)
+    def _admit(self, message: Message, destination: Destination, options: int) -> None:
+        is_admitted = self.admission.admits(destination, message, options & 3, self.origin)
         if not is_admitted or message.first_chunk < 0:
-            self._miss(message, destination.backlog, options & 3, is_admitted)
+            self._drop(message, destination.backlog, options & 3, is_admitted)
             return
-        if self.keepers:  # A shared subscription may have chosen the same backlog already.
-            options = _merge(options, self.keepers.get(destination.backlog, 0))
-        self.keepers[destination.backlog] = options
+        if self.targets:  # A shared subscription may have chosen the same backlog already.
+            options = _merge(options, self.targets.get(destination.backlog, 0))
+        self.targets[destination.backlog] = options
 
-    def _miss(self, message: Message, backlog: Backlog, qos: int, is_admitted: bool) -> None:
-        cause = "store_full" if is_admitted else "backlog_full"
+    def _drop(self, message: Message, backlog: Backlog, qos: int, has_room: bool) -> None:
+        cause = "store_full" if has_room else "backlog_full"
         if message.first_chunk < 0 and not (message.qos or self.wear.allows(NO_RAM)):
             cause = "wear"
         self.admission.miss(backlog, qos, cause)
@@ -173,40 +173,40 @@ class Router(Registry):
         """Store the message where there is room, and record who misses it."""
         with self._trap:
             self._is_retaining = message.retain and self._plan_retaining(message)
-            if self.keepers:
-                self.admission.fit(message, self.keepers)
-            if self.keepers or self._is_retaining:
-                self._reason = ACCEPTED
+            if self.targets:
+                self.admission.fit(message, self.targets)
+            if self.targets or self._is_retaining:
+                self.reason = ACCEPTED
             if self.admission.missed:
                 self._account_for_missed(message)
                 message.asker = None
             if (
-                self.keepers
+                self.targets
                 and self.handover is not None
-                and self.handover.take(message, self.keepers)
+                and self.handover.take(message, self.targets)
             ):
-                self.keepers.clear()
-                self._reason = HANDED_OVER
-            elif not (self._is_whole and self.refusal):
-                self._store(message, None if self.refusal else self._receipt)
+                self.targets.clear()
+                self.reason = HANDED_OVER
+            elif not (self.is_whole and self.refusal):
+                self._store(message, None if self.refusal else self.receipt)
         if self._trap.error is not None:
             self._fail(message, self._trap.error)
 
-    def _tell_keepers(self, message: Message) -> None:
-        for backlog in self.keepers:
+    def _announce(self, message: Message) -> None:
+        for backlog in self.targets:
             self.destinations[backlog.id].on_stored(message)
             self.trim(backlog)
 
-    def _tell_listeners(self, message: Message) -> None:
+    def _tell_news(self, message: Message) -> None:
         for listener in self.hooks.on_retain:
-            listener(message, self._origin)
+            listener(message, self.origin)
 
     def _plan_retaining(self, message: Message) -> bool:
         """Tell whether a message becomes its topic's value. A deletion goes to every neighbour."""
         for neighbour in () if message.size else self.neighbours:  # Any of them may have a copy.
-            options = neighbour is not self._origin and neighbour.tombstone(message)
+            options = neighbour is not self.origin and neighbour.tombstone(message)
             if options and self.admission.admits(neighbour, message, message.qos):
-                self.keepers[neighbour.backlog] = options
+                self.targets[neighbour.backlog] = options
             elif options:
                 self.admission.miss(neighbour.backlog, message.qos, "backlog_full")
         if message.is_passing:
@@ -235,18 +235,18 @@ class Router(Registry):
             raise MemoryError
 
     def _account_for_missed(self, message: Message) -> None:
-        self.refusal = self.admission.refusal(message, self._origin, self._reason == ACCEPTED)
-        if not self.refusal and self.admission.record(message, self._origin):
-            self._reason = SKIPPED
-            if self._receipt:  # One with no record of the gap would hide the loss after a cut.
+        self.refusal = self.admission.refusal(message, self.origin, self.reason == ACCEPTED)
+        if not self.refusal and self.admission.record(message, self.origin):
+            self.reason = SKIPPED
+            if self.receipt:  # One with no record of the gap would hide the loss after a cut.
                 self.losses.save()
                 self.store.commit()
 
     def _store(self, message: Message, receipt: "Receipt | None") -> None:
         kept = self._is_retaining and self.retainer.is_news(message)
-        if self.keepers or (kept and (message.qos or message.first_chunk)):
+        if self.targets or (kept and (message.qos or message.first_chunk)):
             durable = receipt if receipt and receipt[0].kind else None
-            self.store.add(message, self.keepers, kept, durable)
+            self.store.add(message, self.targets, kept, durable)
             self.wear.note(message)
             kept = False
         if self._is_retaining and not self.retainer.set_value(message, kept):
@@ -257,15 +257,15 @@ class Router(Registry):
 
     def _fail(self, message: Message, error: Exception) -> None:
         """Refuse or drop a message because the flash is failing."""
-        self._is_retaining, self._reason = False, ACCEPTED
+        self._is_retaining, self.reason = False, ACCEPTED
         if message.qos:
             self.refusal = str(error)
         else:
-            for backlog in self.keepers:
+            for backlog in self.targets:
                 self.losses.note(backlog.kind, backlog.name, 1, False)
         outcome = "refused" if message.qos else "dropped"
-        self.monitor.blame(outcome + "/store_full", name_of(self._origin), message.topic)
+        self.monitor.blame(outcome + "/store_full", name_of(self.origin), message.topic)
 
-    def _on_shed(self, backlog: Backlog, was_guaranteed: bool) -> None:
+    def _on_shed(self, backlog: Backlog, is_guaranteed: bool) -> None:
         if not (backlog.expendable or backlog.count_max):  # Those keep only the newest on purpose.
-            self.losses.note(backlog.kind, backlog.name, 1, was_guaranteed)
+            self.losses.note(backlog.kind, backlog.name, 1, is_guaranteed)

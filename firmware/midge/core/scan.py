@@ -90,14 +90,14 @@ class Scan:
 
     def _match(self, topic: bytes) -> int:
         """Return 0, or _FOUND with the options of the wildcard filters that match."""
-        found, at = self._match_many(topic) if self._many else 0, 0
+        found, at = self._look_up(topic) if self._many else 0, 0
         while at < len(self._few):
             if matches_at(self._few, at + 1, topic):
                 found |= _FOUND | self._few[at]
             at = self._few.find(b"\xff", at + 1) + 1
         return found
 
-    def _match_many(self, topic: bytes) -> int:
+    def _look_up(self, topic: bytes) -> int:
         found = 0
         for compiled in self._router.trie.tree.matching(topic):
             found |= self._many.get(crc32(compiled) >> 2, 0)

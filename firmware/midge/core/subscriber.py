@@ -127,10 +127,10 @@ class Subscriber(Destination):
                 break
             scan = self.scans[0] if self.scans else None
             if self.backlog.unread() and (scan is None or self.backlog.cursor.seq < scan.seq):
-                if not self.may_send_queued():
+                if not self._may_send():
                     return False
                 message = self._read_queued(0 if scan is None else scan.seq)
-                if message is not None and not self.send_queued(message):
+                if message is not None and not self._send_queued(message):
                     return False
             elif scan is None or not self.has_room(1):
                 return False
@@ -153,7 +153,7 @@ class Subscriber(Destination):
         router.scanning = self.id
         return True
 
-    def may_send_queued(self) -> bool:
+    def _may_send(self) -> bool:
         return self.has_room(1) and not self.backlog.window_is_full(self.router.store.window)
 
     def _read_queued(self, last: int) -> Message | None:
@@ -161,7 +161,7 @@ class Subscriber(Destination):
         record = self.backlog.next(1, last)
         return read_message(record, self.router.clock) if record else None
 
-    def send_queued(self, message: Message) -> bool:
+    def _send_queued(self, message: Message) -> bool:
         """Send what was last put in flight. Return False if an acknowledgement must come first."""
         backlog = self.backlog
         awaits_ack = backlog.kind != b"" and (backlog.options & 3) > 0
@@ -182,12 +182,12 @@ class Subscriber(Destination):
             self.scans = self.scans[1:]
             return
         message = found[0]
-        if message is not None and self._wants_value(message, scan):
+        if message is not None and self._concerns(message, scan):
             options = found[1] & ~3 | AS_PUBLISHED | min(message.qos, found[1] & 3)
             self.send_retained(message, options)
         scan.results = results
 
-    def _wants_value(self, value: Message, scan: Scan) -> bool:
+    def _concerns(self, value: Message, scan: Scan) -> bool:
         """Tell whether to send what a scan has found. A value that has expired is dropped."""
         if value.expired():
             self.router.retainer.drop(value.topic)

@@ -90,8 +90,8 @@ class Connection(Worker):
     _remaining = 0  # So many bytes of a long packet are still unread.
     _incoming: tuple[Message, int, bool] | None = None
     _aliases: dict[int, bytes] | None = None
-    _sent_aliases: dict[bytes, int] = {}  # This is the class's until it gets an entry.
-    _newly_aliased = b""  # The packet that is being sent gives this topic the next alias.
+    _sent_aliases: dict[bytes, int] | None = None
+    _offered = b""  # The packet that is being sent gives this topic the next alias.
 
     def __init__(self, node: Node, stream: "Stream") -> None:
         self.awake, self.next_worker = False, None  # Set now, they cost close() no heap.
@@ -332,30 +332,30 @@ class Connection(Worker):
     ) -> bool:
         """Send a message, with more properties. False means that it is too large."""
         if self.aliases_max:
-            topic, properties = self._abbreviate(topic, properties)
+            topic, properties = self._abridge(topic, properties)
         properties = _all_properties(message, properties) if self.version == 5 else b""
         # The topic grows into the packet's head, as a new local would put the frame on the heap.
         topic = sized(topic) + (pack(">H", packet_id) + properties if packet_id else properties)
-        return self._put_publish(_PUBLISH << 4 | flags, topic, message)
+        return self._emit(_PUBLISH << 4 | flags, topic, message)
 
-    def _abbreviate(self, topic: bytes, properties: bytes) -> tuple[bytes, bytes]:
+    def _abridge(self, topic: bytes, properties: bytes) -> tuple[bytes, bytes]:
         """Use an alias for a topic if it can have one. The first keep theirs (3.3.2.3.4)."""
         self._sent_aliases = aliases = self._sent_aliases or {}
-        self._newly_aliased = b""
+        self._offered = b""
         if topic in aliases:
             return b"", properties + pack(">BH", TOPIC_ALIAS, aliases[topic])
         if len(aliases) < self.aliases_max and self._may_keep_alias(topic):
-            self._newly_aliased = topic
+            self._offered = topic
             properties += pack(">BH", TOPIC_ALIAS, len(aliases) + 1)
         return topic, properties
 
-    def _put_publish(self, first: int, head: bytes, message: Message) -> bool:
+    def _emit(self, first: int, head: bytes, message: Message) -> bool:
         start = header(first, len(head) + message.size)
         if len(start) + len(head) + message.size > self.packet_bytes_max:  # 3.1.2.11.4
             self.node.monitor.count("dropped/too_large_for_subscriber")
             return False
-        if self._newly_aliased:
-            self._sent_aliases[self._newly_aliased] = len(self._sent_aliases) + 1
+        if self._offered and self._sent_aliases is not None:
+            self._sent_aliases[self._offered] = len(self._sent_aliases) + 1
         self.node.monitor.sent += 1
         if self.outbox.used + len(start) + len(head) + len(message.payload) <= self.outbox.size:
             self.outbox.put(start, len(start))

@@ -199,24 +199,24 @@ class Session(Subscriber):
     def on_stored(self, message: Message) -> None:
         """Send a client that keeps up its message from RAM. The outbox awaits the commit."""
         try:
-            if not (self._takes_unread(message) and self.send_queued(message)):
+            if not (self._take(message) and self._send_queued(message)):
                 self.wake()
         except SHORTAGES:
             self.starve()
 
-    def _takes_unread(self, message: Message) -> bool:
+    def _take(self, message: Message) -> bool:
         """Put a new message in flight, unless it has to wait its turn."""
         backlog, connection = self.backlog, self.connection
         if connection is None or self.scans or self.streaming or not backlog.is_next(message):
             return False
-        if not (self._makes_room_for(message, connection) and self.may_send_queued()):
+        if not (self._make_way(message, connection) and self._may_send()):
             return False
         if backlog.kind:
             connection.outbox.await_commit()
-        backlog.put_in_flight(message.seq, message.weight, self.router.keepers[backlog])
+        backlog.put_in_flight(message.seq, message.weight, self.router.targets[backlog])
         return True
 
-    def _makes_room_for(self, message: Message, connection: Connection) -> bool:
+    def _make_way(self, message: Message, connection: Connection) -> bool:
         """A full outbox needs a commit. On raw flash that takes less time than reading back."""
         if connection.can_gather(message):
             return True
@@ -240,7 +240,7 @@ class Session(Subscriber):
             options = options | _DUPLICATE if options > 0xFF and options & 3 else options & 0xFF
         elif not (options := self._number(message.seq, options)):
             return False
-        tags = self._tags_for(message.topic, options) if options & TAGGED else b""
+        tags = self.tags(message.topic, options) if options & TAGGED else b""
         packet_id = self._transmit(message, options, tags)
         if awaits_ack and packet_id >= 0:
             self.unacknowledged[packet_id] = message.seq
@@ -261,7 +261,7 @@ class Session(Subscriber):
             self._sent_to = seq
         return packet_id << 8 | options
 
-    def _tags_for(self, topic: bytes, options: int) -> bytes:
+    def tags(self, topic: bytes, options: int) -> bytes:
         properties = b""
         for holder in self.shares.values() if options & SHARED else (self,):
             for tag in self.router.trie.tags(topic, holder.id):

@@ -31,15 +31,16 @@ GAP_SHIFT = const(47)  # In a state, a number with this bit is a segment that co
 
 
 class Backlog:
+    # These defaults are all literals, or the class's table would stay in the heap.
     # The backlog's owner sets these, and the quota, at every start.
     count_max = 0  # The most messages that DROP_OLDEST keeps, or 0 for no limit.
-    when_full = SKIP
+    when_full = "skip"
     expendable = False  # With DROP_OLDEST, it is emptied before any other backlog gives way.
 
     shed_to = 0  # Direct messages up to this number have been dropped.
     _shedder: Cursor | None = None
     # By segment that could not be read: the number after which its messages were still owed.
-    gaps: dict[int, int] = {}
+    gaps: dict[int, int] | None = None
 
     def __init__(self, log: Log, backlog_id: int, changed: "dict[Backlog, None]") -> None:
         # An attribute's first value may need heap, so those that change mid-record start here.
@@ -91,7 +92,8 @@ class Backlog:
 
     def set_gap(self, index: int, after: int | None) -> None:
         """Remember that a segment may have messages after a number that were never read."""
-        gaps = {other: self.gaps[other] for other in self.gaps if other != index}
+        gaps = dict(self.gaps or {})
+        gaps.pop(index, 0)
         if after is not None:
             gaps[index] = after
         self.touch(True)
@@ -174,7 +176,7 @@ class Backlog:
             try:
                 self.put_in_flight(self.cursor.seq, weight_of(record), self.options)
             except MemoryError:
-                self.cursor.step_back()
+                self.cursor.rewind()
                 raise
         return self.options >= 0
 
@@ -194,7 +196,7 @@ class Backlog:
         """Let go of every message."""
         self.touch(True)
         if self.gaps:
-            self.gaps = {}
+            self.gaps = None
         self._log.garbage += self.size
         self.count = self.size = self.direct_size = 0
         self.position = self.newest = self._log.seq
@@ -252,12 +254,12 @@ class Backlog:
         state = pack("<HHI", self.id, self.position & 0xFFFF, self.position >> 16)
         has_skipped = self.gaps or (self.flight and min(self.flight) < self.position)
         if in_full or has_skipped or marks or self.shed_to > self.position:
-            state += self._pack_lists(marks)
+            state += self._pack(marks)
         return state
 
-    def _pack_lists(self, marks: Sequence[int]) -> bytes:
+    def _pack(self, marks: Sequence[int]) -> bytes:
         skipped = [seq for seq in self.flight if seq < self.position]
-        for index in sorted(self.gaps):
-            skipped += [1 << GAP_SHIFT | index, self.gaps[index]]
+        for index, after in sorted(self.gaps.items()) if self.gaps else ():
+            skipped += [1 << GAP_SHIFT | index, after]
         numbers = [self.shed_to] + skipped + list(marks)
         return pack("<HH", len(skipped), len(marks)) + b"".join(map(pack_number, numbers))

@@ -92,7 +92,7 @@ class Catalog:
     def note_gap(self, index: int) -> None:
         """Have each durable backlog remember that it may skip a segment that cannot be read."""
         for backlog in self.backlogs.values():
-            if backlog.kind and index not in backlog.gaps:
+            if backlog.kind and index not in (backlog.gaps or ()):
                 backlog.set_gap(
                     index, min([backlog.position] + [seq - 1 for seq in backlog.flight])
                 )
@@ -112,9 +112,9 @@ class Catalog:
 
     def write_states(self) -> None:
         for backlog in self.changed.copy():
-            self._write_state(backlog)
+            self._save(backlog)
 
-    def _write_state(self, backlog: Backlog) -> None:
+    def _save(self, backlog: Backlog) -> None:
         self.write(STATE, (backlog.pack_state(backlog.marks),))
         del self.changed[backlog]
         backlog.unsaved = 0

@@ -20,7 +20,7 @@ class Cursor:
         self._offset = head_offset
         self._epoch = self._log.epoch if head_offset else -1
 
-    def step_back(self) -> None:
+    def rewind(self) -> None:
         """Have the record that was read last read again."""
         self.jump(self.seq - 1)
 

@@ -35,10 +35,10 @@ class Draft:
         self.size = 0  # Both records take so many, unless the message becomes a repeat.
         self.offset = 0  # Where in the head write() has put the message.
         self._state: tuple[bytes, ...] = ()
-        self._extras = b""
+        self.extras = b""
         self._record = log.pending[:0]
-        self._kind = self._boot = self._uptime = self._date = 0
-        self._at = self._shared_end = self._length = 0  # These are within the message's record.
+        self.kind = self.boot = self.uptime = self.date = 0
+        self.at = self.shared_end = self.length = 0  # These are within the message's record.
 
     def measure(
         self, message: Message, targets: dict[Backlog, int], receipt: "Receipt | None"
@@ -47,91 +47,91 @@ class Draft:
         if receipt:
             self._state = (receipt[0].pack_state(receipt[1]),)
             self.lead = records.record_size(self._state)
-        self._extras = records.pack_extras(message)
-        self.size = self.lead + records.message_size(message, len(targets), self._extras)
+        self.extras = records.pack_extras(message)
+        self.size = self.lead + records.message_size(message, len(targets), self.extras)
 
     def describe(self, message: Message, kept: bool, original: Message | None) -> None:
-        self._kind = records.kind_of(message, self._extras) | kept * KEPT
+        self.kind = records.kind_of(message, self.extras) | kept * KEPT
         if original is None:
             clock = self._clock
-            self._boot, self._uptime, self._date = clock.boot, clock.uptime, clock.date()
+            self.boot, self.uptime, self.date = clock.boot, clock.uptime, clock.date()
         else:
-            self._boot, self._uptime, self._date = original.boot, original.uptime, original.date
+            self.boot, self.uptime, self.date = original.boot, original.uptime, original.date
 
     def write(self, message: Message) -> int:
         """Write the message, as a repeat if it can be one. Return the bytes of both records."""
         log = self._log
         self.offset = log.offset + self.lead
         self._record = log.pending[log.unsynced + self.lead : log.unsynced + self.size]
-        self._record[2] = self._kind
-        self._write_targets()
-        self._write_shared(self._record, message)
+        self._record[2] = self.kind
+        self._write_all()
+        self._write(self._record, message)
         if not (self._may_repeat() and self._shorten()):
             records.put_number(self._record, 3, log.seq + 1)
-            pack_into("<III", self._record, 9, self._boot, self._uptime, self._date)
-        self._length = copy(self._record, self._at, message.payload, 0, len(message.payload)) + 4
-        pack_into("<H", self._record, 0, self._length)
-        return self.lead + self._length
+            pack_into("<III", self._record, 9, self.boot, self.uptime, self.date)
+        self.length = copy(self._record, self.at, message.payload, 0, len(message.payload)) + 4
+        pack_into("<H", self._record, 0, self.length)
+        return self.lead + self.length
 
-    def _write_targets(self) -> None:
-        self._at = TARGETS_AT
+    def _write_all(self) -> None:
+        self.at = TARGETS_AT
         for backlog in self.targets:
-            self._write_target(backlog)
+            self._address(backlog)
 
-    def _write_target(self, backlog: Backlog) -> None:
-        pack_into("<HB", self._record, self._at, backlog.id, self.targets[backlog])
-        self._at += 3
+    def _address(self, backlog: Backlog) -> None:
+        pack_into("<HB", self._record, self.at, backlog.id, self.targets[backlog])
+        self.at += 3
 
-    def _write_shared(self, record: memoryview, message: Message) -> None:
+    def _write(self, record: memoryview, message: Message) -> None:
         """Write the rest of what a repeat would share with its template, and the extras."""
         size = len(message.properties)
         pack_into("<HHH", record, SHARED_AT, len(self.targets), len(message.topic), size)
-        self._at = copy(record, self._at, message.topic, 0, len(message.topic))
-        self._shared_end = self._at + size
-        if self._extras:
-            self._at = copy(record, self._at, self._extras, 0, len(self._extras))
+        self.at = copy(record, self.at, message.topic, 0, len(message.topic))
+        self.shared_end = self.at + size
+        if self.extras:
+            self.at = copy(record, self.at, self.extras, 0, len(self.extras))
 
     def _may_repeat(self) -> bool:
-        return len(self._record) <= FULL_BYTES_MAX and not self._kind & LARGE
+        return len(self._record) <= FULL_BYTES_MAX and not self.kind & LARGE
 
     def _shorten(self) -> bool:
         """Make a repeat of what has been written, if the head has a template for it."""
-        shared = self._record[SHARED_AT : self._shared_end]
-        offset = self._log.repeats.find(shared, self._kind & ~KEPT, self.offset)
-        seconds = self._seconds_since(offset, shared) if offset else -1
+        shared = self._record[SHARED_AT : self.shared_end]
+        offset = self._log.repeats.find(shared, self.kind & ~KEPT, self.offset)
+        seconds = self._match(offset, shared) if offset else -1
         if not 0 <= seconds <= 0xFFFF:
             return False
         write_repeat(self._record, self._log.seq + 1, self.offset - offset, seconds)
-        self._at = self._move_extras() if self._extras else TAIL_AT
+        self.at = self._shrink() if self.extras else TAIL_AT
         return True
 
-    def _move_extras(self) -> int:
-        return copy(self._record, TAIL_AT, self._record, self._shared_end, self._at)
+    def _shrink(self) -> int:
+        return copy(self._record, TAIL_AT, self._record, self.shared_end, self.at)
 
-    def _seconds_since(self, offset: int, shared: memoryview) -> int:
+    def _match(self, offset: int, data: memoryview) -> int:
         """Return the age of the head's record at an offset, or -1 if it cannot be the template."""
         template = self._log.read(self._log.order[-1], offset, False)
-        if not template or template[SHARED_AT : self._shared_end] != shared:
+        if not template or template[SHARED_AT : self.shared_end] != data:
             return -1
-        if (template[2] ^ self._kind) & ~KEPT or self._log.seq - number_at(template, 3) >= SEQ_MASK:
+        if (template[2] ^ self.kind) & ~KEPT or self._log.seq - number_at(template, 3) >= SEQ_MASK:
             return -1
-        return self._age_of(template)
+        return self.age(template)
 
-    def _age_of(self, template: memoryview) -> int:
-        boot, uptime, date = unpack_from("<III", template, 9)
-        seconds = self._uptime - uptime
-        return seconds if boot == self._boot and self._date == (date and date + seconds) else -1
+    def age(self, record: memoryview) -> int:
+        boot, uptime, date = unpack_from("<III", record, 9)
+        seconds = self.uptime - uptime
+        return seconds if boot == self.boot and self.date == (date and date + seconds) else -1
 
     def finish(self, message: Message) -> None:
         """Add what has been written to the log, and the message to its backlogs."""
         log = self._log
         if self.receipt:
             records.write_record(log.pending, log.unsynced, records.RECEIPT, self._state)
-        records.seal(self._record, 0, self._length - 4)
-        message.weight = self._length + (message.first_chunk and message.size)
+        records.seal(self._record, 0, self.length - 4)
+        message.weight = self.length + (message.first_chunk and message.size)
         message.seq = log.seq + 1
         # Nothing below needs heap, so RAM cannot fall behind the log.
-        log.advance(log.unsynced + self.lead + self._length)
+        log.advance(log.unsynced + self.lead + self.length)
         log.seq = message.seq
         if self.receipt:
             self.receipt[0].marks = self.receipt[1]
@@ -139,12 +139,12 @@ class Draft:
             log.urgent = True
         self._enter(message)
         # A message with no payload would grow when it became a bare template.
-        if self._shared_end + 4 < self._length == len(self._record) and self._may_repeat():
+        if self.shared_end + 4 < self.length == len(self._record) and self._may_repeat():
             log.repeats.note_written(self.offset)
 
     def _enter(self, message: Message) -> None:
         for backlog in self.targets:
-            self._enter_in(backlog, message)
+            self._join(backlog, message)
 
-    def _enter_in(self, backlog: Backlog, message: Message) -> None:
+    def _join(self, backlog: Backlog, message: Message) -> None:
         backlog.add(message.seq, message.weight, self.targets[backlog], self.offset)

@@ -63,9 +63,9 @@ class InPlaceMedium:
             return
         self._flash.readblocks(block, view, offset)
         if block == self._page_block:
-            self._overlay(offset, view)
+            self._merge(offset, view)
 
-    def _overlay(self, offset: int, view: memoryview) -> None:
+    def _merge(self, offset: int, view: memoryview) -> None:
         """Bring what was read at an offset up to date with the page that waits."""
         page = self._page_offset
         start = max(offset, page)
@@ -76,19 +76,18 @@ class InPlaceMedium:
     def write(self, index: int, offset: int, data: Buffer) -> None:
         block, done = self._own_block(index, offset, data), 0
         while done < len(data):
-            self._open_page(block, offset + done)
-            done = self._fill_page(offset, data, done)
-
-    def _open_page(self, block: int, offset: int) -> None:
-        page = offset - offset % _PAGE_BYTES
-        if block != self._page_block or page != self._page_offset:
-            if self._page_block != _UNMAPPED:
+            if block != self._page_block or offset + done & -_PAGE_BYTES != self._page_offset:
                 self.sync()
-            self._flash.readblocks(block, self._page, page)
-            self._page_block = block
-            self._page_offset = page
+                self._load(block, offset + done)
+            done = self._fill(offset, data, done)
 
-    def _fill_page(self, offset: int, data: Buffer, done: int) -> int:
+    def _load(self, block: int, offset: int) -> None:
+        """Start on the page that has an offset."""
+        self._page_offset = offset - offset % _PAGE_BYTES
+        self._flash.readblocks(block, self._page, self._page_offset)
+        self._page_block = block
+
+    def _fill(self, offset: int, data: Buffer, done: int) -> int:
         """Copy the page's share of the data for an offset. Return how much of it is then done."""
         offset -= self._page_offset
         end = min(len(data), _PAGE_BYTES - offset)

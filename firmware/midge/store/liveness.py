@@ -45,9 +45,9 @@ class Liveness:
         Given the record and its location, the judge returns DEAD, QUEUED or NEEDED. It may read
         the log, which invalidates the record.
         """
-        return self._judge_chunk if record[2] == CHUNK else self._judge
+        return self._judge_chunk if record[2] == CHUNK else self.judge
 
-    def _judge(self, record: memoryview, index: int, offset: int) -> int:
+    def judge(self, record: memoryview, index: int, offset: int) -> int:
         kind, seq, retained = record[2], seq_of(record), self._retained
         if not seq:
             return NEEDED if self._is_unloaded(record, index, offset) else DEAD

@@ -223,7 +223,7 @@ class Log:
             or offset < self._window_start
             or offset + size > self._window_end
         ):
-            view = self._move_window(offset, size)
+            view = self._seek(offset, size)
             self.load(index, offset, view)
             self._window_index = index
         offset -= self._window_start
@@ -232,7 +232,7 @@ class Log:
     def _is_pending(self, index: int, offset: int) -> bool:
         return self.offset - self.unsynced <= offset < self.offset and index == self.order[-1]
 
-    def _move_window(self, offset: int, size: int) -> memoryview:
+    def _seek(self, offset: int, size: int) -> memoryview:
         """Empty the window, and return the part of it to fill from an offset."""
         self._window_index = -1
         if size > len(self._window):  # The record was written under larger limits.

@@ -62,8 +62,8 @@ def _write_parts(buffer: memoryview, at: int, parts: Sequence[Buffer]) -> int:
     return at
 
 
-def _write_part(buffer: memoryview, at: int, part: Buffer) -> int:
-    return copy(buffer, at, part, 0, len(part))
+def _write_part(buffer: memoryview, at: int, data: Buffer) -> int:
+    return copy(buffer, at, data, 0, len(data))
 
 
 def seal(buffer: memoryview, start: int, end: int) -> int:

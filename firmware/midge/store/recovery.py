@@ -132,7 +132,7 @@ class Recovery:
         """Return the segments that can be read again, and keep compaction away from them."""
         log, returned = self._log, list(self._displaced)
         for backlog in self._catalog.backlogs.values():
-            for index in backlog.gaps:
+            for index in backlog.gaps or ():
                 if index in log.unreadable or index in returned:
                     continue
                 if index in list(log.order):

@@ -51,9 +51,9 @@ def template_of(repeat: memoryview, offset: int) -> int:
     return offset - (repeat[4] << 4 | repeat[3] >> 4)
 
 
-def seq_after(earlier: int, data: memoryview, at: int) -> int:
+def seq_after(seq: int, data: memoryview, at: int) -> int:
     """Return the number of the repeat at data[at], given any from its template's up to its own."""
-    return earlier + (((data[at + 2] << 4 | data[at + 3] & 15) - earlier) & SEQ_MASK)
+    return seq + (((data[at + 2] << 4 | data[at + 3] & 15) - seq) & SEQ_MASK)
 
 
 def write_repeat(record: memoryview, seq: int, distance: int, seconds: int) -> None:
@@ -82,7 +82,7 @@ class Repeats:
         self._buffer = memoryview(bytearray(FULL_BYTES_MAX))  # A template, and then its repeat.
         self._location = -1  # Where the template in the buffer came from.
         # These are the template's.
-        self._kind = self._seq = self._uptime = self._date = self._shared_end = 0
+        self.kind = self.seq = self.uptime = self.date = self.shared_end = 0
         self._offsets: dict[int, int] = {}  # The head's templates, by a checksum of each.
         self._reach = 0  # Which 4 KiB of the head they are in.
         self._key = 0  # The checksum of the message that find() saw last.
@@ -100,32 +100,32 @@ class Repeats:
         if index << _OFFSET_BITS | template != self._location:
             # The log's window must stay where it is, as the repeat is in it.
             record = self._log.buffered(index, template) or self._load(index, template, offset)
-            if not self._adopt(record, index, template):
+            if not self._take(record, index, template):
                 return None
-        if self._shared_end + len(repeat) - TAIL_AT > FULL_BYTES_MAX:
+        if self.shared_end + len(repeat) - TAIL_AT > FULL_BYTES_MAX:
             return None
-        self._restate(repeat)
-        return self._complete(repeat)
+        self._describe(repeat)
+        return self._finish(repeat)
 
-    def _restate(self, repeat: memoryview) -> None:
+    def _describe(self, repeat: memoryview) -> None:
         """Give the template in the buffer a repeat's kind, number and time."""
-        self._buffer[2] = self._kind | KEPT if repeat[2] & REPEAT_KEPT else self._kind
-        put_number(self._buffer, 3, seq_after(self._seq, repeat, 0))
+        self._buffer[2] = self.kind | KEPT if repeat[2] & REPEAT_KEPT else self.kind
+        put_number(self._buffer, 3, seq_after(self.seq, repeat, 0))
         seconds = repeat[5] | repeat[6] << 8
-        date = self._date and self._date + seconds
-        pack_into("<II", self._buffer, 13, self._uptime + seconds, date)
+        date = self.date and self.date + seconds
+        pack_into("<II", self._buffer, 13, self.uptime + seconds, date)
 
-    def _complete(self, repeat: memoryview) -> memoryview:
+    def _finish(self, repeat: memoryview) -> memoryview:
         self._buffer[0], self._buffer[1] = repeat[0], repeat[1]
-        end = copy(self._buffer, self._shared_end, repeat, TAIL_AT, len(repeat))
+        end = copy(self._buffer, self.shared_end, repeat, TAIL_AT, len(repeat))
         return self._buffer[:end]
 
-    def find(self, shared: memoryview, kind: int, offset: int) -> int:
-        """Return the offset of a template that probably suits a message for the head, or 0."""
+    def find(self, data: memoryview, kind: int, offset: int) -> int:
+        """Return the offset of a template in the head that probably shares this data, or 0."""
         if offset >> _REACH_BITS != self._reach:
             self._offsets.clear()
             self._reach = offset >> _REACH_BITS
-        self._key = crc32(shared, kind) >> 2 | 1
+        self._key = crc32(data, kind) >> 2 | 1
         return self._offsets.get(self._key, 0)
 
     def note_written(self, offset: int) -> None:
@@ -148,14 +148,14 @@ class Repeats:
         record = buffer[: length_of(buffer)]
         return record if len(record) == length_of(buffer) and crc32(record) == CRC_RESIDUE else None
 
-    def _adopt(self, record: memoryview | None, index: int, offset: int) -> bool:
+    def _take(self, record: memoryview | None, index: int, offset: int) -> bool:
         """Make a record the template, unless it is damaged."""
         self._location = -1
         if not (record and TARGETS_AT < len(record) <= FULL_BYTES_MAX):
             return False
-        self._kind = (record[2] or record[-5]) & ~KEPT | MESSAGE
-        self._seq, self._shared_end = number_at(record, 3), shared_end(record)
-        self._uptime, self._date = unpack_from("<II", record, 13)
+        self.kind = (record[2] or record[-5]) & ~KEPT | MESSAGE
+        self.seq, self.shared_end = number_at(record, 3), shared_end(record)
+        self.uptime, self.date = unpack_from("<II", record, 13)
         copy(self._buffer, 0, record, 0, len(record))
         self._location = index << _OFFSET_BITS | offset
         return True

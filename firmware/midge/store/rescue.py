@@ -30,7 +30,7 @@ def rescue(store: Store, index: int, is_in_order: bool) -> bool:
     """
     try:
         for backlog in list(store.catalog.backlogs.values()):
-            if index in backlog.gaps:
+            if backlog.gaps and index in backlog.gaps:
                 _rescue_for(store, backlog, index, is_in_order)
         if not is_in_order:
             _rescue_values(store, index)
@@ -46,6 +46,7 @@ def _rescue_for(store: Store, backlog: Backlog, index: int, is_in_order: bool) -
         options = options_for(record, backlog.id)
         is_passed = not is_in_order or (seq <= position and seq not in backlog.flight)
         is_shed = seq <= backlog.shed_to and not options & 3
+        assert backlog.gaps
         if options >= 0 and seq > backlog.gaps[index] and is_passed and not is_shed:
             message = read_message(record, store.clock).own()
             if message.retain:  # Arriving last, it must not undo a newer value or a deletion.

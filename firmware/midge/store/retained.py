@@ -33,11 +33,11 @@ class RetainedIndex:
     lacks_copies = False  # Some values that other nodes have were dropped for want of room.
     is_whole = True  # Otherwise the heap is too small, and compaction keeps what is not in it.
 
-    def __init__(self, log: "Log", topics_max: int) -> None:
+    def __init__(self, log: "Log", retained_max: int) -> None:
         self._log = log
         self.count = 0
         self.size = 0  # The bytes of store that the values take.
-        self._buckets: list[list[int]] = [[]] * (topics_max // _BUCKET_ENTRIES + 1)
+        self._buckets: list[list[int]] = [[]] * (retained_max // _BUCKET_ENTRIES + 1)
         self._outlines = [bytearray()] * len(self._buckets)
         self.has_new_copies = True  # Some have come since the search for copies last started.
         self._search: Iterator[memoryview] = iter(())

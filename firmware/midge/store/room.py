@@ -51,9 +51,9 @@ def _headroom(segments: int) -> int:
     return max(min(segments // 8, 9), segments // 24)
 
 
-def _spool_share(backlog_bytes: int) -> int:
+def _spool_share(size: int) -> int:
     """Headers and summaries take some of the rest, and compaction works in what is left."""
-    return backlog_bytes // 16 * 15
+    return size // 16 * 15
 
 
 def readings_that_fit(
@@ -95,7 +95,7 @@ class Room:
         self.summary_base = 0  # Segments from this base on may lack a summary, or be unchecked.
         self.headroom = _headroom(medium.count)  # In segments.
         # This is told of each message that has given way, and whether it was Guaranteed.
-        self.on_shed: Callable[[Backlog, bool], object] = lambda backlog, was_guaranteed: None
+        self.on_shed: Callable[[Backlog, bool], object] = lambda backlog, is_guaranteed: None
         self.progress: Callable[[], object] = int  # Long work calls this, to feed a watchdog.
         self._monitor = monitor
         self._trap = Trap(_FAILURES)
@@ -195,7 +195,9 @@ class Room:
             self.is_busy = self._is_summary_due()
             if self.is_busy and not has_worked:
                 self.commit()
-            self._put_off_tidying()
+            # While there is room to spare, look again only after a new head or some more garbage.
+            has_time, step = self._spare() > self.headroom + _AHEAD, self.log.segment_bytes
+            self._tidy_at = max(step, has_time * (self.log.garbage + step // 4))
             return self.is_busy
         if not has_worked:
             self._step()
@@ -204,12 +206,6 @@ class Room:
                 break
             self._step()
         return True
-
-    def _put_off_tidying(self) -> None:
-        """While there is room to spare, look again only after a new head or some more garbage."""
-        log = self.log
-        has_time = self._spare() > self.headroom + _AHEAD
-        self._tidy_at = max(log.segment_bytes, has_time * (log.garbage + log.segment_bytes // 4))
 
     def _is_pass_due(self) -> bool:
         log = self.log
@@ -387,7 +383,7 @@ class Room:
                 try:  # This is _step(), for which routing has no stack to spare.
                     self.compactor.step()
                 except Exception as error:
-                    raise self._failure_of_step(error)
+                    raise self._fail(error)
             elif not self._give_way(wanted, guaranteed):
                 return False
         return True
@@ -439,14 +435,14 @@ class Room:
         try:
             self.compactor.step()
         except Exception as error:
-            raise self._failure_of_step(error)
+            raise self._fail(error)
 
     def _prepare_step(self) -> None:
         self.commit(False)  # What compaction takes for dead must be dead after a cut too.
         self.progress()
         self.is_busy, self._may_step = True, False
 
-    def _failure_of_step(self, error: Exception) -> Exception:
+    def _fail(self, error: Exception) -> Exception:
         self.log.garbage += self.log.segment_bytes  # This has tidy() take over, from the loop.
         return self._failure(error) if isinstance(error, _FAILURES) else error
 

@@ -127,20 +127,20 @@ class Store(Room):
         """
         self._draft.measure(message, targets, receipt)
         if self._draft.size > self.log.record_bytes and message.payload:
-            return self._add_in_chunks(message, kept, original)
+            return self._split(message, kept, original)
         self._draft.describe(message, kept, original)
         # The head may have room for the message only as a repeat, so that is tried first.
-        if not (self._may_fit(message) and self.log.fits(self._draft.write(message))):
+        if not (self._has_room(message) and self.log.fits(self._draft.write(message))):
             self._make_room(
                 self._draft.size, message.qos > 0, 0 if targets or message.size else FROM_RESERVE
             )
             self._draft.write(message)
         if kept:
-            self._finish_as_value(message)
+            self._retain(message)
         else:
             self._draft.finish(message)
 
-    def _may_fit(self, message: Message) -> bool:
+    def _has_room(self, message: Message) -> bool:
         log, draft = self.log, self._draft
         return (
             log.unsynced + draft.size <= log.record_bytes
@@ -149,7 +149,8 @@ class Store(Room):
             and self._spare() >= 0
         )
 
-    def _add_in_chunks(self, message: Message, kept: bool, original: Message | None) -> None:
+    def _split(self, message: Message, kept: bool, original: Message | None) -> None:
+        """Add the draft's message with its payload in chunks."""
         targets, receipt = self._draft.targets, self._draft.receipt
         payload, message.payload = message.payload, b""
         try:
@@ -159,7 +160,8 @@ class Store(Room):
             self.end_chunks(message)
             message.payload, message.first_chunk = payload, 0
 
-    def _finish_as_value(self, message: Message) -> None:
+    def _retain(self, message: Message) -> None:
+        """Finish the draft, and make it its topic's value."""
         log, retained = self.log, self.retained
         slot, old = retained.find(message.topic)
         old_weight = records.weight_of(old) if old else 0
