@@ -14,7 +14,7 @@ from midge.core.node import Node
 from midge.errors import MidgeError
 from midge.mesh import history
 from midge.message import Message
-from midge.store.backlog import NONE, Backlog
+from midge.store.backlog import Backlog
 from midge.store.records import (
     KEPT,
     MESSAGE,
@@ -25,9 +25,6 @@ from midge.store.records import (
     topic_of,
 )
 from midge.store.repeats import FULL_BYTES_MAX
-from midge.store.rows import place_in
-from midge.store.store import Store
-from midge.store.summary import Summary, is_news
 
 if TYPE_CHECKING:
     from midge.core.commands import Row
@@ -87,7 +84,7 @@ def _messages(request: Request, node: Node) -> "Row":
     node.flush()  # A power cut must not give a number that was reported to another message.
     store, held_to = node.store, request.get("held_to", int)
     after, room = request.get("after", int), node.limits.buffer_bytes // 2
-    cursor, records = store.cursor(_skip_dead(store, after)), []
+    cursor, records = store.cursor(store.skip_dead(after, _SEGMENTS_MAX)), []
     for _ in range(_RECORDS_MAX if cursor.seq == after else 0):
         record = cursor.read(store.last_seq())
         if record and record[2] & MESSAGE and (live := _if_live(node, record, held_to)):
@@ -96,25 +93,6 @@ def _messages(request: Request, node: Node) -> "Row":
         if room <= 0 or not record:
             break
     return {"records": records, "after": cursor.seq, "more": cursor.seq < store.last_seq()}
-
-
-def _skip_dead(store: Store, after: int) -> int:
-    """Pass over segments by their summaries. Flash is compacted late, so most may be dead."""
-    log, summary = store.log, Summary(store.log)
-    first = max(0, place_in(log.bases, after + 1) - 1)
-    for place in range(first, min(first + _SEGMENTS_MAX, len(log.order) - 1)):
-        if not summary.read(place):
-            return after
-        base = log.bases[place]
-        for backlog_id, qos, _, _, last in summary.tallies:
-            backlog = store.catalog.backlogs.get(backlog_id)
-            if backlog and backlog.share(qos, base, base + last) != NONE:
-                return after
-        for offset in summary.values:
-            if is_news(log, store.retained, log.order[place], offset):
-                return after
-        after = log.bases[place + 1]
-    return after
 
 
 def _if_live(node: Node, record: memoryview, held_to: int) -> bytearray | None:

@@ -39,7 +39,7 @@ from midge.store.records import (
 )
 from midge.store.repeats import REPEAT, redirect, template_of, write_template
 from midge.store.retained import RetainedIndex
-from midge.store.summary import HAS_CHUNKS, HAS_KEPT, Summary, is_news
+from midge.store.summary import HAS_CHUNKS, HAS_KEPT, Summary
 
 if TYPE_CHECKING:
     from collections.abc import Generator
@@ -175,17 +175,10 @@ class Pass:
             return _UNKNOWN
         if summary.flags & HAS_CHUNKS or not log.owns(place, summary.last):
             return _UNKNOWN
-        base = log.bases[place]
-        is_dead, is_live = True, not (summary.catalog or self._is_packing)
-        for backlog_id, qos, _, _, last in summary.tallies:
-            backlog = self._catalog.backlogs.get(backlog_id)
-            share = backlog.share(qos, base, base + last) if backlog else NONE
-            is_dead &= share == NONE
-            is_live &= share == ALL
-        for offset in summary.values:
-            is_dead = is_dead and not is_news(log, self._retained, log.order[place], offset)
-        if is_dead and log.order[place] not in log.unreadable:
+        share = summary.share(place, self._catalog, self._retained)
+        if share == NONE and log.order[place] not in log.unreadable:
             return _DROP
+        is_live = share == ALL and not (summary.catalog or self._is_packing)
         if is_live and summary.queued * 8 >= log.segment_bytes * 7:
             self._liveness.keeps_deletions |= summary.flags & HAS_KEPT > 0
             return _LEAVE

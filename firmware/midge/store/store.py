@@ -13,7 +13,7 @@ from midge.limits import Limits
 from midge.message import Message
 from midge.monitor import Monitor
 from midge.store import records
-from midge.store.backlog import Backlog
+from midge.store.backlog import NONE, Backlog
 from midge.store.catalog import DEFINE_BYTES, pack_definition, pack_filter
 from midge.store.chunks import CHUNK_OVERHEAD, DATA_AT, first_chunk_of
 from midge.store.cursor import Cursor
@@ -21,6 +21,8 @@ from midge.store.draft import Draft
 from midge.store.records import pack_number, read_message, record_size
 from midge.store.repeats import REPEAT_BYTES
 from midge.store.room import FROM_RESERVE, Room
+from midge.store.rows import place_in
+from midge.store.summary import Summary
 from midge.topics.trie import Trie
 
 if TYPE_CHECKING:
@@ -82,6 +84,21 @@ class Store(Room):
     def cursor(self, after: int) -> Cursor:
         """Return a reader of the records that follow a sequence number."""
         return Cursor(self.log, after)
+
+    def skip_dead(self, after: int, segments: int) -> int:
+        """Return the number after which to read on, past at most so many dead segments."""
+        log, summary = self.log, Summary(self.log)
+        first = max(0, place_in(log.bases, after + 1) - 1)
+        try:
+            for place in range(first, min(first + segments, len(log.order) - 1)):
+                if not summary.read(place):
+                    break
+                if summary.share(place, self.catalog, self.retained) != NONE:
+                    break
+                after = log.bases[place + 1] - 1  # A packed segment's base is its first record.
+        except OSError:
+            pass  # A cursor passes over a segment that cannot be read.
+        return after
 
     def message_at(self, seq: int) -> Message | None:
         """Return the message with this number, if the log still has it."""

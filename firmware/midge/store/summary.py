@@ -9,6 +9,8 @@ from binascii import crc32
 from struct import pack, unpack_from
 
 from midge.compat import Callable, Sequence, const
+from midge.store.backlog import ALL, NONE, SOME
+from midge.store.catalog import Catalog
 from midge.store.log import HEADER_BYTES, MARK_BYTES, Log
 from midge.store.records import (
     CHUNK,
@@ -90,6 +92,22 @@ class Summary:
                     del self.tallies[place]
                     break
             self.tallies.append((backlog_id, qos, count, size, last + distance))
+
+    def share(self, place: int, catalog: Catalog, retained: RetainedIndex) -> int:
+        """After read(), return ALL if every tallied message is queued, or NONE if none is live."""
+        log, has_live, has_dead = self._log, False, False
+        base = log.bases[place]
+        for backlog_id, qos, _, _, last in self.tallies:
+            backlog = catalog.backlogs.get(backlog_id)
+            share = backlog.share(qos, base, base + last) if backlog else NONE
+            has_live |= share != NONE
+            has_dead |= share != ALL
+        if has_live:
+            return SOME if has_dead else ALL
+        for offset in self.values:
+            if _is_news(log, retained, log.order[place], offset):
+                return SOME
+        return NONE
 
     def is_true(self, place: int) -> bool:
         """Tell whether the segment is as it was when the summary that read() found was written."""
@@ -199,7 +217,7 @@ class Summary:
         self.survey(place)
         values = array(self._word)
         for at in self.values:  # A generator would take one more call of the stack.
-            if is_news(log, retained, index, at):
+            if _is_news(log, retained, index, at):
                 values.append(at)
         self.values = values
         size, last = self.make_room(), self.last - log.bases[place]
@@ -244,7 +262,7 @@ def _keys_of(record: memoryview) -> list[int]:
     return [(record[at] | record[at + 1] << 8) << 2 | record[at + 2] & 3 for at in places]
 
 
-def is_news(log: Log, retained: RetainedIndex, index: int, offset: int) -> bool:
+def _is_news(log: Log, retained: RetainedIndex, index: int, offset: int) -> bool:
     """Tell whether a record may be its topic's value, or is a deletion that an older one needs."""
     record = log.read(index, offset)
     if not (record and retained.is_whole and has_payload(record)):
