@@ -105,6 +105,7 @@ class Admission:
             self._shrink(message, stored)
 
     def _shrink(self, message: Message, stored: dict[Backlog, int]) -> None:
+        """The store is down to its headroom, so keep only the backlogs that may use that."""
         store, destinations = self._registry.store, self._registry.destinations
         for backlog in list(stored):
             size, destination = backlog.size + message.size, destinations[backlog.id]

@@ -39,7 +39,7 @@ class Hooks:
         self.queue_makers: list[Callable[[bytes, dict[str, object]], Destination]] = []
         # Told that a destination's filter has changed, or is about to go.
         self.on_interest: list[Callable[[Destination, bytes], object]] = []
-        # Told of each new retained value, and who published it.
+        # Told of each new retained value, and who published it. A listener must not route.
         self.on_retain: list[Callable[[Message, object], object]] = []
 
     def close(self) -> None:

@@ -60,12 +60,13 @@ class Router(Registry):
         store.on_shed = self._on_shed
         self._trap = Trap(StoreError)
         # These are about the message being routed. As locals they would put frames on the heap.
+        # So once route() has made its plan, nothing that it calls may route another message.
         self.targets: Keepers = {}
         self._takers: Takers = []
         self.origin: object = None
         self.receipt: Receipt | None = None
         self.reason = ACCEPTED
-        self.is_whole = False
+        self.is_whole = False  # If anybody has no room for it, nobody gets it.
         self._is_retaining = False  # It becomes its topic's value.
         self.refusal = ""  # This says why the last FULL was returned.
 
@@ -140,6 +141,7 @@ class Router(Registry):
         return True
 
     def _choose(self, message: Message, hit: int) -> None:
+        """Plan for one of the trie's hits, which is a destination's id << 8 | its options."""
         if message.audience is not None and hit >> 8 not in message.audience:
             return
         destination = self.destinations.get(hit >> 8)

@@ -217,7 +217,10 @@ class Session(Subscriber):
         return True
 
     def _make_way(self, message: Message, connection: Connection) -> bool:
-        """A full outbox needs a commit. On raw flash that takes less time than reading back."""
+        """Tell whether the outbox has room for a message, having emptied it if that pays.
+
+        Emptying it takes a commit, which only on raw flash is quicker than reading back later.
+        """
         if connection.can_gather(message):
             return True
         if self.router.store.log.medium.wears and message.size < connection.outbox.size:
@@ -262,6 +265,7 @@ class Session(Subscriber):
         return packet_id << 8 | options
 
     def tags(self, topic: bytes, options: int) -> bytes:
+        """Return the identifiers of the subscriptions that match a topic, as MQTT 5 properties."""
         properties = b""
         for holder in self.shares.values() if options & SHARED else (self,):
             for tag in self.router.trie.tags(topic, holder.id):
@@ -285,7 +289,10 @@ class Session(Subscriber):
             self.send_external(Message(self.user.inward(END), b"%d" % count), 0, tag)
 
     def _transmit(self, message: Message, options: int, tags: bytes) -> int:
-        """Return the packet id, or -1. One that is given already is above the options' low byte."""
+        """Send a message, and return its packet id, or -1 if it is too large.
+
+        A message that has an id already brings it in the options, above their low byte.
+        """
         assert self.connection
         if options & 3 and options <= 0xFF:
             self.last_id = self.last_id + 1 & 0xFFFF | _UPPER_HALF

@@ -34,7 +34,7 @@ class Backlog:
     # These defaults are all literals, or the class's table would stay in the heap.
     # The backlog's owner sets these, and the quota, at every start.
     count_max = 0  # The most messages that DROP_OLDEST keeps, or 0 for no limit.
-    when_full = "skip"
+    when_full = "skip"  # This is SKIP.
     expendable = False  # With DROP_OLDEST, it is emptied before any other backlog gives way.
 
     shed_to = 0  # Direct messages up to this number have been dropped.
@@ -258,6 +258,7 @@ class Backlog:
         return state
 
     def _pack(self, marks: Sequence[int]) -> bytes:
+        """Return what follows the first eight bytes of a state."""
         skipped = [seq for seq in self.flight if seq < self.position]
         for index, after in sorted(self.gaps.items()) if self.gaps else ():
             skipped += [1 << GAP_SHIFT | index, after]

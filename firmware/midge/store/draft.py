@@ -38,11 +38,14 @@ class Draft:
         self.extras = b""
         self._record = log.pending[:0]
         self.kind = self.boot = self.uptime = self.date = 0
-        self.at = self.shared_end = self.length = 0  # These are within the message's record.
+        # Within the message's record: how far it is written, where the part ends that it would
+        # share with a template, and its whole length.
+        self.at = self.shared_end = self.length = 0
 
     def measure(
         self, message: Message, targets: dict[Backlog, int], receipt: "Receipt | None"
     ) -> None:
+        """Start on a message, and work out its size."""
         self.targets, self.receipt, self.lead = targets, receipt, 0
         if receipt:
             self._state = (receipt[0].pack_state(receipt[1]),)
@@ -51,6 +54,7 @@ class Draft:
         self.size = self.lead + records.message_size(message, len(targets), self.extras)
 
     def describe(self, message: Message, kept: bool, original: Message | None) -> None:
+        """Settle the record's kind and its time, which a copy takes from its original."""
         self.kind = records.kind_of(message, self.extras) | kept * KEPT
         if original is None:
             clock = self._clock
@@ -64,7 +68,7 @@ class Draft:
         self.offset = log.offset + self.lead
         self._record = log.pending[log.unsynced + self.lead : log.unsynced + self.size]
         self._record[2] = self.kind
-        self._write_all()
+        self._write_targets()
         self._write(self._record, message)
         if not (self._may_repeat() and self._shorten()):
             records.put_number(self._record, 3, log.seq + 1)
@@ -73,7 +77,7 @@ class Draft:
         pack_into("<H", self._record, 0, self.length)
         return self.lead + self.length
 
-    def _write_all(self) -> None:
+    def _write_targets(self) -> None:
         self.at = TARGETS_AT
         for backlog in self.targets:
             self._address(backlog)
@@ -106,6 +110,7 @@ class Draft:
         return True
 
     def _shrink(self) -> int:
+        """Move the extras that a repeat does not share up to its header, and return their end."""
         return copy(self._record, TAIL_AT, self._record, self.shared_end, self.at)
 
     def _match(self, offset: int, data: memoryview) -> int:
@@ -118,6 +123,7 @@ class Draft:
         return self.age(template)
 
     def age(self, record: memoryview) -> int:
+        """Return the seconds since a record, or -1 if a restart or a new date came between."""
         boot, uptime, date = unpack_from("<III", record, 9)
         seconds = self.uptime - uptime
         return seconds if boot == self.boot and self.date == (date and date + seconds) else -1
@@ -143,6 +149,7 @@ class Draft:
             log.repeats.note_written(self.offset)
 
     def _enter(self, message: Message) -> None:
+        """Have each of its backlogs account for the message."""
         for backlog in self.targets:
             self._join(backlog, message)
 

@@ -116,6 +116,7 @@ class Repeats:
         pack_into("<II", self._buffer, 13, self.uptime + seconds, date)
 
     def _finish(self, repeat: memoryview) -> memoryview:
+        """Add a repeat's length and tail to the template in the buffer, and return the whole."""
         self._buffer[0], self._buffer[1] = repeat[0], repeat[1]
         end = copy(self._buffer, self.shared_end, repeat, TAIL_AT, len(repeat))
         return self._buffer[:end]

@@ -443,6 +443,7 @@ class Room:
         self.is_busy, self._may_step = True, False
 
     def _fail(self, error: Exception) -> Exception:
+        """Return what to raise for a step of compaction that has failed."""
         self.log.garbage += self.log.segment_bytes  # This has tidy() take over, from the loop.
         return self._failure(error) if isinstance(error, _FAILURES) else error
 

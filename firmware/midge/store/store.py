@@ -140,7 +140,8 @@ class Store(Room):
     ) -> None:
         """Append a message once for all its backlogs, and if kept as its topic's retained value.
 
-        It is dated now, unless it is a copy of an original that was stored before.
+        It is dated now, unless it is a copy of an original that was stored before. Its payload
+        must not be borrowed from the store, as adding reads other records: call own() first.
         """
         self._draft.measure(message, targets, receipt)
         if self._draft.size > self.log.record_bytes and message.payload:
@@ -158,6 +159,7 @@ class Store(Room):
             self._draft.finish(message)
 
     def _has_room(self, message: Message) -> bool:
+        """Tell whether the head may take the draft with no I/O, at least as a repeat."""
         log, draft = self.log, self._draft
         return (
             log.unsynced + draft.size <= log.record_bytes

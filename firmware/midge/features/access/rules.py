@@ -2,7 +2,8 @@
 
 So the match that finds a message's subscribers also finds the rules that it
 passes, and screening costs one more look at each hit. The usual rule allows "#".
-The trie holds what that one forbids instead, so most matches find no rule at all.
+Such a rule is inverted: the trie holds what it forbids, which is the $ topics that
+it does not list. So most matches find no rule at all.
 """
 
 from midge.compat import Any, const

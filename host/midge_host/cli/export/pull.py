@@ -28,7 +28,8 @@ class Collector(Worker):
         self.table = table
         self._boards = boards
         self._batch: list[tuple[Message, bool]] = []
-        self._is_due = False  # Spooled messages are safe meanwhile, so many can share one sync.
+        # Spooled messages are safe meanwhile, so the batch waits for a window of them or a check.
+        self._is_due = False
         self._due_at = self._node.clock.now
         self._started_at = self._node.store.last_seq()
         self._drained_at: dict[bytes, int] = {}  # Each board's messages end by this number.
