@@ -71,6 +71,21 @@ def test_messages_of_any_size_pass_both_ways(bridge, keep, kind):
         assert [message.payload for message in reader.wait_for(3)] == payloads
 
 
+def test_all_that_a_tls_client_sent_before_it_hung_up_is_read(bridge, keep):
+    reader = keep(_client(bridge, "plain"))
+    reader.subscribe("last")
+    context = ssl.create_default_context(cafile=bridge.folder / "ca.pem")
+    for number, count in enumerate(range(3500, 6500, 750)):
+        plain = socket.create_connection(("127.0.0.1", bridge.ports["tls"]), timeout=60)
+        with context.wrap_socket(plain, server_hostname="127.0.0.1") as secured:
+            secured.sendall(packets.connect(b"", 4, login=(b"ann", b"sesame")))
+            assert secured.recv(10) == b"\x20\2\0\0"
+            burst = packets.publish(4, b"unheard", bytes(87)) * count
+            secured.sendall(burst + packets.publish(4, b"last", b"%d" % count))
+            secured.shutdown(socket.SHUT_WR)
+            assert reader.wait_for(number + 1)[-1].payload == b"%d" % count
+
+
 def test_a_wrong_password_is_told_before_the_close(bridge, keep):
     assert keep(_client(bridge, "wss", "wrong")).connack == 0x86
 

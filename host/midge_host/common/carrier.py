@@ -57,6 +57,7 @@ class TcpCarrier(Carrier, asyncio.BufferedProtocol):
     """The protocol of a TCP or TLS transport. What a turn writes leaves within that turn."""
 
     _is_full = False
+    _input = memoryview(b"")
 
     def write(self, buffer: Buffer, count: int) -> int:
         if self._is_full or self._transport.is_closing():
@@ -71,10 +72,12 @@ class TcpCarrier(Carrier, asyncio.BufferedProtocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self._input = memoryview(bytearray(_READ_BYTES))
         self._begin()
 
     def get_buffer(self, sizehint: int) -> memoryview:
+        """Take all that TLS holds at once, as asyncio drops the rest when the peer hangs up."""
+        if len(self._input) < sizehint + _READ_BYTES:
+            self._input = memoryview(bytearray(sizehint + _READ_BYTES))
         return self._input
 
     def buffer_updated(self, nbytes: int) -> None:
