@@ -336,6 +336,26 @@ def case_a_clients_messages_survive_a_refusal_and_cuts_while_they_are_sent_ahead
     assert not site.upstream.forwarder.backlog.count
 
 
+def case_a_lack_of_heap_while_a_message_is_sent_ahead_does_not_stall_the_spool():
+    site = Site()
+    sensor = site.rig.connect(b"sensor")
+    site.run(1)
+    spool = site.upstream.forwarder
+    spool.sparing = spool.connection  # Otherwise only a board would send ahead.
+    upward = spool.translator.upward
+
+    def fail_once(message, is_state):
+        spool.translator.upward = upward
+        raise MemoryError
+
+    spool.translator.upward = fail_once
+    sensor.send(packets.publish(5, b"t", b"0", 1))
+    site.run(1)
+    site.publish("t", "1")
+    site.run(5)
+    assert site.payloads(b"t") == numbers(2)
+
+
 def case_prefixes_are_rewritten_both_ways():
     rules = [
         {"local": "sensors", "remote": "telemetry/a"},

@@ -13,7 +13,7 @@ from struct import pack
 from midge.compat import TYPE_CHECKING, Any, const, ticks_diff
 from midge.core.retainer import ram_bytes
 from midge.core.router import FULL, Router
-from midge.errors import StoreError
+from midge.errors import SHORTAGES, StoreError
 from midge.forward import stamp
 from midge.message import Message
 from midge.store.backlog import SENT_AHEAD
@@ -28,15 +28,15 @@ _BUFFERS_MAX = const(4)  # The messages may take as much RAM as this many input 
 _RUN_BYTES = const(192)  # A run takes so much RAM beyond its packets and their answers.
 
 # An entry is one client's messages in a row: a list with these indexes.
-_MESSAGES = const(0)
+_MESSAGES = const(0)  # This is a tuple of one message, or the fast path's KeptRun.
 _CLIENT = const(1)
 _ANSWERS = const(2)  # Each message has four bytes here, its PUBACK.
 _SPOOL = const(3)
 _OPTIONS = const(4)
-_BYTES = const(5)
+_BYTES = const(5)  # The entry has borrowed so much RAM.
 _FIRST = const(6)  # The messages are numbered from here.
-_SENT_AT = const(7)
-_UPTIME = const(8)
+_SENT_AT = const(7)  # This is in ticks, for the timeout.
+_UPTIME = const(8)  # This is in seconds, for the stamps.
 _SAFE = const(9)  # So many are stored, here or there.
 
 
@@ -56,7 +56,11 @@ class Handover:
             spool: Any = self._router.destinations[backlog.id]
             is_only_for_uplink = len(stored) == 1 and spool.leads_up and stored[backlog] & 3
             if is_only_for_uplink and self._may_send(message, spool):
-                self._send(message, spool, stored[backlog])
+                self._enter_message(message, spool, stored[backlog])
+                try:
+                    spool.connection.forward(message, True)
+                except SHORTAGES:  # No answer would come, and the spool would wait for it.
+                    spool.connection.starve()
                 return True
             if spool.leads_up and self._entries:
                 self._make_way(spool)
@@ -129,20 +133,21 @@ class Handover:
         return is_awaited and self._has_room(ram_bytes(message)) and spool.may_send_ahead(message)
 
     def _make_way(self, spool: object) -> None:
+        """Store what is in doubt for a spool, so that the next message cannot overtake it."""
         for entry in self._entries:
             if entry[_SPOOL] is spool and not _is_safe(entry):
                 return self.finish()
 
-    def _send(self, message: Message, spool: Any, options: int) -> None:
+    def _enter_message(self, message: Message, spool: Any, options: int) -> None:
         answer = pack(">BBH", 0x40, 2, message.packet_id)
         entry: list[Any] = [(message.own(),), message.asker, answer, spool]
         entry += options, ram_bytes(message)
         self._number(message, 0, self._router.clock.uptime)  # This may need heap, so it is first.
         self._enter(entry, 1)
         message.seq = entry[_FIRST]
-        spool.connection.forward(message, True)
 
     def _enter(self, entry: list[Any], count: int) -> None:
+        """Number an entry's messages, fill it in from _FIRST on, and await their answers."""
         router = self._router
         first = router.store.take_seq(count) + 1 - count
         entry += first, router.clock.now, router.clock.uptime, 0
