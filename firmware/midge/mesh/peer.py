@@ -128,7 +128,7 @@ class Peer(Connection):
         forwarder.mark = boot, seq if seq <= self.node.store.last_seq() else 0
         forwarder.connect(self, delivered_to)
         forwarder.sparing = self
-        if forwarder.leads_up:  # Most of what a parent sends is answers.
+        if forwarder.leads_up:  # A parent sends mostly answers, which take() reads in runs.
             self.fast_path, self.stop = self, 0
         forwarder.link, forwarder.reconciler = self.link, self.reconciler
 
@@ -218,7 +218,7 @@ class Peer(Connection):
             self._stuck = False
 
     def may_send_run_ahead(self) -> bool:
-        return self.has_room(1) and not self._has_rewound
+        return self.has_room(1) and not self._has_rewound  # A run cannot say DUP.
 
     def forward_run(self, run: "FastPath", seq: int = 0) -> None:
         """Send messages that were published just now: Direct ones, or numbered from seq."""
@@ -226,15 +226,19 @@ class Peer(Connection):
             lists = self._number_run(seq, run.count) if seq else self._stamp_run()
             self.outbox.put(run.stage, run.restate(lists))
             self.outbox.flush()  # The link gathers the turn's frames itself.
+            if self.outbox.waiting and not seq:  # They would be lost with the link.
+                self._queued += run.count
         except MemoryError:  # The stamps of the two ends may differ now.
             self.starve()
         if self.outbox.waiting or self.outbox.broken:
             self.writable()
 
     def _stamp_run(self) -> bytes:
+        """Return two lists of properties: for a run's first message, and for each of the rest."""
         return _listed(self._encoder.encode(_DIRECT, self.node.clock, 0, False)) + _UNCHANGED_LIST
 
     def _number_run(self, seq: int, count: int) -> bytes:
+        """As _stamp_run(), for Guaranteed messages, whose answers are then awaited."""
         clock = self.node.clock
         _NUMBERED.boot, _NUMBERED.seq = clock.boot, seq
         _NUMBERED.uptime, _NUMBERED.date = clock.uptime, clock.date()
