@@ -109,7 +109,8 @@ class Link:
         self._nonce = int.from_bytes(os.urandom(3), "big") << 2 | 1
         self._channels: dict[int, Channel] = {}
         self.probed_at: int | None = None
-        self.up, self._now = False, 0  # The last frame came at that time.
+        self.up = False
+        self._now = 0  # The last frame came at this time.
         self.reset()
 
     def reset(self) -> None:
@@ -359,7 +360,7 @@ class Link:
         return patience - ticks_diff(now, self._waiting_since)
 
     def _count_after(self, state: int) -> int:
-        """Count the frames that are in flight, and after _ARRIVED also those that wait."""
+        """Given _WAITING, count the frames in flight. Given _ARRIVED, also those that wait."""
         count = 0
         for frame in self.queue:
             count += frame[_ORDER] > state

@@ -73,8 +73,8 @@ class FastPath:
         limits = node.limits
         self._router = node.router
         self._size_max = min(limits.packet_bytes - _HEADER_BYTES, _SIZE_MAX)
-        self.spool: Any = None  # The parent wants the run as Guaranteed, with these options.
-        self.spool_options = 0
+        self.spool: Any = None  # This is the parent's spool, if the run is Guaranteed and for it.
+        self.spool_options = 0  # The run would be stored there with these options.
         # The rest is shared with the kernels. The current run is inbox[start:stop].
         self.start = self.stop = self.end = self.shape = self.count = 0
         self.most = self.size_max = 0  # The receivers take so many packets, of this size.
@@ -230,16 +230,17 @@ class FastPath:
 
     def _send(self, hit: int) -> None:
         session: Any = self._router.destinations[hit >> 8]
+        connection = session.connection
         if not isinstance(session, Session):
             session.note_run(self, hit)
-            return session.connection.forward_run(self)  # type: ignore[no-any-return]
-        shape = (session.connection.version == 5) * PROPERTIES
+            return connection.forward_run(self)  # type: ignore[no-any-return]
+        shape = (connection.version == 5) * PROPERTIES
         if hit & 3:
             shape |= self.shape & NUMBERED
         if shape == self.shape < NUMBERED and not self.start:
-            session.connection.send_from(self.inbox, self.stop)
+            connection.send_from(self.inbox, self.stop)
         else:
             size = reshape(self, shape, session.last_id, _NO_PROPERTIES)
-            session.connection.send_from(self.stage, size)
+            connection.send_from(self.stage, size)
             if shape & NUMBERED:
                 session.count_sent(self.count)

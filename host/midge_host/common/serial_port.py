@@ -69,9 +69,7 @@ class SerialPort(ABC):
             await in_thread(port.open)
         except Exception as error:  # Unplugging can raise termios.error, which is no OSError.
             raise ConnectionError(cause_of(error)) from None
-        if (
-            os.name == "posix"
-        ):  # Only there can os.read() take a device's descriptor, or a socket's.
+        if os.name == "posix":  # Only there can os.read() take any descriptor.
             with suppress(io.UnsupportedOperation):  # An RFC 2217 port has none.
                 return _WatchedPort(port, on_data, port.fileno())
         return _ThreadedPort(port, on_data)
