@@ -36,8 +36,9 @@ _WORD = calcsize("P")
 def join(
     own: "Table", define: "Callable[..., None]", place: "Any", needs: bytes, exports: str
 ) -> None:
-    """Run a module's code once, after that of the modules it needs. The last need is itself.
+    """Run a module's code once, after that of the modules it needs.
 
+    `needs` has the module's own number, and then a bit for each other module.
     Then give the module's `own` globals the names that it exports: each is a name, `name=number`
     for a constant, or `name:other` if the shared table knows it by another name.
     `place` ends with the number of that table. Before that, the freezer may have put the address
@@ -51,18 +52,18 @@ def join(
     try:
         if threshold < 0:  # What lasts would otherwise be strewn over the whole heap.
             collector.threshold(_GARBAGE_BYTES)
-        for number in needs[:-1]:  # This is a loop, as a board has no stack for nested imports.
-            if not _is_defined[number]:
+        for number in range(8 * len(needs) - 8):  # A board has no stack for nested imports.
+            if needs[1 + number // 8] >> number % 8 & 1 and not _is_defined[number]:
                 _needed = _modules[number]
                 import_briefly(_needed)
     finally:
         _needed = ""
         collector.threshold(threshold)
-    if not _is_defined[needs[-1]]:
+    if not _is_defined[needs[0]]:
         context, twins = place[:2] if len(place) > 2 else (0, {})
         _share_globals(define, own, place[-1], context)
         define(_tables, lambda made: _shrink(made, twins))
-        _is_defined[needs[-1]] = True
+        _is_defined[needs[0]] = True
     shared = _tables[place[-1]]
     for export in exports.split() if is_imported else ():
         name, _, number_text = export.partition("=")

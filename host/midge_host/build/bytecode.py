@@ -47,6 +47,17 @@ def name_index(bytecode: bytes) -> int:
     return _number(_group(stream))
 
 
+def without_lines(bytecode: bytes) -> bytes:
+    """Return code with under four arguments and no closure, less its table of line numbers."""
+    stream = iter(bytecode)
+    signature, lengths = _group(stream), _group(stream)
+    if any(byte & 1 for byte in lengths):
+        return bytecode
+    names = [byte for _ in range(1 + (signature[0] & 3)) for byte in _group(stream)]
+    info_bytes = sum((byte >> 1 & 0x3F) << 6 * at for at, byte in enumerate(lengths))
+    return bytes([*signature, len(names) << 1, *names]) + bytes(stream)[info_bytes - len(names) :]
+
+
 def definitions(bytecode: bytes, names: Sequence[int], constants: Sequence[int]) -> Definitions:
     """Follow the code's stack for as long as it holds only constants."""
     found = Definitions([], {})

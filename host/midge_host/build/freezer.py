@@ -7,7 +7,7 @@ its port appends the result, and makes three pointers lead to it. See docs/freez
 
 import struct
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from midge_host.build import bytecode, linker, mpy
@@ -30,8 +30,15 @@ RAM_BYTES = (
 )
 
 _DICT_BYTES = 16
-_MODULES_A_STEP = 12  # that lose their twins together
-_INTERNED_BYTES = 25  # A longer string is not worth a number.
+_MODULES_A_STEP = 6  # that lose their twins together
+# Most boards never load these, so they lose their twins first.
+_RARE = (
+    *("board/change", "board/contents", "board/crash", "board/interrupts", "board/trial"),
+    *("core/dead_letters", "features/access/vpn", "features/health/figures", "forward/state"),
+    *("io/aio", "mesh/fetch", "mesh/overflow", "mesh/oversize", "mesh/relay"),
+    *("store/copying", "store/directory", "store/rescue"),
+)
+_INTERNED_BYTES = 255  # A string takes nine bytes less as a name, and a name can be this long.
 _POOL_GROWTH = 10  # The first pool in the heap gets twice as many entries.
 _SMALL_INTS = range(-(1 << 30), 1 << 30)
 _RAW_BYTECODE, _RAW_VIPER = 2, 4
@@ -126,9 +133,15 @@ def _economies(
     most = spare[-1] if spare else set()
     for left_out in spare:
         yield left_out, most
-    last_first = sorted(places.keys() - most, key=lambda path: (-places[path].table, path))
+    rare = {f"midge/{name}.py" for name in _RARE}
+    last_first = sorted(places.keys() - most, key=lambda p: (p not in rare, -places[p].table, p))
     for count in range(0, len(last_first), _MODULES_A_STEP):
         yield most, set(last_first[: count + _MODULES_A_STEP])
+
+
+def _brief(code: mpy.Code) -> mpy.Code:
+    """Code that only defines things can do without its line numbers."""
+    return replace(code, body=bytecode.without_lines(code.body))
 
 
 def _check(path: bytes, module: mpy.Module, interpreter: Interpreter) -> None:
@@ -244,7 +257,8 @@ class _Writer:
         items = self._constant(context), twins, int_object(place.table)
         filled = self.words(self._interpreter.types[tuple], len(items), *items)
         struct.pack_into("<I", self.data, constants + 4 * place.constant - self._origin, filled)
-        return self.words(names, constants, self._code(module.code, [self._code(define, children)]))
+        top = self._code(_brief(module.code), [self._code(_brief(define), children)])
+        return self.words(names, constants, top)
 
     def _numbered(self, module: mpy.Module) -> list[int]:
         return [name if isinstance(name, int) else self._numbers[name] for name in module.names]
@@ -281,7 +295,7 @@ class _Writer:
         twins = {name: word for name, word in words.items() if word}
         # Empty slots end the search for a member that is inherited.
         twin = self._dict(twins, len(twins) * 5 // 4)
-        return self._code(body, [child for child, _ in made]), twin
+        return self._code(_brief(body), [child for child, _ in made]), twin
 
     def _function(
         self, code: mpy.Code, function: bytecode.Function | None, scope: _Scope

@@ -308,11 +308,9 @@ class _Program:
             for name, symbol in module.symbols.items()
             if name[0] != "_" and "." not in name and name not in module.hidden
         ]
-        needs = bytes(
-            number
-            for number, name in enumerate(self.joined)
-            if name in {*module.needs, module.name}
-        )
+        numbers = {name: number for number, name in enumerate(self.joined)}
+        bits = sum(1 << numbers[name] for name in module.needs)
+        needs = bytes([numbers[module.name]]) + bits.to_bytes(-(-bits.bit_length() // 8), "little")
         tree = ast.parse(
             f"def __define__(__tables__, __shrink__): pass\nfrom {LOADER} import join as __join__\n"
             f"__join__(globals(), __define__, {PLACE, module.table}, {needs!r}, "
