@@ -33,10 +33,11 @@ _DICT_BYTES = 16
 _MODULES_A_STEP = 6  # that lose their twins together
 # Most boards never load these, so they lose their twins first.
 _RARE = (
-    *("board/change", "board/contents", "board/crash", "board/interrupts", "board/trial"),
+    *("board/calendar", "board/change", "board/contents", "board/crash", "board/files"),
+    *("board/interrupts", "board/lookup", "board/ntp", "board/remote", "board/trial"),
     *("core/dead_letters", "features/access/vpn", "features/health/figures", "forward/state"),
     *("io/aio", "mesh/fetch", "mesh/overflow", "mesh/oversize", "mesh/relay"),
-    *("store/copying", "store/directory", "store/rescue"),
+    *("store/copying", "store/rescue"),
 )
 _INTERNED_BYTES = 255  # A string takes nine bytes less as a name, and a name can be this long.
 _POOL_GROWTH = 10  # The first pool in the heap gets twice as many entries.
@@ -253,7 +254,7 @@ class _Writer:
         context = self.words(0, self._ram + place.table * _DICT_BYTES, names, constants)
         scope = _Scope(context, list(map(name_object, self._numbered(module))), words)
         (define,) = module.code.children
-        children, twins = self._top_level(define, scope) if has_twins else ([], self._dict({}, 0))
+        children, twins = (self._top_level if has_twins else self._without_twins)(define, scope)
         items = self._constant(context), twins, int_object(place.table)
         filled = self.words(self._interpreter.types[tuple], len(items), *items)
         struct.pack_into("<I", self.data, constants + 4 * place.constant - self._origin, filled)
@@ -280,6 +281,13 @@ class _Writer:
             if twin:
                 twins[scope.names[bytecode.name_index(code.body)]] = twin
         return children, self._dict(twins, len(twins))
+
+    def _without_twins(self, define: mpy.Code, scope: _Scope) -> tuple[list[int], int]:
+        children = []
+        for code in define.children:
+            is_class = not code.is_viper and scope.definitions(code).members
+            children.append(self._code(_brief(code) if is_class else code))
+        return children, self._dict({}, 0)
 
     def _class(
         self, body: mpy.Code, members: Mapping[int, int | bytecode.Function | None], scope: _Scope

@@ -395,6 +395,8 @@ class _Rewriter(ast.NodeTransformer):
                 symbol = module.symbols.get(name)
                 if symbol is None or symbol in self._program.constants:
                     continue
+                if alias in module.imports and self._is_in_table_already(symbol):
+                    continue
                 owner = self._program.joined.get(symbol[0]) if alias in module.imports else None
                 if owner and symbol[1] in owner.symbols:
                     there = self._program.tables[owner.table][symbol]
@@ -408,6 +410,10 @@ class _Rewriter(ast.NodeTransformer):
         return _statements("\n".join(lines), node)
 
     visit_Import = visit_ImportFrom
+
+    def _is_in_table_already(self, symbol: Symbol) -> bool:
+        earlier = [self._program.joined[name] for name in self._module.needs]
+        return any(m.table == self._module.table and symbol in m.symbols.values() for m in earlier)
 
     def _visit_definition(self, node: _Definition) -> list[ast.AST]:
         """A function or class keeps its own name, whatever the table calls it."""
