@@ -24,6 +24,7 @@ _SPARE_FILTERS = const(8)  # for the administrator
 _OWN_SUBSCRIBERS = const(6)  # such as the application, a spool and the access rules
 _REPORT_BYTES = const(5120)  # that a health report takes while it is made
 _FILES_BYTES = const(352 << 10)  # Only a heap of this size can hold Midge's code.
+_ROOM_FOR_NAMES_BYTES = const(80 << 10)  # With less, the site's tables come first.
 _SPARE_NAMES = const(256)
 _FEW_CLIENTS = const(4)  # without which a site is no use
 _USUAL_CLIENTS = const(24)  # These come first in a small heap,
@@ -115,8 +116,9 @@ def _make_room_for_names() -> None:
     As files, Midge all but fills it. The application, or a module that is loaded later, would then
     need 18 kB in one piece.
     """
-    for number in range(_SPARE_NAMES if heap.as_on_a_board(heap.size()) >= _FILES_BYTES else 0):
-        hasattr(gc, str(number))
+    if heap.as_on_a_board(heap.size()) >= _FILES_BYTES and free_bytes() >= _ROOM_FOR_NAMES_BYTES:
+        for number in range(_SPARE_NAMES):
+            hasattr(gc, str(number))
 
 
 def share_out(server: "Server", sockets: int, room: int) -> None:

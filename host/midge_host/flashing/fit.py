@@ -10,9 +10,9 @@ from midge_host.flashing.program import Program
 from midge_host.flashing.repl import Identity
 from midge_host.settings import NodeSettings
 
-_LOADED_HEAP_BYTES = 352 << 10  # This holds Midge as files, and a small site.
+_LOADED_HEAP_BYTES = 368 << 10  # This holds Midge as files, and a small site.
 _MESSAGING_BYTES = 56 << 10  # Its code and its names take so much more.
-_UPSTREAM_BYTES = 48 << 10  # Likewise for the upstream client, less the links that it replaces.
+_UPSTREAM_BYTES = 36 << 10  # Likewise for the upstream client, less the links that it replaces.
 _TLS_CONTEXT_BYTES = 8 << 10  # The certificates and mbedTLS's settings take these.
 _FROZEN_HEAP_BYTES = 90 << 10  # This holds Midge with its upstream client, and a small site.
 _PLAIN_PICO_W_HEAP_BYTES = 200 << 10  # The profile has what larger network pools leave.
