@@ -85,7 +85,8 @@ def _many_boards(folder: Path) -> tuple[float, float]:
 def _pico_drain_ms() -> float:
     """Return the time that a Pico spends on each message that it hands over, flash included."""
     script = compile_module("drain", (DEVICE / "drain.py").read_bytes(), "armv6m")
-    with Pico(flash_image({"drain.mpy": script}, program=frozen_program())) as pico:
+    program = frozen_program(downlinks=[{"type": "uart"}])  # The parent runs on the same Pico.
+    with Pico(flash_image({"drain.mpy": script}, program=program)) as pico:
         return float(pico.run("import drain").split()[-1]) / 1000
 
 

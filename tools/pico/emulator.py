@@ -61,9 +61,9 @@ def flash_image(
     return bytes(image)
 
 
-def frozen_program(messaging: bool = False) -> bytes:
+def frozen_program(**settings: object) -> bytes:
     """Return a Pico's MicroPython with Midge frozen into it, as `midge flash` leaves it."""
-    spare = firmware.spare_modules(parts.unused("rp2", False, {"messaging": messaging}))
+    spare = firmware.spare_modules(parts.unused("rp2", False, settings))
     return rp2.freeze(install.firmware().read_bytes(), firmware.frozen_modules("armv6m"), spare)
 
 
