@@ -96,6 +96,34 @@ def test_a_finished_segment_that_has_lost_its_end_is_not_taken_for_a_power_cut(f
     assert rig.counters == {"store/damaged": 1}
 
 
+@pytest.mark.parametrize("filler", [b"\0", b"\xff"])
+@pytest.mark.parametrize("place", [1, 4, -2])
+@pytest.mark.parametrize("record", [0, 9, -1])
+def test_a_segment_that_is_blank_from_the_end_of_a_record_on_is_reported_once(
+    filler, place, record
+):
+    rig = with_backlog(readings(300, 100))
+    log = rig.node.store.log
+    start = [at for at, _ in log.records(log.order[place])][record]
+    put(rig, log.order[place], filler * (BLOCK_BYTES - start), start)
+    for expected in {"store/damaged": 1}, {}:
+        rig.power_cycle()
+        rig.run_until_idle()
+        assert rig.counters == expected
+    assert 300 - 40 < rig.node.backlogs(b"S")[0].count == len(receive(rig, b"away")) < 300
+
+
+def test_a_segment_that_has_gone_back_to_an_earlier_version_is_reported():
+    rig = with_backlog(readings(100, 100))
+    index = rig.node.store.log.order[-1]
+    earlier = block(rig, index)
+    for value in readings(100, 100):
+        rig.broker.publish(TOPICS[0], value)
+    put(rig, index, earlier)
+    rig.power_cycle()
+    assert rig.counters == {"store/damaged": 1}
+
+
 @pytest.mark.parametrize("place", [4, -1])
 def test_a_segment_of_which_only_the_header_reads_costs_only_itself(place):
     values = readings(300, 100)

@@ -10,6 +10,7 @@ simply not there.
 
 An overwritten segment looks like a free one, so each head says how many segments
 the log has. Marks at its end count those removed since, and say that it has a successor.
+Blank bytes look like the end of the records, so each head also says how full the last one was.
 """
 
 from binascii import crc32
@@ -326,9 +327,13 @@ class Log:
         """
         self.doomed.append(index)
         extent = min(self.medium.extent, self.medium.count)
-        fields = pack("<BBHIii", VERSION, checkpointing, extent, count, erases, ~erases)
-        fields += bytes(self.peek(source, 4, 4)) if source >= 0 else _ZEROS
-        fields += pack_number(base)
+        filled, origin = 0, _ZEROS
+        if source >= 0:
+            origin = bytes(self.peek(source, 4, 4))
+        elif self.order:
+            filled, origin = self.offset >> 2, pack_number(self.bases[-1])[:4]
+        fields = pack("<BBHHHii", VERSION, checkpointing, extent, count, filled, erases, ~erases)
+        fields += origin + pack_number(base)
         for offset, data in (4, pack("<I", crc32(fields)) + fields), (0, MAGIC):
             self.write(index, offset, data)
             self.medium.sync()
@@ -349,10 +354,13 @@ class Log:
 
     def has_marks(self, index: int) -> bool:
         """Tell whether a segment ends in marks. Records may fill a copy, or one of format 1."""
+        start = self.segment_bytes - MARK_BYTES
+        return self.was_head(index) or self.is_erased(index, start, MARK_BYTES - 1)
+
+    def was_head(self, index: int) -> bool:
+        """Tell whether a segment was written as the head. Format 1 does not say."""
         header = self.peek(index, 8, 8)
-        if header[0] > 1 and any(header[4:]):
-            return True
-        return self.is_erased(index, self.segment_bytes - MARK_BYTES, MARK_BYTES - 1)
+        return header[0] > 1 and any(header[4:])
 
     def count_removal(self) -> None:
         """Record that the log is about to lose a segment on purpose."""

@@ -13,7 +13,7 @@ from midge.monitor import Monitor
 from midge.store.backlog import GAP_SHIFT, Backlog
 from midge.store.catalog import key_of
 from midge.store.counting import Counter
-from midge.store.log import DAMAGED, MARK_BYTES
+from midge.store.log import DAMAGED, HEADER_BYTES, MARK_BYTES
 from midge.store.moving import move
 from midge.store.records import (
     CHECKPOINT,
@@ -24,7 +24,7 @@ from midge.store.records import (
     number_at,
 )
 from midge.store.rows import discard
-from midge.store.segments import count_vanished, may_be_torn, read_headers
+from midge.store.segments import count_vanished, is_blanked, may_be_torn, read_headers
 from midge.store.store import Store
 from midge.store.summary import Summary
 
@@ -59,7 +59,7 @@ class Recovery:
         self._summary = Summary(store.log)
         self._checkpointing: set[int] = set()  # Segments with only an unfinished checkpoint.
         self._bad_tails: list[tuple[int, int]] = []
-        self._untrue: list[int] = []  # Segments that have changed since they were summarised.
+        self._untrue: list[int] = []  # Segments that have changed since they were finished.
         self._lost_segments = 0
         self._is_head_short = False  # The log may once have had more records than it has.
         self._counter = Counter(store, retained_max)
@@ -210,15 +210,17 @@ class Recovery:
         self._store.summary_base = log.bases[-1] if log.order and is_all_checked else 0
         while place < len(log.order):
             place += self._try(replay, place)
-        self._is_head_short |= bool(log.order) and log.order[-1] in log.unreadable
+        is_end_unknown = bool(log.order) and log.order[-1] in log.unreadable
         while log.order and log.order[-1] in self._checkpointing:
             if log.order[-1] in log.unreadable:
                 break
             log.doomed.insert(0, log.order[-1])  # The newest counts the rest, so it goes first.
             log.forget(len(log.order) - 1, len(log.order))
-            self._is_head_short = True
+            is_end_unknown = True
             if log.order:
                 count_vanished(log)
+        if is_end_unknown:  # The offset is another segment's, and the next head would record it.
+            self._is_head_short, log.offset = True, HEADER_BYTES
 
     def _replay_segment(self, place: int) -> int:
         """Replay one segment's catalog records. Return 1, or 0 if it has left the order."""
@@ -237,11 +239,12 @@ class Recovery:
             summary = Summary(log)
             summary.survey(place)
             summary.make_room()
-            if has_summary:  # Blank bytes would pass for the end of the records.
+            is_changed = has_summary or is_blanked(log, place, summary.end)
+            if is_changed:  # Blank bytes would pass for the end of the records.
                 self._untrue.append(index)
                 self._bad_tails.append((index, summary.end))
                 self._monitor.event("store/damaged", DAMAGED % (index, summary.end), True)
-            is_whole = not has_summary and self._check_tail(index, summary.end, is_head)
+            is_whole = not is_changed and self._check_tail(index, summary.end, is_head)
             self._is_head_short = is_head and not is_whole
         if before > summary.last and not is_head:
             self._displaced.append(index)

@@ -3,10 +3,13 @@
 from binascii import crc32
 from struct import unpack_from
 
+from midge.compat import const
 from midge.errors import StoreError
 from midge.store.log import HEADER_BYTES, MAGIC, MARK_BYTES, VERSION, Log
 from midge.store.records import number_at
 from midge.store.rows import empty_row, place_in, splice
+
+_ZEROS_MIN = const(32)  # No record starts with so many, even once it has been sealed.
 
 
 def read_headers(log: Log) -> tuple[set[int], list[str]]:
@@ -84,7 +87,7 @@ def count_vanished(log: Log) -> int:
 
 
 def _read_marks(log: Log, head: int) -> int:
-    version, _, _, count = unpack_from("<BBHI", log.peek(head, 8, 8))
+    version, _, _, count = unpack_from("<BBHH", log.peek(head, 8, 6))
     if version == 1:
         log.close_head()  # It must hold nothing that its own version could not read.
     if not log.has_marks(head):
@@ -101,9 +104,24 @@ def may_be_torn(log: Log, index: int) -> bool:
 
     Compaction adds to copies, and format 1 does not say which those are. No record ends in zeros.
     """
-    header = bytes(log.peek(index, 8, 8))
-    was_head = header[0] > 1 and any(header[4:])
-    return not was_head and any(log.peek(index, log.segment_bytes - MARK_BYTES - 4, MARK_BYTES + 4))
+    end = log.segment_bytes - MARK_BYTES - 4
+    return not log.was_head(index) and any(log.peek(index, end, MARK_BYTES + 4))
+
+
+def is_blanked(log: Log, place: int, end: int) -> bool:
+    """Tell whether blank bytes have cut a segment's records short, unless that was reported."""
+    index = log.order[place]
+    header = bytes(log.peek(index, 0, HEADER_BYTES))
+    tail = bytes(log.peek(index, end, min(_ZEROS_MIN, log.segment_bytes - end)))
+    if not header[0] or tail == bytes(_ZEROS_MIN):
+        return header[0] > 0
+    if tail[:2] != b"\xff\xff" or index == log.order[-1] or not log.was_head(index):
+        return False
+    try:
+        filled, _, origin = unpack_from("<H8s4s", log.peek(log.order[place + 1], 14, 14))
+    except OSError:
+        return False
+    return bool(origin == header[28:32] and end >> 2 < filled)
 
 
 def _drop_twins(log: Log) -> None:

@@ -114,7 +114,8 @@ class Summary:
         return self.checksum == self._log.checksum(self._log.order[place], HEADER_BYTES, self.end)
 
     def cancel(self, index: int) -> None:
-        """Spoil a segment's summary, so that the damage under it is counted and reported once."""
+        """Spoil a segment's summary and magic, so that its damage is counted and reported once."""
+        self._log.write(index, 0, b"\0")
         self._log.write(index, self._end - 4, bytes(4))
         self._log.medium.sync()
 

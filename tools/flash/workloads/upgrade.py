@@ -43,7 +43,8 @@ def as_format_1(image: bytes) -> bytes:
             end = HEADER_BYTES
             while end + 2 < BLOCK_BYTES and block[end : end + 2] != b"\xff\xff":
                 end += block[end] | block[end + 1] << 8
-            fields = b"\1" + block[9:12] + b"ours" + block[16:HEADER_BYTES]
+            source = bytes(4) if any(block[14:16]) else block[24:28]
+            fields = b"\1" + block[9:12] + b"ours" + block[16:24] + source + block[28:HEADER_BYTES]
             header = MAGIC + pack("<I", crc32(fields)) + fields
             block = header + block[HEADER_BYTES:end] + ERASED_BLOCK[end:]
         blocks.append(block)

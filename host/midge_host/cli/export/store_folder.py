@@ -129,8 +129,8 @@ class StoreFolder:
         log = self._log
         spans: dict[int, tuple[int, int]] = {}
         for index in log.order:
-            if any(log.peek(index, _SOURCE_AT, 4)):  # A copy, so its messages are older than it is.
-                continue
+            if any(log.peek(index, _SOURCE_AT, 4)) and not log.was_head(index):
+                continue  # It is a copy, so its messages are older than it is.
             for _, record in log.records(index):
                 if record[2] & MESSAGE:
                     message = read_message(record)
