@@ -180,6 +180,36 @@ def case_a_full_broker_that_drains_slowly_kills_no_message():
         assert site.hang_ups < 50
 
 
+def case_topics_that_stay_over_quota_do_not_block_the_others():
+    for topics in 1, 4:
+        site = Site()
+        site.is_over_quota = lambda topic: topic.startswith(b"full/")
+        for number, payload in enumerate(numbers(20)):
+            site.publish("full/%d" % (number % topics), payload)
+            site.publish("good", payload)
+        site.run(50)
+        assert site.upstream.forwarder.backlog.count == 40 and not site.dead()
+        site.run(30 * topics)
+        assert site.payloads(b"good") == numbers(20) and site.dead() == 20
+        assert not site.upstream.forwarder.backlog.count and said(site, "'full/0'")
+
+
+def case_a_whole_broker_that_is_over_quota_kills_no_message():
+    for topics in 1, 3, 20:
+        site = Site()
+        site.is_over_quota = lambda topic: True
+        for number, payload in enumerate(numbers(20)):
+            site.publish("t/%d" % (number % topics), payload)
+        site.run(150)
+
+        def is_too_soon(topic, site=site):
+            return bool(site.taken) and site.rig.now - site.taken[-1][2] < 1500
+
+        site.is_over_quota = is_too_soon
+        site.run(100)
+        assert set(site.payloads(b"t")) == set(numbers(20)) and not site.dead()
+
+
 def case_a_forbidden_presence_topic_blocks_nothing():
     site = Site()
     site.hangs_up_on = lambda topic, payload: topic.startswith(b"midge/")

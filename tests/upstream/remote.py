@@ -18,6 +18,7 @@ class Site:
         self.is_up = True
         self.hangs_up_on = lambda topic, payload: False  # The payload of a filter is None.
         self.ignores = lambda: False
+        self.is_over_quota = lambda topic: False
         self.refuses = self.overlooks = b""  # a topic, and a filter
         self.connects = []  # the time of each
         self.cut_every = 0  # bytes
@@ -133,6 +134,8 @@ class Site:
             return False
         if message.topic == self.refuses:
             self._downward += packets.acknowledge(4, message.packet_id, b"\x87")
+        elif self.is_over_quota(message.topic):
+            self._downward += packets.acknowledge(4, message.packet_id, b"\x97")
         elif not self.ignores():
             self.taken.append((message.topic, message.payload, self.rig.now))
             self._downward += message.answer()

@@ -48,6 +48,7 @@ class Outbound:
     _windowed = _direct_bytes = 0
     _is_alone = _needs_ping = False
     _refused_at = -1
+    _excused_until = 0  # Up to this uptime, the oldest message may be refused for now.
     _oldest: Sent | None = None  # It has been first in the list for so many seconds.
     _oldest_seconds = _oldest_pongs = 0
     _search: Iterator[Message | None] | None = None
@@ -308,9 +309,13 @@ class Outbound:
                 if stored:
                     message.payload = stored.payload
                 return self.give_up(message, sent.source, cause)
+        # A quota may be that of one topic, so a refusal that lasts is doubted like any other.
+        self._excused_until = self._excused_until or uptime + _WARY_SECONDS
+        is_excused = uptime < self._excused_until and message.topic not in self._suspects.known
+        is_doubted = not (reason in _FOR_NOW and (is_excused or sent.source == STATE))
         if sent.source == WITNESS:
             self._dismiss(message)
-        elif reason not in _FOR_NOW and self._is_alone:
+        elif is_doubted and self._is_alone:
             self._strike(sent, False)
         if reason != self._complaint:
             self._complaint = reason
@@ -320,7 +325,7 @@ class Outbound:
         elif sent.source == SPOOLED:
             sent.is_refused, self._refused_at = True, uptime
             spool.wary_until = uptime + _WARY_SECONDS
-            spool.lone_sends = max(spool.lone_sends, reason not in _FOR_NOW)
+            spool.lone_sends = max(spool.lone_sends, is_doubted)
 
     def _release(self, sent: Sent) -> None:
         spool, message = self._spool, sent.message
@@ -332,6 +337,7 @@ class Outbound:
             if message.qos and sent.seq not in spool.ahead:
                 self._node.store.request_commit()
             spool.release(sent.seq)
+            self._excused_until = 0
         elif sent.source == STATE and message.topic not in self.postponed:
             spool.on_state_sent(message)
         self._windowed -= 1
