@@ -13,12 +13,13 @@ Leaving a segment alone wastes the unused end of the copy before it. When the
 store is short of room and much is wasted, the next pass packs every segment.
 
 A spool that turns over leaves whole segments dead. So a quick pass comes first:
-it writes no checkpoint and copies nothing, and only drops those.
+it writes no checkpoint and copies nothing, and only drops those. A full pass drops
+them too as they die behind it, or a flood would have to wait for its end.
 """
 
 from midge.compat import TYPE_CHECKING, Iterator, const
 from midge.kernels import copy
-from midge.store.backlog import ALL, NONE
+from midge.store.backlog import ALL, NONE, SOME
 from midge.store.catalog import Catalog
 from midge.store.liveness import DEAD, QUEUED, Liveness
 from midge.store.log import HEADER_BYTES
@@ -145,44 +146,61 @@ class Pass:
         self._fill = 0  # Where the segment before _place takes more copies, or 0.
         self._has_catalog = False  # The segment at _place has a live catalog record.
         self._templates: dict[int, int] = {}  # Those that it needs, and where their copies are.
-        self.work = self._run()
+        self.work = self._drop_dead(catalog.checkpoint_base) if is_quick else self._run()
 
     def _run(self) -> Iterator[int]:
-        log = self._log
+        log, due = self._log, self._log.segment_bytes
         while log.bases[self._place] < self._catalog.checkpoint_base:
             fate = self._fate_by_summary()
             yield _SUMMARY_WORK + len(self._summary.values)
-            if fate == _DROP:
-                log.garbage -= self.is_quick * min(log.garbage, self._summary.queued)
-                yield from self._rewrite(True)
-            elif self.is_quick:
-                if log.garbage < log.segment_bytes:
-                    break
-                self._place += 1
-            else:
-                if fate == _UNKNOWN:
-                    fate = yield from self._read_fate()
-                yield from self._leave() if fate == _LEAVE else self._rewrite(False)
+            if fate == _UNKNOWN:
+                if self._place and log.garbage >= due:
+                    yield from self._drop_dead(log.bases[self._place - 1])
+                    due = 2 * log.garbage + log.segment_bytes  # What is left is in live segments.
+                fate = yield from self._read_fate()
+            yield from self._leave() if fate == _LEAVE else self._rewrite(self._place, fate)
         yield from self._finish_fill()
         self.wasted += self._liveness.kept_deletions
 
+    def _drop_dead(self, end: int) -> Iterator[int]:
+        """Drop the segments below a base that their summaries show to be dead."""
+        log, place = self._log, 0
+        while log.bases[place] < end:
+            is_dead = self._share(place) == NONE
+            yield _SUMMARY_WORK + len(self._summary.values)
+            if is_dead:
+                log.garbage -= min(log.garbage, self._summary.queued)
+                yield from self._rewrite(place, _DROP)
+                self._place -= 1
+            elif log.garbage < log.segment_bytes:
+                break
+            else:
+                place += 1
+
     def _fate_by_summary(self) -> int:
-        log, place, summary = self._log, self._place, self._summary
-        if log.order[place] in log.unreadable:
+        if self._log.order[self._place] in self._log.unreadable:
             self._liveness.keeps_deletions |= not self._is_packing
             return _LEAVE
-        if self._catalog.unloaded or not summary.read(place):
-            return _UNKNOWN
-        if summary.flags & HAS_CHUNKS or not log.owns(place, summary.last):
-            return _UNKNOWN
-        share = summary.share(place, self._catalog, self._retained)
-        if share == NONE and log.order[place] not in log.unreadable:
-            return _DROP
-        is_live = share == ALL and not (summary.catalog or self._is_packing)
-        if is_live and summary.queued * 8 >= log.segment_bytes * 7:
-            self._liveness.keeps_deletions |= summary.flags & HAS_KEPT > 0
+        share = self._share(self._place)
+        if self._may_stay(share):
+            self._liveness.keeps_deletions |= self._summary.flags & HAS_KEPT > 0
             return _LEAVE
-        return _UNKNOWN
+        return _DROP if share == NONE else _UNKNOWN
+
+    def _may_stay(self, share: int) -> bool:
+        """Tell whether the summary that gave this share is that of a dense, live segment."""
+        is_live = share == ALL and not (self._summary.catalog or self._is_packing)
+        return is_live and self._summary.queued * 8 >= self._log.segment_bytes * 7
+
+    def _share(self, place: int) -> int:
+        """Return how much of a segment is live, or SOME unless its summary says otherwise."""
+        log, summary, index = self._log, self._summary, self._log.order[place]
+        if self._catalog.unloaded or index in log.unreadable or not summary.read(place):
+            return SOME
+        if summary.flags & HAS_CHUNKS or not log.owns(place, summary.last):
+            return SOME
+        share = summary.share(place, self._catalog, self._retained)
+        return SOME if index in log.unreadable else share
 
     def _read_fate(self) -> "Generator[int, None, int]":
         """Decide by a segment's records, if its summary cannot."""
@@ -210,16 +228,20 @@ class Pass:
             yield 1
         room = log.segment_bytes - log.tail_bytes
         # Long records leave a gap at the end, and would do so in any copy.
-        is_full = offset == HEADER_BYTES + live + bare and offset + longest > room
+        is_clean = offset == HEADER_BYTES + live + bare
+        is_full = is_clean and offset + longest > room
         is_dense = live and (is_full or (live + bare) * 8 >= log.segment_bytes * 7)
         must_rewrite |= self._is_packing and (has_old_values or self._fill > 0)
         if index in log.unreadable or (is_dense and not must_rewrite):
             self._liveness.keeps_deletions |= has_old_values or index in log.unreadable
             return _LEAVE
-        else:
-            if self._has_catalog and self._fill + live + added > room:
-                yield from self._finish_fill()  # A catalog record has no number to split at.
-            return _REWRITE
+        is_final = live and is_clean and not (self._fill or has_old_values)
+        if is_final and self._may_stay(self._share(self._place + 1)):  # A copy would be the same.
+            self.wasted += log.segment_bytes - offset
+            return _LEAVE
+        if self._has_catalog and self._fill + live + added > room:
+            yield from self._finish_fill()  # A catalog record has no number to split at.
+        return _REWRITE
 
     def _leave(self) -> Iterator[int]:
         log, place = self._log, self._place
@@ -250,14 +272,14 @@ class Pass:
             self._summary.write(place, self._retained)
             yield _WHOLE_STEP
 
-    def _rewrite(self, is_dead: bool) -> Iterator[int]:
+    def _rewrite(self, place: int, fate: int) -> Iterator[int]:
         """Copy the live records, to the segment before and then to a fresh one, and retire it."""
-        log, place, templates = self._log, self._place, self._templates
+        log, templates = self._log, self._templates
         source, target = log.order[place], log.order[place - 1]
         fill, room = self._fill, self._fill and log.segment_bytes - log.tail_bytes
         offset, base, erases = HEADER_BYTES, 0, 0
         moves = []
-        while not is_dead and (record := log.read(source, offset)):
+        while fate != _DROP and (record := log.read(source, offset)):
             length, seq = length_of(record), seq_of(record)
             is_repeat, bare = len(record) != length, 0
             topic = topic_of(record) if record[2] & (MESSAGE | KEPT) == MESSAGE | KEPT else b""

@@ -113,7 +113,7 @@ class Room:
         if has_room:
             self._wanted, self.is_busy = max(self._wanted, spared + _AHEAD), True
             self._is_wanted_guaranteed |= message.qos > 0
-            self._give_way_early(message.size + REPEAT_BYTES, message.qos > 0)
+            self._give_way_early(message.size + REPEAT_BYTES, message.qos > 0, spared)
         if spared == self.headroom:
             self.is_short = not has_room
         return has_room
@@ -400,10 +400,13 @@ class Room:
                 return False  # These give way first.
         return self.used_bytes() > self.backlog_bytes_max() // 4 * 3
 
-    def _give_way_early(self, size: int, guaranteed: bool) -> None:
+    def _give_way_early(self, size: int, guaranteed: bool, spared: int) -> None:
         """Drop a little for each message, so that a pass is worthwhile by the time it is needed."""
         log = self.log
-        if not self.compactor.is_running and log.garbage < self._worthwhile():
+        is_due = log.garbage < self._worthwhile()
+        if self.compactor.is_running:  # It drops what dies behind it, and so keeps up with a flood.
+            is_due = guaranteed and self._spare() < spared
+        if is_due:
             self._give_way(log.garbage + size * (2 + len(log.order) // 128), guaranteed)
 
     def _give_way(self, wanted: int, guaranteed: bool) -> bool:
