@@ -105,20 +105,23 @@ def shares(room: int) -> tuple[int, int, int]:
 def fit_tables(server: "Server", sockets: int, table_bytes: int) -> None:
     """What the store's tables hold counts as free, so that the limits do not depend on it."""
     limits, server.node.memory.measure = server.node.limits, _measure
-    _make_room_for_names()
+    _make_room_for_names(free_bytes() + table_bytes)
     room = free_bytes() + table_bytes - _turn_bytes(limits) - limits.application_bytes
     share_out(server, sockets, max(0, room - _gap_bytes(room)))
 
 
-def _make_room_for_names() -> None:
+def _make_room_for_names(free: int) -> None:
     """Have MicroPython's table of names double now, while its cost can still be counted.
 
     As files, Midge all but fills it. The application, or a module that is loaded later, would then
     need 18 kB in one piece.
     """
-    if heap.as_on_a_board(heap.size()) >= _FILES_BYTES and free_bytes() >= _ROOM_FOR_NAMES_BYTES:
-        for number in range(_SPARE_NAMES):
-            hasattr(gc, str(number))
+    if heap.as_on_a_board(heap.size()) >= _FILES_BYTES and free >= _ROOM_FOR_NAMES_BYTES:
+        try:
+            for number in range(_SPARE_NAMES):
+                hasattr(gc, str(number))
+        except MemoryError:
+            pass  # The store has come from a larger board, and must still open.
 
 
 def share_out(server: "Server", sockets: int, room: int) -> None:
