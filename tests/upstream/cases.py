@@ -189,7 +189,7 @@ def case_topics_that_stay_over_quota_do_not_block_the_others():
             site.publish("good", payload)
         site.run(50)
         assert site.upstream.forwarder.backlog.count == 40 and not site.dead()
-        site.run(30 * topics)
+        site.run(30 + 65 * topics)
         assert site.payloads(b"good") == numbers(20) and site.dead() == 20
         assert not site.upstream.forwarder.backlog.count and said(site, "'full/0'")
 
@@ -208,6 +208,17 @@ def case_a_whole_broker_that_is_over_quota_kills_no_message():
         site.is_over_quota = is_too_soon
         site.run(100)
         assert set(site.payloads(b"t")) == set(numbers(20)) and not site.dead()
+
+
+def case_a_broker_that_refuses_most_messages_by_chance_kills_none():
+    for seed in range(3):
+        random.seed(seed)
+        site = Site()
+        site.is_over_quota = lambda _, site=site: site.rig.now < 90_000 or random.getrandbits(2)
+        for number, payload in enumerate(numbers(30)):
+            site.publish("t/%d" % (number % 3), payload)
+        site.run(300)
+        assert set(site.payloads(b"t")) == set(numbers(30)) and not site.dead()
 
 
 def case_a_forbidden_presence_topic_blocks_nothing():

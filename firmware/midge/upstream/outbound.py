@@ -282,6 +282,7 @@ class Outbound:
     def _on_taken(self, sent: Sent) -> None:
         spool, suspects, message = self._spool, self._suspects, sent.message
         if sent.source == WITNESS:
+            self._excused_until = 0  # A shared quota may have let just this one through.
             if message.topic != self._failed.topic:  # Otherwise it has to be the last word too.
                 spool.witnessed[message.seq] = None
             elif self._failing and self._failed.size <= max(suspects.largest, message.size):
@@ -309,10 +310,7 @@ class Outbound:
                 if stored:
                     message.payload = stored.payload
                 return self.give_up(message, sent.source, cause)
-        # A quota may be that of one topic, so a refusal that lasts is doubted like any other.
-        self._excused_until = self._excused_until or uptime + _WARY_SECONDS
-        is_excused = uptime < self._excused_until and message.topic not in self._suspects.known
-        is_doubted = not (reason in _FOR_NOW and (is_excused or sent.source == STATE))
+        is_doubted = reason not in _FOR_NOW or (sent.source == SPOOLED and self._is_stuck(message))
         if sent.source == WITNESS:
             self._dismiss(message)
         elif is_doubted and self._is_alone:
@@ -326,6 +324,12 @@ class Outbound:
             sent.is_refused, self._refused_at = True, uptime
             spool.wary_until = uptime + _WARY_SECONDS
             spool.lone_sends = max(spool.lone_sends, is_doubted)
+
+    def _is_stuck(self, refused: Message) -> bool:
+        """A quota may be that of one topic, so a refusal that lasts is doubted like any other."""
+        suspect, uptime = self._suspects.known.get(refused.topic), self._node.clock.uptime
+        self._excused_until = self._excused_until or uptime + _WARY_SECONDS
+        return uptime >= self._excused_until or bool(suspect and suspect.until)
 
     def _release(self, sent: Sent) -> None:
         spool, message = self._spool, sent.message
