@@ -1,6 +1,7 @@
 """Segments that are misplaced, partly blank or partly unreadable, and lost erase counts."""
 
 from struct import pack
+from unittest.mock import DEFAULT, patch
 
 import pytest
 
@@ -111,6 +112,21 @@ def test_a_segment_that_is_blank_from_the_end_of_a_record_on_is_reported_once(
         rig.run_until_idle()
         assert rig.counters == expected
     assert 300 - 40 < rig.node.backlogs(b"S")[0].count == len(receive(rig, b"away")) < 300
+
+
+@pytest.mark.parametrize("failing", range(1, 14))
+def test_a_checkpoint_that_is_given_up_is_not_taken_for_a_loss(failing):
+    rig = with_backlog(readings(100, 100))
+    for number in range(3):
+        receive(rig, b"absent%d" % number, b"other")
+    store = rig.node.store
+    with patch.object(store.log, "append", wraps=store.log.append) as append:
+        append.side_effect = [DEFAULT] * failing + [MemoryError]
+        with pytest.raises(MemoryError):
+            store.catalog.checkpoint()
+    rig.broker.publish(TOPICS[0], b"later")
+    rig.power_cycle()
+    assert not rig.counters and len(receive(rig, b"away")) == 101
 
 
 def test_a_segment_that_has_gone_back_to_an_earlier_version_is_reported():

@@ -8,12 +8,17 @@ from tools.kit import packets
 from tools.kit.rig import Rig
 
 
-def test_a_guaranteed_flood_of_a_store_full_of_direct_messages_waits_for_no_pass():
-    rig = Rig(317, uplink=UPLINK)
+def full_of_direct_messages(segments):
+    rig = Rig(segments, uplink=UPLINK)
     while "dropped/gave_way" not in rig.counters:
         for _ in range(8):
             rig.broker.publish("reading", bytes(64), 0)
         rig.turn(1000)
+    return rig
+
+
+def test_a_guaranteed_flood_of_a_store_full_of_direct_messages_waits_for_no_pass():
+    rig = full_of_direct_messages(317)
     sensor, compactor = rig.connect(), rig.node.store.compactor
     compactor.step = Mock(wraps=compactor.step)
     steps = []
@@ -25,6 +30,15 @@ def test_a_guaranteed_flood_of_a_store_full_of_direct_messages_waits_for_no_pass
         assert [body[2:] for _, body in sensor.read()] == [b""] * 8
         steps.append(compactor.step.call_count)
     assert 0 < max(steps) <= 3
+
+
+def test_no_more_gives_way_to_a_flood_than_it_needs():
+    rig = full_of_direct_messages(64)
+    for _ in range(48):
+        for _ in range(20):
+            assert rig.broker.publish("flood", bytes(64))
+        rig.turn(50)
+    assert rig.counters["dropped/gave_way"] < 1.75 * 48 * 20
 
 
 def test_a_sparse_segment_between_full_ones_is_not_copied_again():

@@ -15,7 +15,7 @@ from struct import pack
 
 from midge.compat import Iterator, const
 from midge.store.backlog import Backlog
-from midge.store.log import Log
+from midge.store.log import HEADER_BYTES, Log
 from midge.store.records import (
     CHECKPOINT,
     DEFINE,
@@ -145,9 +145,10 @@ class Catalog:
         except Exception:
             # Give its segments back, as recovery does after a cut. The last is retired first.
             log.close_head()  # This comes first, and is enough if there is no heap for the rest.
+            log.offset, log.unsynced = HEADER_BYTES, 0  # No header may vouch for its records.
             doomed = list(log.order[before:]) + log.doomed
             log.forget(before, len(log.order))
-            log.doomed, log.unsynced = doomed, 0
+            log.doomed = doomed
             log.epoch += 1
             raise
         self.checkpoint_base = base

@@ -43,6 +43,7 @@ _TOO_LARGE = (
     "on flash, unused, until a start that has room"
 )
 _VANISHED = "a part of the log has been overwritten"
+_BLANKED = "segment %d has been overwritten from %d on; the rest of it is lost"
 _SEALED = b"\0\0\0"  # This is written over a bad record, so that it is reported once.
 
 
@@ -243,7 +244,7 @@ class Recovery:
             if is_changed:  # Blank bytes would pass for the end of the records.
                 self._untrue.append(index)
                 self._bad_tails.append((index, summary.end))
-                self._monitor.event("store/damaged", DAMAGED % (index, summary.end), True)
+                self._monitor.event("store/damaged", _BLANKED % (index, summary.end), True)
             is_whole = not is_changed and self._check_tail(index, summary.end, is_head)
             self._is_head_short = is_head and not is_whole
         if before > summary.last and not is_head:

@@ -405,7 +405,7 @@ class Room:
         log = self.log
         is_due = log.garbage < self._worthwhile()
         if self.compactor.is_running:  # It drops what dies behind it, and so keeps up with a flood.
-            is_due = guaranteed and self._spare() < spared
+            is_due = guaranteed and self._spare() < spared and log.garbage < self.headroom_bytes()
         if is_due:
             self._give_way(log.garbage + size * (2 + len(log.order) // 128), guaranteed)
 
