@@ -34,11 +34,11 @@ def test_a_guaranteed_flood_of_a_store_full_of_direct_messages_waits_for_no_pass
 
 def test_no_more_gives_way_to_a_flood_than_it_needs():
     rig = full_of_direct_messages(64)
-    for _ in range(48):
-        for _ in range(20):
+    for _ in range(27):
+        for _ in range(40):
             assert rig.broker.publish("flood", bytes(64))
         rig.turn(50)
-    assert rig.counters["dropped/gave_way"] < 1.75 * 48 * 20
+    assert rig.counters["dropped/gave_way"] < 1.25 * 27 * 40
 
 
 def test_a_sparse_segment_between_full_ones_is_not_copied_again():
