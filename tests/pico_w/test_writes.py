@@ -78,11 +78,12 @@ def test_a_full_house_refuses_strangers_and_admits_a_takeover(start):
     members = [site.connect(f"member{number}") for number in range(4)]
     for member in members:
         member.subscribe("news")  # or it would give way
+    site.connect("first")  # An abandoned probe of the starting board may hold the spare socket.
     for number in range(8):
+        site.let_pass(0.1)  # That socket closes after the refusal has left.
         stranger = site.connect(f"stranger{number}")
         assert stranger.connack.is_failure
         assert site.wait_to_connect(stranger.address) < LONGEST_WAIT
-        site.let_pass(0.1)  # The one spare socket closes after the refusal has left.
     assert site.connect("member0").publish("news", "back") == 0
     assert all(member.wait_for(1) for member in members[1:])
     wait_until(lambda: members[0].closed, "the old connection to end")
