@@ -174,4 +174,5 @@ class Bridge:
             clock.set_time(int(time.time()))
 
     def _report_board(self, name: bytes, is_online: bool) -> None:
+        self.keyring.note_keys()  # The power may fail before the next second.
         log.info("board %s is %s", name.decode(), "connected" if is_online else "away")

@@ -39,7 +39,7 @@ class Keyring:
             if len(line.keys) > 1:
                 text = "%s has a new key. Its old one works until `midge deploy` gives it the new"
                 log.warning(text, name)
-        node.hooks.chores.append(self._each_second)
+        node.hooks.chores.append(self.note_keys)
         node.hooks.commands["key/retire"] = lambda request: self.retire(request.get("name", str))
 
     def retire(self, name: str) -> bool:
@@ -62,7 +62,8 @@ class Keyring:
                 self._used[name] = kept
         self._save()
 
-    def _each_second(self) -> None:
+    def note_keys(self) -> None:
+        """Save which keys the boards are using, and drop the old ones that they have outgrown."""
         now = time.monotonic()
         for name, line, key in self._lines:
             if not _uses_newest(line):
