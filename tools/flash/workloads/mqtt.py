@@ -1,6 +1,7 @@
 """Sessions and retained messages, in several mixes. All of them run long enough to compact."""
 
 from midge.compat import TYPE_CHECKING
+from midge.core.wear import REPLACING
 from tools.flash.clients import YES, Consumer, Publisher
 from tools.flash.workloads import Workload
 from tools.kit import packets
@@ -82,7 +83,8 @@ class Traffic(Workload):
         self.publisher.publish(topic, noise.choice((0, 20)), 0, True)
         if noise.below(2) and self.publisher.number > before:
             rig.turn(1000 * (1 + rig.node.limits.lazy_seconds))
-            if not (counters.get("store/failed") or counters.get("dropped/retained_store_full")):
+            has_failed = counters.get("store/failed") or counters.get("dropped/retained_store_full")
+            if not has_failed and rig.node.router.wear.allows(REPLACING):  # Or it may wait longer.
                 self.publisher.note_flush(topic)
         rig.run_until_idle()
 
