@@ -129,6 +129,17 @@ def test_a_checkpoint_that_is_given_up_is_not_taken_for_a_loss(failing):
     assert not rig.counters and len(receive(rig, b"away")) == 101
 
 
+def test_an_unfinished_checkpoint_that_an_earlier_start_kept_is_not_missed():
+    rig = with_backlog(readings(100, 100))
+    log = rig.node.store.log
+    log.close_head()
+    log.reserve(0, checkpointing=True)
+    log.mark_followed(log.order[-2])
+    for _ in range(2):
+        rig.power_cycle()
+        assert not rig.counters
+
+
 def test_a_segment_that_has_gone_back_to_an_earlier_version_is_reported():
     rig = with_backlog(readings(100, 100))
     index = rig.node.store.log.order[-1]

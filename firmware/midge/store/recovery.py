@@ -24,7 +24,7 @@ from midge.store.records import (
     number_at,
 )
 from midge.store.rows import discard
-from midge.store.segments import count_vanished, is_blanked, may_be_torn, read_headers
+from midge.store.segments import count_vanished, is_blanked, is_followed, may_be_torn, read_headers
 from midge.store.store import Store
 from midge.store.summary import Summary
 
@@ -43,7 +43,7 @@ _TOO_LARGE = (
     "on flash, unused, until a start that has room"
 )
 _VANISHED = "a part of the log has been overwritten"
-_BLANKED = "segment %d has been overwritten from %d on; the rest of it is lost"
+_OVERWRITTEN = DAMAGED + ", as it was overwritten"
 _SEALED = b"\0\0\0"  # This is written over a bad record, so that it is reported once.
 
 
@@ -213,7 +213,8 @@ class Recovery:
             place += self._try(replay, place)
         is_end_unknown = bool(log.order) and log.order[-1] in log.unreadable
         while log.order and log.order[-1] in self._checkpointing:
-            if log.order[-1] in log.unreadable:
+            # A start that loaded less may have kept this segment, which would now be missed.
+            if log.order[-1] in log.unreadable or is_followed(log, log.order[-2:][0]):
                 break
             log.doomed.insert(0, log.order[-1])  # The newest counts the rest, so it goes first.
             log.forget(len(log.order) - 1, len(log.order))
@@ -244,7 +245,7 @@ class Recovery:
             if is_changed:  # Blank bytes would pass for the end of the records.
                 self._untrue.append(index)
                 self._bad_tails.append((index, summary.end))
-                self._monitor.event("store/damaged", _BLANKED % (index, summary.end), True)
+                self._monitor.event("store/damaged", _OVERWRITTEN % (index, summary.end), True)
             is_whole = not is_changed and self._check_tail(index, summary.end, is_head)
             self._is_head_short = is_head and not is_whole
         if before > summary.last and not is_head:
@@ -298,8 +299,8 @@ class Recovery:
             # One flipped bit in a length leaves the next record one bit away from where it says.
             size = start[0] | start[1] << 8
             sizes = [size] + [size ^ 1 << bit for bit in range(16)]
-            is_followed = any(size and log.read(index, end + size, False) for size in sizes)
-            if is_followed or not (is_head or may_be_torn(log, index)):
+            has_more = any(size and log.read(index, end + size, False) for size in sizes)
+            if has_more or not (is_head or may_be_torn(log, index)):
                 self._monitor.event("store/damaged", DAMAGED % (index, end), True)
             else:
                 text = "dropped an incomplete record in segment %d, at %d, as a power cut leaves"

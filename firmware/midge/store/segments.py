@@ -95,8 +95,16 @@ def _read_marks(log: Log, head: int) -> int:
     marks = log.peek(head, log.segment_bytes - MARK_BYTES, MARK_BYTES)
     log.counted = count if version > 1 else 0
     log.removals = sum([bin(byte ^ 0xFF).count("1") for byte in marks[:-1]])
-    is_followed = not marks[-1] or (version > 1 and not count)
-    return max(0, log.counted - log.removals - len(log.order)) + is_followed
+    has_successor = not marks[-1] or (version > 1 and not count)
+    return max(0, log.counted - log.removals - len(log.order)) + has_successor
+
+
+def is_followed(log: Log, index: int) -> bool:
+    """Tell whether a former head has been marked as having a successor."""
+    try:
+        return not log.peek(index, log.segment_bytes - 1, 1)[0]
+    except OSError:
+        return False
 
 
 def may_be_torn(log: Log, index: int) -> bool:
