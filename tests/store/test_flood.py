@@ -1,4 +1,4 @@
-"""Compaction keeps up with a flood in short steps, and copies nothing in vain."""
+"""Compaction keeps up with a flood in short steps, and wears the flash little and evenly."""
 
 from unittest.mock import Mock
 
@@ -39,6 +39,16 @@ def test_no_more_gives_way_to_a_flood_than_it_needs():
             assert rig.broker.publish("flood", bytes(64))
         rig.turn(50)
     assert rig.counters["dropped/gave_way"] < 1.25 * 27 * 40
+
+
+def test_a_spool_that_turns_over_wears_its_blocks_evenly():
+    rig = full_of_direct_messages(48)
+    while sum(rig.flash.erases) < 48 * 60:
+        for _ in range(4):
+            rig.broker.publish("reading", bytes(900), 0)
+        rig.turn(20_000)
+        rig.run_until_idle()
+    assert max(rig.flash.erases) < 60 * 1.25
 
 
 def test_a_sparse_segment_between_full_ones_is_not_copied_again():

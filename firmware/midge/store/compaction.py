@@ -23,7 +23,7 @@ from midge.store.backlog import ALL, NONE, SOME
 from midge.store.catalog import Catalog
 from midge.store.liveness import DEAD, QUEUED, Liveness
 from midge.store.log import HEADER_BYTES
-from midge.store.moving import move, offer_most_worn
+from midge.store.moving import move
 from midge.store.records import (
     DEFINE,
     DELETE,
@@ -45,7 +45,7 @@ from midge.store.summary import HAS_CHUNKS, HAS_KEPT, Summary
 if TYPE_CHECKING:
     from collections.abc import Generator
 
-_WEAR_LAG = const(8)  # Records that stay put move to a free segment with so many more erases.
+_WEAR_LAG = const(4)  # Records that stay put move on once their block is so far behind the mean.
 
 # What becomes of a segment.
 _UNKNOWN = const(0)
@@ -141,7 +141,6 @@ class Pass:
         self._summary = Summary(log)
         self._is_packing = is_packing
         self._moves = 2 + garbage // log.segment_bytes // 2  # So many may move to level the wear.
-        self._most_worn = 0  # The erases of the most worn free segment, when that was last seen.
         self._place = 0
         self._fill = 0  # Where the segment before _place takes more copies, or 0.
         self._has_catalog = False  # The segment at _place has a live catalog record.
@@ -249,16 +248,12 @@ class Pass:
         yield from self._finish_fill()
         if log.order[place] not in log.unreadable:
             yield from self._summarise(place)
-            if log.medium.wears and self._moves:
-                self._most_worn = self._most_worn or offer_most_worn(log)
-                erases = log.erases_of(log.order[place], self._most_worn)
-                if self._most_worn - erases >= _WEAR_LAG:
-                    self._most_worn = offer_most_worn(log)  # Others may have taken that block.
-                if self._most_worn - erases >= _WEAR_LAG:
-                    self._moves -= 1
-                    move(log, self._retained, place, log.segment_bytes)
-                    log.retire()
-                    yield _WHOLE_STEP
+            least = log.erases // log.medium.extent - _WEAR_LAG
+            if log.medium.wears and self._moves and log.erases_of(log.order[place], least) < least:
+                self._moves -= 1
+                move(log, self._retained, place, log.segment_bytes)
+                log.retire()
+                yield _WHOLE_STEP
         self._place += 1
 
     def _finish_fill(self) -> Iterator[int]:

@@ -294,6 +294,12 @@ class Log:
     def erase_free(self) -> tuple[int, int]:
         """Take a free segment, erased; return its index and how often it has been erased."""
         self.retire()
+        if self.medium.wears and len(self.free) > 1:
+            # A fixed cycle could give one block all the short-lived records, so the worn wait.
+            first, second = self.free[0], self.free[1]
+            if self.erases_of(first, 0) > self.erases_of(second, 0) + 1:
+                splice(self.free, 0, 1)
+                self.free.append(first)
         while self.free:
             index = self.free[0]
             erases = self.erases_of(index, self.erases // self.medium.extent) + 1

@@ -5,20 +5,6 @@ from midge.store.log import HEADER_BYTES, Log
 from midge.store.retained import RetainedIndex
 
 _PIECE_BYTES = const(256)
-_CANDIDATES = const(16)
-
-
-def offer_most_worn(log: Log) -> int:
-    """Have the most worn of the next few free segments taken first, and return its erases.
-
-    A full store takes its few free segments in a fixed cycle, which may never rest the worn ones.
-    """
-    free, most = log.free, 0
-    for place in range(min(len(free), _CANDIDATES)):
-        erases = log.erases_of(free[place], 0)
-        if erases > most:
-            most, free[0], free[place] = erases, free[place], free[0]
-    return most
 
 
 def move(log: Log, retained: RetainedIndex, place: int, end: int) -> None:
