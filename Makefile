@@ -1,4 +1,4 @@
-# Every target sets up what it needs. Only Python 3.11+ and make have to be there.
+# Every target sets up what it needs. Only Python 3.14+ and make have to be there.
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --no-compile
@@ -15,7 +15,7 @@ setup: .venv/installed
 	@$(BIN)/python -m midge_host.sim.runtimes
 
 .venv/pyvenv.cfg:
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Midge needs Python 3.11+")'
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 14) and "Midge needs Python 3.14+")'
 	$(PYTHON) -m venv .venv
 
 .venv/installed: pyproject.toml | .venv/pyvenv.cfg

@@ -7,9 +7,9 @@ from pathlib import Path
 from midge_host.common.cache import cached
 from midge_host.sim import runtimes
 
-VERSION = "2026.11.0"
+VERSION = "2026.12.4"
 # The MQTT integration imports these, which Home Assistant would otherwise fetch as it starts.
-_MQTT_NEEDS = "paho-mqtt==2.1.0", "aiohasupervisor==0.8.1"
+_MQTT_NEEDS = "paho-mqtt==2.1.0", "aiohasupervisor==0.11.0"
 
 
 def python() -> Path:

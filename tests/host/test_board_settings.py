@@ -114,5 +114,6 @@ def test_the_board_and_the_file_have_the_same_keys():
     assert board - file == made
     bridge_only = ("web", "zeromq", "listeners.tls.", *(f"upstreams.{k}" for k in BRIDGE_ONLY))
     assert {key for key in file - board if not key.startswith(bridge_only)} == set()
-    limits = {f"limits.{name}" for name, value in vars(Limits).items() if type(value) is int}
+    numbers = [name for name, value in vars(Limits).items() if type(value) is int]
+    limits = {f"limits.{name}" for name in numbers if not name.startswith("__")}
     assert limits == {key for key in board if key.startswith("limits.")}

@@ -4,7 +4,6 @@ Entering it moves the calling thread into a new network namespace, which needs r
 programs that it then starts are there too, with a loopback of their own, so fetch and build first.
 """
 
-import ctypes
 import fcntl
 import os
 import shutil
@@ -22,7 +21,6 @@ BOARD = "192.0.2.2"
 NAME_SERVER = "192.0.2.3"  # It gives HOST for every name in .test, and asks no other server.
 
 _TAP = "wifi"
-_CLONE_NEWNET = 0x40000000
 _TUNSETIFF = 0x400454CA
 _TAP_WITHOUT_HEADER = 0x1002
 
@@ -36,8 +34,8 @@ class Network:
         with ExitStack() as stack:
             self.capture = Path(stack.enter_context(tempfile.TemporaryDirectory()), "board.pcap")
             outside = stack.enter_context(open("/proc/thread-self/ns/net"))
-            _call("unshare", _CLONE_NEWNET)
-            stack.callback(_call, "setns", outside.fileno(), _CLONE_NEWNET)
+            os.unshare(os.CLONE_NEWNET)
+            stack.callback(os.setns, outside, os.CLONE_NEWNET)
             self.tap = os.open("/dev/net/tun", os.O_RDWR | os.O_NONBLOCK)
             stack.callback(os.close, self.tap)
             fcntl.ioctl(
@@ -76,9 +74,3 @@ class Network:
 
 def _ip(*commands: str) -> None:
     subprocess.run(["ip", "-batch", "-"], input="\n".join(commands), text=True, check=True)
-
-
-def _call(function: str, *arguments: int) -> None:
-    """Call what the os module lacks before Python 3.12."""
-    if getattr(ctypes.CDLL(None, use_errno=True), function)(*arguments):
-        raise OSError(ctypes.get_errno(), f"{function} failed")

@@ -65,7 +65,7 @@ class Bridge:
         self._turns: asyncio.Task[object] | None = None
         self._ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
-    async def __aenter__(self) -> "Bridge":
+    async def __aenter__(self) -> Bridge:
         try:
             self._start()
         except BaseException:

@@ -79,7 +79,7 @@ class Keyring:
     def _load(self) -> dict[str, list[str]]:
         try:
             return dict(json.loads(self._path.read_bytes())) if self._path.exists() else {}
-        except (OSError, ValueError, TypeError):
+        except OSError, ValueError, TypeError:
             log.warning("cannot read %s; only the keys in the settings work", self._path)
             return {}
 

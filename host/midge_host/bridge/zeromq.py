@@ -68,7 +68,7 @@ class Connector:
                 if topic.startswith("$") and not self._settings.prefix:
                     raise ValueError
                 self._broker.publish(topic, payload, qos=0)
-            except (ValueError, MidgeError):
+            except ValueError, MidgeError:
                 self._count("dropped/zeromq_malformed")
 
     async def _push(self) -> None:
@@ -112,7 +112,7 @@ class Connector:
             label, *body = await self._receive()
             try:
                 self._broker.messaging.reply(unanswered.pop(label), b"".join(body))
-            except (KeyError, ValueError, MidgeError):
+            except KeyError, ValueError, MidgeError:
                 self._count("dropped/zeromq_reply")
 
     async def _rep(self) -> None:

@@ -108,7 +108,7 @@ def freeze(firmware: bytes, modules: Mapping[str, bytes], spare: Sequence[Set[st
     return application.save()
 
 
-def _take_ram(application: "_Application") -> int:
+def _take_ram(application: _Application) -> int:
     """Lengthen the program's variables, and return the address of what they gain.
 
     ESP-IDF lists the regions that its heap must leave alone. One starts with the variables that
@@ -199,7 +199,7 @@ class _Application:
     def _load(self, program: bytes) -> Any:
         try:
             file = LoadFirmwareImage(self.chip.name, program)
-        except (FatalError, RuntimeError, TypeError, struct.error):
+        except FatalError, RuntimeError, TypeError, struct.error:
             raise Refused("its application is not whole") from None
         if not (file.append_digest and file.stored_digest == file.calc_digest):
             raise Refused("its application does not have the right SHA-256")

@@ -7,9 +7,6 @@ exactly one candidate. Anything else is refused, and never guessed at.
 import struct
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import TypeVar
-
-_Candidate = TypeVar("_Candidate")
 
 
 class Refused(Exception):
@@ -24,7 +21,7 @@ class Unmapped(Refused):
     """An address lies outside the image."""
 
 
-def only(candidates: Iterable[_Candidate], what: str) -> _Candidate:
+def only[Candidate](candidates: Iterable[Candidate], what: str) -> Candidate:
     found = list(candidates)
     if len(found) != 1:
         raise Refused(f"it has {len(found) or 'no'} candidates for {what}")

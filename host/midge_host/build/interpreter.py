@@ -9,7 +9,6 @@ import struct
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TypeVar
 
 from midge_host.build.image import Image, Refused, Unmapped, only, pack_words
 
@@ -23,9 +22,6 @@ _BINDS_SELF = 0x20  # the only flag of the types of functions that are written i
 _CALL_SLOT, _ATTRIBUTE_SLOT = 10, 13  # the offsets in a type of the bytes that number its slots
 _STR_IN_FUNCTION_TABLE = 74  # The version of the .mpy format fixes each index.
 _BUILTIN_IN_FUNCTION_TABLE = 77  # the type of some built-in functions
-
-_Place = TypeVar("_Place")
-_Found = TypeVar("_Found")
 
 
 def name_object(number: int) -> int:
@@ -106,7 +102,8 @@ class Interpreter:
     def _texts(self, pool: int, count: int) -> list[bytes]:
         image = self._image
         lengths = image.read(image.word(pool + 20), count)
-        return list(map(image.read, image.words(pool + 4 * _POOL_WORDS, count), lengths))
+        places = image.words(pool + 4 * _POOL_WORDS, count)
+        return list(map(image.read, places, lengths, strict=True))
 
     def _read_pools(self, pool: int) -> int:
         """Read a chain of pools, each of which points at the one before, and return the last."""
@@ -223,7 +220,9 @@ class Interpreter:
         return (address, self.names[number]) if is_file else None
 
 
-def _passing(read: Callable[[_Place], _Found | None], places: Iterable[_Place]) -> Iterator[_Found]:
+def _passing[Place, Found](
+    read: Callable[[Place], Found | None], places: Iterable[Place]
+) -> Iterator[Found]:
     """Yield what `read` makes of each place. A pointer that leads nowhere rules a place out."""
     for place in places:
         with suppress(Unmapped):

@@ -4,7 +4,6 @@ import enum
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import EllipsisType
-from typing import TypeAlias
 
 from midge_host.build.image import Refused
 
@@ -19,7 +18,7 @@ class Runtime(enum.Enum):
     FUNCTION_TABLE = enum.auto()  # through which machine code calls the interpreter
 
 
-Constant: TypeAlias = (
+type Constant = (
     "Runtime | EllipsisType | bool | int | float | str | bytes | tuple[Constant, ...] | None"
 )
 _SINGLETONS: tuple[Constant, ...] = (Runtime.FUNCTION_TABLE, None, False, True, ...)
@@ -32,7 +31,7 @@ class Code:
 
     is_viper: bool
     body: bytes
-    children: tuple["Code", ...]
+    children: tuple[Code, ...]
 
     def machine_code(self) -> Iterator[bytes]:
         yield from [self.body] * self.is_viper

@@ -4,14 +4,11 @@ import asyncio
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import TypeVar
-
-_T = TypeVar("_T")
 
 
-async def in_thread(call: Callable[[], _T]) -> _T:
+async def in_thread[T](call: Callable[[], T]) -> T:
     """Like asyncio.to_thread, but on a thread of its own, which does not hold up Ctrl-C."""
-    outcome: Future[_T] = Future()
+    outcome: Future[T] = Future()
     outcome.set_running_or_notify_cancel()
 
     def run() -> None:

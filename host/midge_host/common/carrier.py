@@ -22,7 +22,7 @@ _READ_BYTES = 64 * 1024
 class Carrier(ABC):
     """One connection's stream. The core writes to it without waiting, and sets `closed`."""
 
-    def __init__(self, broker: Broker, accept: "Callable[[Carrier], Connection]") -> None:
+    def __init__(self, broker: Broker, accept: Callable[[Carrier], Connection]) -> None:
         self._broker = broker
         self._accept = accept
         self.closed = asyncio.Event()

@@ -57,6 +57,6 @@ def decode(payload: bytes, style: str = "auto") -> tuple[str, Any]:
     for found, read in _READERS[style]:
         try:
             return found, read(payload)
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             continue
     return "hex", payload.hex()

@@ -13,14 +13,13 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 import serial
 
 from midge_host.common.blocking import in_thread
 from midge_host.common.errors import CommandError
 
-_T = TypeVar("_T")
 _READ_BYTES = 16384
 _WAITING_WRITES = 64
 _CAUSES = {
@@ -32,7 +31,7 @@ _CAUSES = {
 }
 
 
-def run(main: Coroutine[Any, Any, _T]) -> _T:
+def run[T](main: Coroutine[Any, Any, T]) -> T:
     """Like asyncio.run, on a loop that can watch sockets, which Windows's default cannot."""
     with asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
         return runner.run(main)
@@ -62,7 +61,7 @@ class SerialPort(ABC):
         self.lost: asyncio.Future[str] = self._loop.create_future()
 
     @staticmethod
-    async def open(device: str, baud: int, on_data: Callable[[bytes], None]) -> "SerialPort":
+    async def open(device: str, baud: int, on_data: Callable[[bytes], None]) -> SerialPort:
         """Open a port for this process alone, or raise ConnectionError with the cause."""
         port = unopened(device, baud)
         try:

@@ -3,9 +3,7 @@
 import socket
 import time
 from collections.abc import Callable
-from typing import TypeVar
 
-_T = TypeVar("_T")
 PATIENCE_SECONDS = 60.0
 
 
@@ -14,11 +12,11 @@ def is_listening(port: int) -> bool:
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
-def wait_until(
-    condition: Callable[[], _T | None],
+def wait_until[T](
+    condition: Callable[[], T | None],
     what: str | Callable[[], str] = "a condition",
     seconds: float = PATIENCE_SECONDS,
-) -> _T:
+) -> T:
     """Return the first true value of condition(), or raise TimeoutError naming what was awaited."""
     deadline, pause = time.monotonic() + seconds, 0.0002
     while not (result := condition()):

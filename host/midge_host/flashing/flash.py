@@ -143,7 +143,7 @@ def _resuming_on_failure(repl: Repl) -> Iterator[None]:
     """For steps that change nothing, so that whatever ran before can go on."""
     try:
         yield
-    except (CommandError, click.Abort):
+    except CommandError, click.Abort:
         repl.resume()
         raise
 

@@ -29,7 +29,7 @@ def is_whole(board: Board, image: bytes) -> bool:
         if board.port == "rp2":
             return bool(rp2.from_uf2(image, board.chip))
         return _is_whole_esp(board, image)
-    except (Refused, struct.error):  # The second means that it ends too soon.
+    except Refused, struct.error:  # The second means that it ends too soon.
         return False
 
 

@@ -57,7 +57,7 @@ class Repl:
         self.device = device
         try:
             self._transport = SerialTransport(device, timeout=10)
-        except (TransportError, ValueError):
+        except TransportError, ValueError:
             raise CommandError(f"cannot open {device}: {_why_not(device)}") from None
         self.serial = self._transport.serial
         self._has_started_radio = False

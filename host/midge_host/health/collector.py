@@ -187,7 +187,7 @@ class Collector:
                 self.nodes[name].parent = b"".join(hops(message)[-2:-1]).decode()
             if report.get("more") and len(dumps(report)) < _REPORT_BYTES_MAX:
                 self._unfinished[name] = report
-        except (ValueError, TypeError, LookupError, AttributeError):
+        except ValueError, TypeError, LookupError, AttributeError:
             self._node.monitor.count("dropped/unreadable_report")
 
     def _accept(self, name: str, received: object) -> None:

@@ -9,9 +9,9 @@ import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TypedDict
 
 from pydantic import TypeAdapter
-from typing_extensions import TypedDict
 
 from midge.errors import MidgeError
 from midge_host.health.report import Loss, Report
@@ -45,7 +45,7 @@ class Ledger:
         self._entries: dict[str, _Entry] = {}
         try:
             self._entries = _FILE.validate_json(path.read_bytes()) if path.exists() else {}
-        except (OSError, ValueError):
+        except OSError, ValueError:
             log.warning("cannot read %s; each board will report its losses again", path)
 
     def reports(self) -> Iterator[tuple[Report, float]]:

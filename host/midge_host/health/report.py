@@ -3,9 +3,7 @@
 import pkgutil
 from functools import cache
 from importlib import import_module
-from typing import Any, NotRequired
-
-from typing_extensions import TypedDict  # pydantic refuses the one in Python 3.11
+from typing import Any, NotRequired, TypedDict
 
 from midge import features
 from midge.core import kinds

@@ -98,7 +98,7 @@ def _blaming(key: str, path: str, expected: str) -> Iterator[bytes]:
         yield Path(path).read_bytes()
     except OSError as error:
         raise CommandError(f"{key}: cannot read {path}: {error.strerror}") from None
-    except (ValueError, UnsupportedAlgorithm, x509.InvalidVersion):
+    except ValueError, UnsupportedAlgorithm, x509.InvalidVersion:
         raise CommandError(f"{key}: {path} does not hold {expected}") from None
     except CommandError as error:
         raise CommandError(f"{key}: {path}: {error.message}") from None

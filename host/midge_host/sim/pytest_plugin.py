@@ -16,7 +16,7 @@ _BOARDS = pytest.StashKey[list["SimulatedBoard"]]()
 @pytest.fixture
 def midge_board(
     request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory
-) -> Iterator[Callable[..., "SimulatedBoard"]]:
+) -> Iterator[Callable[..., "SimulatedBoard"]]:  # noqa: UP037 - A user's pytest may evaluate it.
     """midge_board(app, board="pico-w") starts a simulated board, which ends with the test.
 
     settings is a midge.toml or a dict, and cable=True adds a host. Other keywords are flags of
@@ -42,7 +42,7 @@ def midge_board(
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
+def pytest_runtest_call(item: pytest.Item) -> Generator[None]:
     """Fail the test itself, not its teardown, if an application raised."""
     try:
         return (yield)

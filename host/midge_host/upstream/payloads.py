@@ -39,7 +39,7 @@ def cbor_to_json(payload: bytes) -> bytes | None:
     try:
         value = plain(cbor2.load(stream))
         text = json.dumps(value, separators=(",", ":"), ensure_ascii=False).encode()
-    except (cbor2.CBORError, ValueError, TypeError, RecursionError):
+    except cbor2.CBORError, ValueError, TypeError, RecursionError:
         return None
     return text if stream.tell() == len(payload) else None
 
@@ -48,5 +48,5 @@ def json_to_cbor(payload: bytes) -> bytes | None:
     """Return the CBOR form; None unless payload is JSON."""
     try:
         return cbor2.dumps(json.loads(payload))
-    except (cbor2.CBORError, ValueError, RecursionError):
+    except cbor2.CBORError, ValueError, RecursionError:
         return None

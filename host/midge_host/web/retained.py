@@ -5,7 +5,7 @@ import heapq
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import suppress
 from itertools import accumulate
-from typing import Any, TypeVar
+from typing import Any
 
 from midge.core.node import Node
 from midge.message import Message
@@ -19,8 +19,6 @@ _LISTED_MAX = 2000
 _RECORDS_A_TURN = 200
 _SEARCHED_BYTES = 16 << 10
 _SHOWN_BYTES = 1 << 20
-
-_T = TypeVar("_T")
 
 
 async def listing(node: Node, reports: list[Report], search: str) -> dict[str, Any]:
@@ -46,7 +44,7 @@ def whole_value(node: Node, topic: bytes) -> str | None:
     return in_full(message, read_start(node.store, message, _SHOWN_BYTES))
 
 
-async def _in_turns(items: Iterable[_T]) -> AsyncIterator[_T]:
+async def _in_turns[T](items: Iterable[T]) -> AsyncIterator[T]:
     """Let the broker run now and then."""
     for count, item in enumerate(items, 1):
         yield item

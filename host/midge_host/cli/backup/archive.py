@@ -134,6 +134,6 @@ def read(path: Path) -> Archive:
         archive = Archive.model_validate(fields)
         if not (archive.settings() and archive.contents.identity()):
             raise ValueError
-    except (ValueError, zlib.error, cbor2.CBORError, MidgeError):
+    except ValueError, zlib.error, cbor2.CBORError, MidgeError:
         raise CommandError(f"{path} has a right checksum, but holds no board's backup") from None
     return archive

@@ -61,7 +61,7 @@ def attach(device: str, baud: int, timeout: float, sock: socket.socket) -> Itera
 
 
 async def _link_up(
-    proxy: Proxy, task: "asyncio.Task[None]", timeout: float, leaving: threading.Event
+    proxy: Proxy, task: asyncio.Task[None], timeout: float, leaving: threading.Event
 ) -> None:
     cable, deadline = proxy.cable, time.monotonic() + timeout
     while not proxy.up.is_set():

@@ -27,14 +27,14 @@ def show_message(topic: str, payload: bytes, style: str, as_json: bool, **more: 
         click.echo(f"{printable(topic)} {render(payload, style)}")
 
 
-def plain(value: object, style: str = "") -> "Text":
+def plain(value: object, style: str = "") -> Text:
     """Return text that rich will not read as markup."""
     from rich.text import Text
 
     return value if isinstance(value, Text) else Text(printable(str(value)), style)
 
 
-def make_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> "Table":
+def make_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
     from rich.table import Table
 
     table = Table(box=None, pad_edge=False, header_style="bold")

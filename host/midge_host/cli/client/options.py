@@ -38,7 +38,7 @@ class Target(Access):
 
     def connect(
         self, client_id: str = "", manual_ack: bool = False
-    ) -> AbstractContextManager["Connection"]:
+    ) -> AbstractContextManager[Connection]:
         from midge_host.cli.client.carriers import connect
 
         return connect(self, client_id, manual_ack)

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from midge_host.cli.client.connection import Connection
 
 
-def ask(connection: "Connection") -> list[Report]:
+def ask(connection: Connection) -> list[Report]:
     """Return the node's report, followed by all the others that it has if it is a bridge."""
     while connection.receive(0):
         pass  # Discard the older reports.
@@ -19,14 +19,14 @@ def ask(connection: "Connection") -> list[Report]:
         reports = _gather(connection)
         if reports and all(Report.__required_keys__ <= set(report) for report in reports):
             return cast(list[Report], reports)
-    except (ValueError, TypeError, LookupError, AttributeError):
+    except ValueError, TypeError, LookupError, AttributeError:
         pass
     finally:
         connection.mqtt.unsubscribe("$SYS/status/#")
     raise CommandError(f"cannot read the report of {connection.name}; is its version the same?")
 
 
-def _gather(connection: "Connection") -> Any:
+def _gather(connection: Connection) -> Any:
     reports: Any = None
     while reports is None or reports[0].get("more"):
         if not (message := connection.receive(connection.timeout)):

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 END = "$end"
 
 
-def subscribe(connection: "Connection", wire_filter: str, remedy: str) -> None:
+def subscribe(connection: Connection, wire_filter: str, remedy: str) -> None:
     """Subscribe through a prefix, asking for a message on END after the stored ones."""
     try:
         connection.subscribe(END, wire_filter)
@@ -24,7 +24,7 @@ def subscribe(connection: "Connection", wire_filter: str, remedy: str) -> None:
         raise CommandError(f"{connection.name} refused {wire_filter}; {remedy}") from None
 
 
-def until_end(connection: "Connection", follow: bool = False) -> "Iterator[MQTTMessage]":
+def until_end(connection: Connection, follow: bool = False) -> Iterator[MQTTMessage]:
     """Yield the stored messages; with follow, later ones too. Each is acknowledged once used."""
     while message := connection.receive(None if follow else connection.timeout):
         if message.topic != END:
@@ -35,7 +35,7 @@ def until_end(connection: "Connection", follow: bool = False) -> "Iterator[MQTTM
     raise CommandError(f"{connection.name} stopped sending; try a longer --timeout", Exit.NOTHING)
 
 
-def notes_of(properties: "Properties | None") -> dict[str, Any]:
+def notes_of(properties: Properties | None) -> dict[str, Any]:
     """Return what the broker added to a message, such as its id."""
     pairs = getattr(properties, "UserProperty", ())
     return {

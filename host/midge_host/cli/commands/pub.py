@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 _NO_SUBSCRIBERS = 0x10
 
 
-def _each_line(connection: "Connection", source: IO[bytes]) -> Iterator[bytes]:
+def _each_line(connection: Connection, source: IO[bytes]) -> Iterator[bytes]:
     """Yield the lines that are not empty, and keep the connection alive between them."""
     lines: queue.Queue[bytes] = queue.Queue(64)
     # A file of its own, as Python cannot exit while a thread is blocked in sys.stdin.

@@ -44,7 +44,7 @@ def command() -> None:
     """
 
 
-def _rows(connection: "Connection", request: str, **arguments: Any) -> Iterator[dict[str, Any]]:
+def _rows(connection: Connection, request: str, **arguments: Any) -> Iterator[dict[str, Any]]:
     while True:
         page = connection.admin(request, **arguments)
         yield from page["rows"]

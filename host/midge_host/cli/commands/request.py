@@ -82,7 +82,7 @@ def command(
     raise CommandError(f"no reply from {topic} in {seconds:g} s{tries}", Exit.NOTHING)
 
 
-def _replies(connection: "Connection", correlation: bytes, seconds: float) -> Iterator[bytes]:
+def _replies(connection: Connection, correlation: bytes, seconds: float) -> Iterator[bytes]:
     deadline = time.monotonic() + seconds
     while (left := deadline - time.monotonic()) > 0 and (message := connection.receive(left)):
         # The inbox is this request's alone, so a responder may leave the correlation data out.

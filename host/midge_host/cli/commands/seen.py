@@ -15,11 +15,11 @@ if TYPE_CHECKING:
     from midge_host.health.report import Loss, Report
 
 
-def _naming(loss: "Loss") -> dict[str, Any]:
+def _naming(loss: Loss) -> dict[str, Any]:
     return {"kind": loss["kind"], "name": loss["name"], "count": loss["count"]}
 
 
-def _tell_board(bridge: "Connection", target: Target, report: "Report") -> None:
+def _tell_board(bridge: Connection, target: Target, report: Report) -> None:
     """Tell the bridge, which may not be able to reach the board; and the board too, if it can."""
     from midge_host.cli.client.reports import ask
     from midge_host.health.report import is_silent

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 _WATCH_SECONDS = 2
 
 
-def _keep_asking(connection: "Connection") -> Iterator[list["Report"]]:
+def _keep_asking(connection: Connection) -> Iterator[list[Report]]:
     from midge_host.cli.client.reports import ask
 
     while True:
@@ -27,7 +27,7 @@ def _keep_asking(connection: "Connection") -> Iterator[list["Report"]]:
         connection.wait(lambda: False, _WATCH_SECONDS)
 
 
-def _print(reports: list["Report"], as_json: bool) -> bool:
+def _print(reports: list[Report], as_json: bool) -> bool:
     """Return whether all is well."""
     from midge_host.health.findings import examine, is_well
 
@@ -42,7 +42,7 @@ def _print(reports: list["Report"], as_json: bool) -> bool:
     return is_well(findings)
 
 
-def _redraw(rounds: Iterator[list["Report"]]) -> None:
+def _redraw(rounds: Iterator[list[Report]]) -> None:
     from rich.live import Live
 
     from midge_host.cli.client.health_view import status_view

@@ -40,12 +40,12 @@ def _wear(facts: dict[str, Any]) -> str:
     return f"{text}; at the recent {facts['erases_per_day']:.0f} a day, flash lasts {life} more"
 
 
-def _report(store: "StoreFolder") -> None:
+def _report(store: StoreFolder) -> None:
     for _, text in store.problems:
         click.echo(printable(text), err=True)
 
 
-def _fail_if_damaged(store: "StoreFolder") -> None:
+def _fail_if_damaged(store: StoreFolder) -> None:
     if count := sum(kind != "torn" for kind, _ in store.problems):
         text = f"the store is damaged in {count} place{'s' * (count > 1)}; a broker opens the rest"
         raise CommandError(text, Exit.UNWELL)

@@ -62,7 +62,7 @@ def _values(topic: str, payload: str) -> Iterator[tuple[str, str]]:
     try:
         # Numbers stay as they were written, so that 21.50 loses nothing.
         value = json.loads(payload, parse_int=str, parse_float=str, parse_constant=str)
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         value = payload
     return _fields(topic, value, _DEPTH_MAX)
 

@@ -73,7 +73,7 @@ def read_moment(text: str) -> datetime:
         return now
     try:
         moment = datetime.fromisoformat(text).astimezone(UTC)
-    except (ValueError, OverflowError):
+    except ValueError, OverflowError:
         raise ValueError('write now, or a time such as "2027-01-04 16:30"') from None
     if not datetime(2020, 1, 1, tzinfo=UTC) <= moment <= now + timedelta(minutes=1):
         raise ValueError("that time is in the future, or before 2020")

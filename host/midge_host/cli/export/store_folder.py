@@ -33,7 +33,7 @@ class _ReadOnly(FileMedium):
 
 
 @contextmanager
-def open_folder(path: Path) -> "Iterator[StoreFolder]":
+def open_folder(path: Path) -> Iterator[StoreFolder]:
     with ExitStack() as stack:
         if (path / "lock").exists():
             lock = stack.enter_context((path / "lock").open("rb"))

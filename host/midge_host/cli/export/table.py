@@ -102,7 +102,7 @@ def _fields_of(parts: list[str], is_csv: bool) -> dict[str, Any] | None:
         return dict(zip(COLUMNS, parts, strict=False)) if len(parts) >= len(COLUMNS) - 1 else None
     try:
         fields = json.loads(parts[0])
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return None
     return fields if isinstance(fields, dict) else None
 
