@@ -189,6 +189,8 @@ class _Writer:
         self._interpreter = interpreter
         self._origin, self._ram = space.origin, space.ram
         self._place_native = place_native or (lambda code: self.put(code, align=4))
+        # Bytecode finds its names through a context, so modules can share equal pieces of it.
+        self._place_bytecode = cache(self.put)
         self._numbers = dict(interpreter.numbers)
         self._names = list(interpreter.names)
         self._endings: dict[bytes, int] = {}
@@ -331,7 +333,7 @@ class _Writer:
 
     def _code(self, code: mpy.Code, children: Sequence[int] = ()) -> int:
         """Its children are written too, unless they are given."""
-        body = self._place_native(code.body) if code.is_viper else self.put(code.body)
+        body = (self._place_native if code.is_viper else self._place_bytecode)(code.body)
         table = self._children(children or list(map(self._code, code.children)))
         return self._raw_code(code, body, table)
 
