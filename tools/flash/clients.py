@@ -1,6 +1,6 @@
 """MQTT clients that know what the broker has promised them, and assert that it keeps its word.
 
-They see only packets. Each message carries its number, and its properties and
+They go by packets. Each message carries its number, and its properties and
 payload follow from that and its topic, so a torn one cannot pass. A reading has the
 number in its payload, so that the store can repeat it. Others have it as correlation data.
 """
@@ -21,6 +21,7 @@ NO, MAYBE, YES = 0, 1, 2
 IF_ACKNOWLEDGED = 3
 _NO_VALUE = 0
 _REFUSED = 0x80
+_SKIP_COUNTERS = "dropped/backlog_full", "dropped/store_full", "dropped/retained_limit"
 
 
 def _is_reading(size: int) -> bool:
@@ -188,6 +189,17 @@ class Publisher(Client):
         self.in_doubt: tuple[bytes, int, int, bool] | None = None  # QoS 2 is sent until answered.
         self._releasing = 0
         self._retaining: dict[int, tuple[bytes, int]] = {}
+        self._counters: dict[str, int] = {}  # Those of the broker that got the last message.
+        self._skips_before = 0
+
+    def connect(self, rig: "Rig", clean: bool = False) -> "Wire | None":
+        if not self.is_online():
+            if self.in_doubt and self._skips() > self._skips_before:
+                # Midge does not promise that a skipped message, if sent again, arrives only once.
+                self.in_doubt, self._releasing = None, self._packet_id()
+            self._counters = rig.counters
+            self._skips_before = self._skips()
+        return super().connect(rig, clean)
 
     def publish(self, topic: bytes, size: int, qos: int, retain: bool) -> None:
         """Send a message, unless the last one at QoS 2 is still on its way."""
@@ -243,7 +255,7 @@ class Publisher(Client):
             packet_id = packets.packet_id_of(body)
             number = self.number - (self._packet_id() - packet_id) % 16
             accepted = len(body) < 3 or body[2] < _REFUSED
-            self._conclude(number, accepted, kind == PUBREC)
+            self._conclude(number, accepted, kind == PUBREC and self._skips() == self._skips_before)
             if kind == PUBREC:
                 self.in_doubt = None
                 if accepted:
@@ -263,10 +275,15 @@ class Publisher(Client):
             elif all_or_nothing and not accepted:
                 consumer.owed.pop(number, 0)
 
+    def _skips(self) -> int:
+        """No packet tells a message that was refused from one that only some have missed."""
+        return sum(self._counters.get(name, 0) for name in _SKIP_COUNTERS)
+
     def _packet_id(self) -> int:
         return self.number % 16 + 1  # Few, so that an id left behind by a cut is met again.
 
     def _send(self, topic: bytes, size: int, qos: int, retain: bool, again: bool = False) -> None:
         assert self.wire
+        self._skips_before = self._skips()
         payload, tag = payload_for(self.number, size), tag_for(self.number, size, topic)
         self.wire.publish(topic, payload, qos, retain, self._packet_id(), tag, again)
