@@ -314,3 +314,16 @@ def case_the_will_of_a_client_that_gave_way_waits_for_its_keepalive():
             rig.connect(returns_as, will=will()).send(packets.GOODBYE)
         rig.wait(3)
         assert state(rig) == expected and rig.node.memory.lendable == lendable
+
+
+def case_a_direct_will_outlasts_a_spell_of_failing_writes():
+    for failures in range(1, 40, 3):
+        rig = Rig()
+        lamp, other = device(rig, will=will(0)), rig.connect(b"other")
+        rig.failures = failures
+        other.publish(b"other", b"1", 1, True)
+        lamp.hang_up()
+        rig.wait(70)
+        assert not rig.failures
+        rig.power_cycle()
+        assert state(rig) == b"offline"

@@ -8,7 +8,7 @@ in RAM that is borrowed from the node.
 from midge.compat import const
 from midge.core.registry import Registry
 from midge.core.wear import NO_RAM, REPLACING, Wear
-from midge.errors import StoreError
+from midge.errors import StoreError, StoreFull
 from midge.message import Message
 from midge.store.records import read_message
 
@@ -99,10 +99,12 @@ class Retainer:
             self.waiting[topic], self._waiting_bytes = value, size
             if not has_ram:
                 self.flush(True)
+                if topic in self.waiting:  # The flash is failing.
+                    self._give_up(topic)
         elif message.size:
             return False
-        else:  # A deletion is never dropped.
-            self._write(message)
+        elif not self._write(message):  # The wear budget never stops a deletion.
+            self._give_up(topic)
         return True
 
     def drop(self, topic: bytes) -> None:
@@ -120,9 +122,10 @@ class Retainer:
         is_in_the_way = self._borrowed and registry.memory.spare() < 0 and wear.allows(NO_RAM)
         # So many values would take all of the budget, so they wait for what the spools leave.
         is_allowed = wear.allows(REPLACING, YIELD_SECONDS if self._borrowed else 0)
-        if at_any_cost or is_overdue or is_in_the_way or is_allowed:
-            while self.waiting:
-                self._write(self.waiting_value(next(iter(self.waiting))))
+        is_due = at_any_cost or is_overdue or is_in_the_way or is_allowed
+        while is_due and self.waiting:  # After a failed write, the rest wait for the next flush.
+            is_due = self._write(self.waiting_value(next(iter(self.waiting))))
+        if is_due:
             self._flushed_at = registry.clock.uptime
             if self._borrowed:
                 self.waiting = {}  # A table keeps its size when it is emptied.
@@ -130,7 +133,8 @@ class Retainer:
                 self._borrowed = 0
         elif self._has_new_topic:
             for topic in [topic for topic in self.waiting if not self._stored(topic)]:
-                self._write(self.waiting_value(topic))
+                if not self._write(self.waiting_value(topic)):
+                    self._give_up(topic)
         self._has_new_topic = False
 
     def _borrow(self, size: int) -> bool:
@@ -142,13 +146,21 @@ class Retainer:
         self._borrowed += lack
         return memory.lend(lack)
 
-    def _write(self, message: Message) -> None:
+    def _write(self, message: Message) -> bool:
+        """Return False if the flash is failing. Otherwise the value waits no longer."""
         try:
             self._store.add(message, {}, True)
             self._wear.note(message)
+        except StoreFull:
+            self._give_up(message.topic)
         except StoreError:
-            self._registry.monitor.count("dropped/retained_store_full")
+            return False
         self._forget(message.topic)
+        return True
+
+    def _give_up(self, topic: bytes) -> None:
+        self._registry.monitor.count("dropped/retained_store_full")
+        self._forget(topic)
 
     def _forget(self, topic: bytes) -> None:
         if topic in self.waiting:

@@ -234,7 +234,7 @@ class Wills:
                 # A retained will at QoS 0 must get to flash first.
                 router.retainer.flush(self.is_closing)
                 if router.retainer.waiting:
-                    return  # The wear budget will allow that later.
+                    return  # The wear budget or the flash will allow that later.
                 if self._backlog is not None and text in self._records:
                     self._backlog.release(self._records[text])
                     del self._records[text]
@@ -294,11 +294,11 @@ class Wills:
             self._node.monitor.blame("refused/forbidden", will.client_id, message.topic)
         elif will.replaced_at < will.heard_at:
             message.is_last_try = True
-            reason = self._node.router.route(message, self._sessions.get(will.client_id))
+            self._node.router.route(message, self._sessions.get(will.client_id))
             for other in self._wills:
                 if other.is_on(message.topic) and not self._awaits_birth(other):
                     self._remember(other, False)
-            if reason >= 0x80 and message.retain and not self._clear_state(message):
+            if message.retain and not self._clear_state(message):
                 return  # The flash is failing, so the next second tries again.
         self._drop(will, _LINGER_SECONDS)
 
