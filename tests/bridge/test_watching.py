@@ -176,6 +176,9 @@ def test_get_lists_the_values_that_do_not_fit(site, mosquitto, connect):
     for number in range(60):
         dashboard.publish(f"zig/{number}", "on", retain=True)
     board, _ = site("[limits]\nretained = 20")
+    dashboard.subscribe("joined")  # The bridge knows of the link a moment before the board does.
+    connect(board.port).publish("joined", "yes")
+    dashboard.wait_for(1)
     for _ in range(2):
         reader = connect(board.port)
         reader.subscribe("$end")
