@@ -4,6 +4,7 @@ import json
 
 from tests.mqtt.room_cases import FULL, abandon, fill, losses
 from tests.mqtt.will_cases import device, state
+from tools.kit import packets
 from tools.kit.rig import Rig
 
 READING = bytes(300)
@@ -206,3 +207,23 @@ def case_a_device_that_is_hung_up_on_stays_online_while_it_comes_back():
     sensor.publish(b"log", b"x")
     rig.wait(18)
     assert state(rig) == b"offline"
+
+
+def case_a_write_may_fail_while_room_is_made_for_a_large_message():
+    rig, photo = Rig(32, limits={"backlog_percent": 100}), bytes(5000)
+    away, camera = rig.connect(b"away", durable=True), rig.connect(b"camera")
+    away.subscribe(b"photo", 1)
+    away.hang_up()
+    assert camera.publish(b"state", photo * 3, 1, True) == 0
+    kept = [camera.publish(b"photo", photo) for _ in range(30)].count(0)
+    assert 0 < kept < 30
+    # In one turn, so that the room of the deleted value has not been won back yet.
+    rig.failures = 100
+    camera.send(
+        packets.publish(5, b"state", b"", 1, True, 1)
+        + packets.publish(5, b"photo", photo, 1, False, 2)
+    )
+    assert rig.counters["store/failed"]
+    rig.failures = 0
+    rig.wait(5)
+    assert rig.connect(b"away", durable=True).payloads() == [photo] * kept

@@ -10,6 +10,7 @@ from midge.core.losses import RETAINED, Losses
 from midge.core.registry import Registry
 from midge.core.retainer import Retainer
 from midge.core.wear import FILLING, NO_RAM, REPLACING, Wear
+from midge.errors import StoreError
 from midge.message import Message
 from midge.store.backlog import DROP_OLDEST, REFUSE, SHORT_BYTES, Backlog
 from midge.store.records import MESSAGE_BYTES
@@ -89,7 +90,10 @@ class Admission:
                     return True
                 needs_store = True
         store = registry.store
-        return count <= 0 or (needs_store and store.has_room_for(message, store.headroom))
+        try:
+            return count <= 0 or (needs_store and store.has_room_for(message, store.headroom))
+        except StoreError:  # Making room writes, and the flash is failing.
+            return False
 
     def miss(self, backlog: Backlog | None, qos: int, cause: str) -> None:
         """Note that the message being routed will not reach a destination that wants it."""
